@@ -1,0 +1,44 @@
+"""What a convolution computes: its options, windows, layouts, shapes and types."""
+
+from convgrad.geometry.convolution import Convolution
+from convgrad.geometry.describe import describe, describe_transposed
+from convgrad.geometry.dtypes import is_bfloat16, result_type
+from convgrad.geometry.layout import Axes, grad_axes
+from convgrad.geometry.operands import (
+    GRADIENT_NAMES,
+    Array,
+    Gradients,
+    as_array,
+    check_bias,
+    check_grad,
+    check_out,
+    parse_wrt,
+)
+from convgrad.geometry.options import Ints, Modes, Options, Padding, Shape, parse_algorithm
+from convgrad.geometry.window import MODES, Window
+
+__all__ = [
+    "GRADIENT_NAMES",
+    "MODES",
+    "Array",
+    "Axes",
+    "Convolution",
+    "Gradients",
+    "Ints",
+    "Modes",
+    "Options",
+    "Padding",
+    "Shape",
+    "Window",
+    "as_array",
+    "check_bias",
+    "check_grad",
+    "check_out",
+    "describe",
+    "describe_transposed",
+    "grad_axes",
+    "is_bfloat16",
+    "parse_algorithm",
+    "parse_wrt",
+    "result_type",
+]

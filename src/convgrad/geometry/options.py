@@ -1,0 +1,110 @@
+"""The forms that options may take, and their reduction to one value per axis."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeAlias, TypedDict
+
+import numpy as np
+
+from convgrad.geometry.window import MODES
+
+Shape: TypeAlias = Sequence[SupportsIndex]
+Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+Padding: TypeAlias = str | SupportsIndex | Sequence[str | Ints]
+Modes: TypeAlias = str | Sequence[str]
+
+# Kernels compute byte offsets in signed 64-bit integers; this leaves them room to spare.
+AXIS_LIMIT = 2**48
+
+
+class Options(TypedDict, total=False):
+    """The options that a convolution and its gradients share."""
+
+    stride: Ints
+    padding: Padding
+    dilation: Ints
+    input_dilation: Ints
+    padding_mode: Modes
+    groups: SupportsIndex
+    layout: str | None
+    weight_layout: str | None
+
+
+def as_items(value: object) -> list[Any] | None:
+    """Return the items of a sequence or array, or None for a single value."""
+    if isinstance(value, np.ndarray):
+        return list(value) if value.ndim else None
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return list(value)
+    return None
+
+
+def parse_int(name: str, value: Any, minimum: int = -AXIS_LIMIT) -> int:
+    """Return `value` as a Python int. Floats and booleans are mistakes, even 1.0 and True."""
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} takes integers, not {type(value).__name__} {value!r}") from None
+    check_limit(name, number)
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def check_limit(name: str, number: int) -> None:
+    """Refuse a length along one axis that could overflow an offset."""
+    if abs(number) > AXIS_LIMIT:
+        raise ValueError(f"{name} is too large: {number} is past 2**48, so offsets could overflow")
+
+
+def per_axis(name: str, value: object, rank: int) -> list[Any]:
+    """Repeat a single value for every spatial axis, or check that there is one for each."""
+    items = as_items(value)
+    if items is None:
+        return [value] * rank
+    if len(items) != rank:
+        raise ValueError(
+            f"{name} must be one value, or one for each of the {rank} spatial axes, "
+            f"but {value!r} has {len(items)}"
+        )
+    return items
+
+
+def parse_ints(name: str, value: object, rank: int, minimum: int) -> list[int]:
+    """Return one checked integer for each spatial axis."""
+    return [parse_int(name, item, minimum) for item in per_axis(name, value, rank)]
+
+
+def parse_shape(name: str, shape: object) -> tuple[int, ...]:
+    """Return a shape as a tuple of Python ints."""
+    if isinstance(shape, np.ndarray) and shape.ndim > 1:
+        raise TypeError(f"{name} must be a sequence of integers, not an array; pass its .shape")
+    items = as_items(shape)
+    if items is None:
+        raise TypeError(f"{name} must be a sequence of integers, not {shape!r}")
+    return tuple(parse_int(name, item, 0) for item in items)
+
+
+def parse_modes(value: object, rank: int) -> list[str]:
+    """Return one padding mode for each spatial axis."""
+    # What NumPy, SciPy and PyTorch call the same modes.
+    synonyms = {"constant": "zeros", "zero": "zeros", "wrap": "circular", "edge": "replicate"}
+    modes = []
+    for item in per_axis("padding_mode", value, rank):
+        if not isinstance(item, str):
+            raise TypeError(f"padding_mode takes strings, not {item!r}")
+        mode = item.lower()
+        if mode not in MODES:
+            hint = f"; did you mean {synonyms[mode]!r}?" if mode in synonyms else ""
+            raise ValueError(f"padding_mode must be one of {MODES}, not {item!r}{hint}")
+        modes.append(mode)
+    return modes
+
+
+def parse_algorithm(algorithm: object) -> str:
+    """Return an algorithm's name in lower case. The back end knows which names exist."""
+    if not isinstance(algorithm, str):
+        raise TypeError(f"algorithm must be a string like 'auto' or 'direct', not {algorithm!r}")
+    return algorithm.lower()
