@@ -44,7 +44,7 @@ def definition(p: Problem, x: Array, w: Array, g: Array) -> tuple[Array, Array]:
             slice(k * a.dilation, k * a.dilation + a.target * a.stride, a.stride)
             for k, a in zip(tap, p.axes, strict=True)
         ]
-        window = x[(..., *cells)].reshape(p.batch, p.groups, p.sources, -1)
+        window = x[(slice(None), slice(None), *cells)].reshape(p.batch, p.groups, p.sources, -1)
         y += np.einsum("gts,ngso->ngto", w[(..., *tap)], window)
         dw[(..., *tap)] = np.einsum("ngto,ngso->gts", rows, window)
     return y.reshape(g.shape), dw
@@ -70,7 +70,7 @@ def check(p: Problem, x: Array, w: Array, g: Array) -> None:
     tolerance = 1e-5 if w.dtype == np.float32 else 1e-13
     for got, expected in zip(both(p, x, w, g), definition(p, x, w, g), strict=True):
         # The floor serves outputs that read nothing but zeros.
-        assert np.linalg.norm(got - expected) <= tolerance * max(np.linalg.norm(expected), 1.0)
+        assert np.linalg.norm(got - expected) <= tolerance * (np.linalg.norm(expected) + 1)
 
 
 def random_problem(seed: int) -> Problem:

@@ -54,7 +54,7 @@ def apply(
     When adding, False also means that `target` is untouched.
     """
     plan = fft_tasks.plan(problem, np.dtype(dtype).itemsize, False)
-    if accumulate and not _stays_finite(problem, plan, dtype, source, weight):
+    if accumulate and not _stays_finite(problem, plan, source, weight):
         return False
     source, target = _grouped(source, problem), _grouped(target, problem)
     if bias is not None:
@@ -85,15 +85,13 @@ def correlate(
     return True
 
 
-def _stays_finite(
-    problem: Problem, plan: Plan, dtype: DTypeLike, source: Array, weight: Array
-) -> bool:
+def _stays_finite(problem: Problem, plan: Plan, source: Array, weight: Array) -> bool:
     """Whether no intermediate value can overflow: needed up front, as adding cannot be undone."""
     bound = 4.0 * prod(cut.length for cut in plan.cuts) ** 2 * problem.sources * problem.taps
     with np.errstate(all="ignore"):
         for array in (source, weight):
             bound *= 1 + abs(float(array.min())) + abs(float(array.max()))
-    return bound < float(np.finfo(np.dtype(dtype)).max)
+    return bound < float(np.finfo(weight.dtype).max)
 
 
 def _grouped(data: Array, problem: Problem) -> Array:
@@ -170,7 +168,7 @@ class _Part:
                 result += bias[task.groups]
             for block, origin in zip(result, task.origins, strict=True):
                 out = self._target_block(task, origin)
-                values = block[(..., *map(slice, out.shape[3:]))]
+                values = block[tuple(slice(size) for size in out.shape)]
                 if accumulate:
                     np.add(out, values, out=out, casting="unsafe")
                 else:

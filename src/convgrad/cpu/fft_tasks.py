@@ -132,7 +132,7 @@ def _plan(
         + tiles * problem.targets * _slowdown(rows * targets, lanes)
         + kernels * 0.9 * _slowdown(held * targets * sources, lanes)
     )
-    products = tiles * problem.targets * sources
+    products: float = tiles * problem.targets * sources
     if correlate:
         products += kernels * tasks / (target_parts * pieces(problem.groups, groups)) * 0.7
     nanoseconds = (
