@@ -154,7 +154,7 @@ class _Part:
         def transform_weight(index: int) -> bool:
             kernels = weight[chunks[index]]
             dense = np.zeros((*kernels.shape[:3], *extents, self.lengths[-1]), self.dtype)
-            dense[(..., *self.taps)] = kernels
+            dense[(slice(None),) * 3 + tuple(self.taps)] = kernels
             np.conjugate(_forward(dense, self.lengths), out=spectra[chunks[index]])
             return True
 
