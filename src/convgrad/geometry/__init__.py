@@ -1,7 +1,6 @@
 """What a convolution computes: its options, windows, layouts, shapes and types."""
 
 from convgrad.geometry.convolution import Convolution
-from convgrad.geometry.describe import describe, describe_transposed
 from convgrad.geometry.dtypes import is_bfloat16, result_type
 from convgrad.geometry.layout import Axes, grad_axes
 from convgrad.geometry.operands import (
@@ -15,6 +14,7 @@ from convgrad.geometry.operands import (
     parse_wrt,
 )
 from convgrad.geometry.options import Ints, Modes, Options, Padding, Shape, parse_algorithm
+from convgrad.geometry.shapes import describe, describe_transposed
 from convgrad.geometry.window import MODES, Window
 
 __all__ = [

@@ -1,0 +1,28 @@
+"""The public functions: check the call, find its plan, and run it.
+
+The back end is imported on first use, because loading LLVM would slow `import convgrad`.
+"""
+
+from convgrad.ops.convolution import (
+    conv,
+    conv_backward,
+    conv_grad_bias,
+    conv_grad_input,
+    conv_grad_weight,
+    conv_transpose,
+)
+from convgrad.ops.explanation import Explanation, explain
+from convgrad.ops.threads import get_num_threads, set_num_threads
+
+__all__ = [
+    "Explanation",
+    "conv",
+    "conv_backward",
+    "conv_grad_bias",
+    "conv_grad_input",
+    "conv_grad_weight",
+    "conv_transpose",
+    "explain",
+    "get_num_threads",
+    "set_num_threads",
+]

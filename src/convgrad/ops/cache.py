@@ -1,0 +1,94 @@
+"""A bounded cache of prepared calls, so that a repeated call skips parsing and planning."""
+
+import operator
+import os
+import threading
+from collections.abc import Hashable, Iterable
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from convgrad.geometry.options import as_items
+
+_PLAIN = frozenset({int, str, type(None)})
+
+# No valid option holds more numbers than this, so anything longer is not worth a walk.
+_LONGEST_OPTION = 16
+
+
+def freeze(values: Iterable[object]) -> tuple[Hashable, ...]:
+    """Return raw options as a key that equals another only if they mean the same.
+
+    The raw values will not do: lists cannot be hashed, and since 1 == 1.0 == True,
+    a bad option would find the plan of a good one.
+    """
+    return tuple([value if type(value) in _PLAIN else _freeze(value) for value in values])
+
+
+def _freeze(value: Any) -> Hashable:
+    if type(value) is tuple or type(value) is list:
+        return freeze(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, set | frozenset):
+        return frozenset(freeze(value))
+    if isinstance(value, np.ndarray) and value.size > _LONGEST_OPTION:
+        return object()
+    if (items := as_items(value)) is not None:
+        return freeze(items)
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    # A fresh object equals nothing, so the call goes on to the parser and its error.
+    return object()
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+Entry = TypeVar("Entry", bound=_Sized)
+
+
+class Cache(Generic[Entry]):
+    """Keeps the newest entries, up to a count and a total size. Safe from many threads."""
+
+    def __init__(self, max_entries: int, max_bytes: int) -> None:
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._entries: dict[Hashable, Entry] = {}
+        self._nbytes = 0
+        self._lock = threading.Lock()
+        # Reading a dict is atomic, so a hit takes no lock and records nothing.
+        self.get = self._entries.get
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._recover)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, key: Hashable, entry: Entry) -> Entry:
+        """Store `entry`, dropping the oldest to make room, and return it."""
+        if entry.nbytes > self._max_bytes:
+            return entry
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = entry
+                self._nbytes += entry.nbytes
+            while len(self._entries) > self._max_entries or self._nbytes > self._max_bytes:
+                self._nbytes -= self._entries.pop(next(iter(self._entries))).nbytes
+        return entry
+
+    def clear(self) -> None:
+        """Drop every entry."""
+        with self._lock:
+            self._entries.clear()
+            self._nbytes = 0
+
+    def _recover(self) -> None:
+        # A thread that was inside `add` at the fork does not exist in the child.
+        self._lock = threading.Lock()
+        self._nbytes = sum(entry.nbytes for entry in self._entries.values())

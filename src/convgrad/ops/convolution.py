@@ -1,0 +1,250 @@
+"""Convolution, its gradients and its transpose.
+
+Small calls are dominated by Python, so each function only builds a key from its arguments and
+runs the cached plan. All checks but those on `out` happen in `prepare`, once for each key.
+"""
+
+from collections.abc import Collection, Hashable
+from typing import SupportsIndex
+
+from numpy.typing import ArrayLike
+
+from convgrad.geometry import (
+    GRADIENT_NAMES,
+    Array,
+    Gradients,
+    Ints,
+    Modes,
+    Padding,
+    Shape,
+    as_array,
+)
+from convgrad.ops import prepare
+from convgrad.ops.cache import Cache, freeze
+from convgrad.ops.prepare import BackwardPlan, Plan, Settings
+
+_plans: Cache[Plan] = Cache(max_entries=1024, max_bytes=32 << 20)
+_backward_plans: Cache[BackwardPlan] = Cache(max_entries=512, max_bytes=32 << 20)
+
+
+def _form(array: Array) -> Hashable:
+    """Return all that a plan may depend on about an array."""
+    return array.shape, array.strides, array.dtype
+
+
+def conv(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    out: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    input_dilation: Ints = 1,
+    padding_mode: Modes = "zeros",
+    groups: SupportsIndex = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Array:
+    """Slide `weight` over `x` (cross-correlation), along one to four spatial axes.
+
+    >>> conv([[[1.0, 2.0, 4.0, 8.0]]], [[[-1.0, 1.0]]], padding="causal")
+    array([[[1., 1., 2., 4.]]])
+
+    Args:
+        x: The input, (batch, channels, *space) unless `layout` says otherwise.
+        weight: The filters, (out, in / groups, *kernel) unless a layout says otherwise.
+        bias: One value to add to each output channel.
+        out: Where to write: C-contiguous, of the result's shape and type, overlapping no operand.
+        stride: The step between windows; an int, or one per spatial axis.
+        padding: An int; per axis an int or a (before, after) pair, negative to crop; or "valid",
+            "same", "same_lower", "full" or "causal".
+        dilation: The step between the kernel's taps.
+        input_dilation: The step between the input's cells, with zeros between them.
+        padding_mode: "zeros", "circular", "reflect", "symmetric" or "replicate", or one per axis.
+        groups: The number of independent blocks of channels.
+        layout: The axes of `x` and the result, such as "NCHW" or "NHWC".
+        weight_layout: The axes of `weight`. By default it is like "HWIO" when `layout` ends in
+            C, and like "OIHW" otherwise.
+        algorithm: "auto", "direct", or a name that `explain` prints.
+
+    Returns:
+        A C-contiguous array in `layout`. Its type is NumPy's promotion of `x` and `weight`,
+        or float64 where that is an integer or boolean type.
+    """
+    x, weight = as_array("x", x), as_array("weight", weight)
+    bias = None if bias is None else as_array("bias", bias)
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    bias_form = None if bias is None else _form(bias)
+    key = "conv", _form(x), _form(weight), bias_form, freeze((*raw, algorithm))
+    plan = _plans.get(key) or _plans.add(
+        key, prepare.forward(x, weight, bias, out, Settings(*raw, algorithm))
+    )
+    result = plan.result.target(out, x, weight, bias)
+    plan.run(x, weight, bias, result)
+    return result if out is None else out
+
+
+def conv_grad_input(
+    grad: ArrayLike,
+    weight: ArrayLike,
+    input_shape: Shape,
+    *,
+    out: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    input_dilation: Ints = 1,
+    padding_mode: Modes = "zeros",
+    groups: SupportsIndex = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Array:
+    """Return the gradient of `conv` with respect to its input.
+
+    >>> conv_grad_input([[[1.0, 10.0]]], [[[1.0, 2.0]]], (1, 1, 5), stride=2)
+    array([[[ 1.,  2., 10., 20.,  0.]]])
+
+    `grad` is the gradient of the output, and the options are those of the forward call.
+    `input_shape` is needed because several sizes give the same strided output.
+    A complex weight is conjugated.
+    """
+    grad, weight = as_array("grad", grad), as_array("weight", weight)
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    key = "input", _form(grad), _form(weight), freeze((*raw, algorithm, input_shape))
+    plan = _plans.get(key) or _plans.add(
+        key, prepare.grad_input(grad, weight, input_shape, out, Settings(*raw, algorithm))
+    )
+    result = plan.result.target(out, grad, weight)
+    plan.run(grad, None, weight, None, result, None)
+    return result if out is None else out
+
+
+def conv_grad_weight(
+    grad: ArrayLike,
+    x: ArrayLike,
+    weight_shape: Shape,
+    *,
+    out: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    input_dilation: Ints = 1,
+    padding_mode: Modes = "zeros",
+    groups: SupportsIndex = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Array:
+    """Return the gradient of `conv` with respect to its weight, summed over the batch.
+
+    >>> conv_grad_weight([[[1.0, 1.0]]], [[[1.0, 2.0, 4.0]]], (1, 1, 2))
+    array([[[3., 6.]]])
+
+    `grad` is the gradient of the output, and the options are those of the forward call.
+    A complex input is conjugated.
+    """
+    grad, x = as_array("grad", grad), as_array("x", x)
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    key = "weight", _form(grad), _form(x), freeze((*raw, algorithm, weight_shape))
+    plan = _plans.get(key) or _plans.add(
+        key, prepare.grad_weight(grad, x, weight_shape, out, Settings(*raw, algorithm))
+    )
+    result = plan.result.target(out, grad, x)
+    plan.run(grad, x, None, None, None, result)
+    return result if out is None else out
+
+
+def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Array:
+    """Return the gradient of `conv` with respect to its bias: each channel's sum.
+
+    >>> conv_grad_bias([[[1.0, 2.0], [3.0, 4.0]]])
+    array([3., 7.])
+    """
+    grad = as_array("grad", grad)
+    key = "bias", _form(grad), freeze((layout,))
+    plan = _plans.get(key) or _plans.add(key, prepare.grad_bias(grad, layout))
+    result = plan.result.new()
+    plan.run(grad, result)
+    return result
+
+
+def conv_backward(
+    grad: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike,
+    *,
+    wrt: str | Collection[str] = GRADIENT_NAMES,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    input_dilation: Ints = 1,
+    padding_mode: Modes = "zeros",
+    groups: SupportsIndex = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Gradients:
+    """Return several gradients of `conv` at once, sharing work between them.
+
+    >>> conv_backward([[[1.0, 1.0]]], [[[1.0, 2.0, 4.0]]], [[[5.0, 7.0]]], wrt=("weight", "bias"))
+    Gradients(input=None, weight=array([[[3., 6.]]]), bias=array([2.]))
+
+    `wrt` names the gradients to compute, from "input", "weight" and "bias"; the others are None.
+    The options are those of the forward call.
+    """
+    grad, x, weight = as_array("grad", grad), as_array("x", x), as_array("weight", weight)
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    key = _form(grad), _form(x), _form(weight), freeze((*raw, algorithm, wrt))
+    plan = _backward_plans.get(key) or _backward_plans.add(
+        key, prepare.backward(grad, x, weight, wrt, Settings(*raw, algorithm))
+    )
+    return plan.run(grad, x, weight)
+
+
+def conv_transpose(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    output_padding: Ints = 0,
+    output_size: Ints | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    input_dilation: Ints = 1,
+    padding_mode: Modes = "zeros",
+    groups: SupportsIndex = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Array:
+    """Apply the transpose of a convolution: spread each cell of `x` through the kernel.
+
+    >>> conv_transpose([[[1.0, 3.0]]], [[[1.0, 1.0]]], stride=2)
+    array([[[1., 1., 3., 3.]]])
+
+    The weight and the options are those of the convolution being transposed, so the weight is
+    (channels of x, channels of the result / groups, *kernel). It is not conjugated.
+    `padding="same"` multiplies each size by the stride.
+
+    Args:
+        output_padding: Cells to add at the end of each axis, taken off the padding after.
+        output_size: The result's spatial size, as an alternative to `output_padding`.
+    """
+    x, weight = as_array("x", x), as_array("weight", weight)
+    bias = None if bias is None else as_array("bias", bias)
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    bias_form = None if bias is None else _form(bias)
+    options = freeze((*raw, algorithm, output_padding, output_size))
+    key = "transpose", _form(x), _form(weight), bias_form, options
+    plan = _plans.get(key) or _plans.add(
+        key,
+        prepare.transpose(x, weight, bias, output_padding, output_size, Settings(*raw, algorithm)),
+    )
+    result = plan.result.new()
+    plan.run(x, None, weight, bias, result, None)
+    return result

@@ -1,0 +1,146 @@
+"""The public signatures over the definition: checks, layouts, types and the bias."""
+
+from collections.abc import Collection
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convgrad import geometry
+from convgrad.geometry import Array, Axes, Gradients, Ints, Options, Shape, as_array
+from convgrad.reference import definition
+
+
+def conv(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    out: Array | None = None,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Array:
+    """Slide `weight` over `x`, as `convgrad.conv` does.
+
+    >>> conv([[[1, 2, 4]]], [[[-1, 1]]])
+    array([[[1., 2.]]])
+    """
+    x, weight = as_array("x", x), as_array("weight", weight)
+    bias = None if bias is None else as_array("bias", bias)
+    dtype = geometry.result_type(x=x.dtype, weight=weight.dtype)
+    spec = geometry.describe(x.shape, weight.shape, **options)
+    geometry.check_bias(bias, spec.out_channels, dtype)
+    y = definition.forward(spec, _wide(x, spec.data_axes), _wide(weight, spec.weight_axes))
+    return _deliver(
+        _declared(_add_bias(y, bias, dtype), spec.data_axes, dtype), out, x, weight, bias
+    )
+
+
+def conv_grad_input(
+    grad: ArrayLike,
+    weight: ArrayLike,
+    input_shape: Shape,
+    *,
+    out: Array | None = None,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Array:
+    """Return the gradient with respect to the input, as `convgrad.conv_grad_input` does."""
+    grad, weight = as_array("grad", grad), as_array("weight", weight)
+    dtype = geometry.result_type(grad=grad.dtype, weight=weight.dtype)
+    spec = geometry.describe(input_shape, weight.shape, **options)
+    geometry.check_grad(grad, spec)
+    conjugate = _wide(weight, spec.weight_axes).conj()
+    dx = definition.grad_input(spec, _wide(grad, spec.data_axes), conjugate)
+    return _deliver(_declared(dx, spec.data_axes, dtype), out, grad, weight)
+
+
+def conv_grad_weight(
+    grad: ArrayLike,
+    x: ArrayLike,
+    weight_shape: Shape,
+    *,
+    out: Array | None = None,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Array:
+    """Return the gradient with respect to the weight, as `convgrad.conv_grad_weight` does."""
+    grad, x = as_array("grad", grad), as_array("x", x)
+    dtype = geometry.result_type(grad=grad.dtype, x=x.dtype)
+    spec = geometry.describe(x.shape, weight_shape, **options)
+    geometry.check_grad(grad, spec)
+    dw = definition.grad_weight(spec, _wide(grad, spec.data_axes), _wide(x, spec.data_axes).conj())
+    return _deliver(_declared(dw, spec.weight_axes, dtype), out, grad, x)
+
+
+def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Array:
+    """Return the gradient with respect to the bias, as `convgrad.conv_grad_bias` does."""
+    grad = as_array("grad", grad)
+    dtype = geometry.result_type(grad=grad.dtype)
+    wide = _wide(grad, geometry.grad_axes(grad.shape, layout))
+    return np.asarray(wide.sum(axis=(0, *range(2, grad.ndim))), dtype)
+
+
+def conv_backward(
+    grad: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike,
+    *,
+    wrt: str | Collection[str] = geometry.GRADIENT_NAMES,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Gradients:
+    """Return the gradients that `wrt` names, as `convgrad.conv_backward` does."""
+    grad, x, weight = as_array("grad", grad), as_array("x", x), as_array("weight", weight)
+    wanted = geometry.parse_wrt(wrt)
+    geometry.check_grad(grad, geometry.describe(x.shape, weight.shape, **options))
+    return Gradients(
+        conv_grad_input(grad, weight, x.shape, **options) if "input" in wanted else None,
+        conv_grad_weight(grad, x, weight.shape, **options) if "weight" in wanted else None,
+        conv_grad_bias(grad, layout=options.get("layout")) if "bias" in wanted else None,
+    )
+
+
+def conv_transpose(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    output_padding: Ints = 0,
+    output_size: Ints | None = None,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Array:
+    """Apply the transpose of a convolution, as `convgrad.conv_transpose` does."""
+    x, weight = as_array("x", x), as_array("weight", weight)
+    bias = None if bias is None else as_array("bias", bias)
+    dtype = geometry.result_type(x=x.dtype, weight=weight.dtype)
+    spec = geometry.describe_transposed(
+        x.shape, weight.shape, output_padding=output_padding, output_size=output_size, **options
+    )
+    geometry.check_bias(bias, spec.in_channels, dtype)
+    y = definition.grad_input(spec, _wide(x, spec.data_axes), _wide(weight, spec.weight_axes))
+    return _declared(_add_bias(y, bias, dtype), spec.data_axes, dtype)
+
+
+def _wide(array: Array, axes: Axes) -> Array:
+    """Return `array` in double precision, with its axes in the definition's order."""
+    return array.transpose(axes).astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _add_bias(y: Array, bias: Array | None, dtype: np.dtype[Any]) -> Array:
+    if bias is not None:
+        y += bias.astype(dtype).astype(y.dtype).reshape(len(bias), *[1] * (y.ndim - 2))
+    return y
+
+
+def _declared(array: Array, axes: Axes, dtype: np.dtype[Any]) -> Array:
+    """Undo `_wide`: return a C-contiguous `dtype` array in the declared layout."""
+    return np.ascontiguousarray(array.transpose(np.argsort(axes).tolist()), dtype)
+
+
+def _deliver(result: Array, out: Array | None, *operands: Array | None) -> Array:
+    if out is None:
+        return result
+    geometry.check_out(out, result.shape, result.dtype, *operands)[...] = result
+    return out
