@@ -1,0 +1,80 @@
+"""Measure what a user waits for before steady state: import, first step, and call overhead.
+
+Every figure comes from fresh processes. Run: python benchmarks/startup.py [LAYER ...]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+
+from convgrad.cli.reader import suite
+from convgrad.cli.table import Table, duration
+
+IMPORT = """
+import time
+import numpy
+start = time.perf_counter()
+import convgrad
+print(time.perf_counter() - start)
+"""
+
+# This imports nothing but the package, so modules that load on first use count in the step.
+FIRST_STEP = """
+import time
+import numpy as np
+import convgrad as cg
+x, weight, grad = (np.ones(shape, {dtype!r}) for shape in {shapes})
+start = time.perf_counter()
+cg.conv(x, weight, **{options})
+cg.conv_backward(grad, x, weight, wrt=("input", "weight"), **{options})
+print(time.perf_counter() - start)
+"""
+
+# The arithmetic is next to nothing, so this is the time spent around the kernel.
+REPEATED_CALL = """
+import timeit
+import numpy as np
+import convgrad as cg
+x = weight = np.ones((1, 1, 3, 3), "float32")
+print(min(timeit.repeat(lambda: cg.conv(x, weight, padding=1), number=2000, repeat=7)) / 2000)
+"""
+
+
+def run(program: str, cache: str) -> float:
+    environment = os.environ | {"CONVGRAD_CACHE_DIR": cache}
+    return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
+
+
+def first_steps(layer) -> dict[str, str]:
+    program = FIRST_STEP.format(
+        dtype=layer.dtype,
+        shapes=(layer.input_shape, layer.weight_shape, layer.output_shape),
+        options={key: getattr(layer, key) for key in ("stride", "padding", "dilation", "groups")},
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        empty = run(program, cache)
+        warm = statistics.median(run(program, cache) for _ in range(3))
+    return {"first step": layer.name, "empty cache": duration(empty), "warm cache": duration(warm)}
+
+
+def main() -> None:
+    layers = {layer.name: layer for layer in suite()}
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = ["tiny", "resnet-28", "resnet-down", "squeeze-56", "mobilenet-dw", "f64-pde"]
+    parser.add_argument("layers", nargs="*", default=default, help="names from the suite")
+    names = parser.parse_args().layers
+    if unknown := [name for name in names if name not in layers]:
+        parser.error(f"no layer named {unknown[0]!r}; `convgrad bench --list` shows them")
+
+    with tempfile.TemporaryDirectory() as cache:
+        seconds = statistics.median(run(IMPORT, cache) for _ in range(5))
+        print(f"import convgrad, after NumPy: {duration(seconds)}")
+        print(f"repeated minimal call: {duration(run(REPEATED_CALL, cache))}\n")
+    print(Table([first_steps(layers[name]) for name in names]).text())
+
+
+if __name__ == "__main__":
+    main()

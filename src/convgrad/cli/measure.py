@@ -1,0 +1,182 @@
+"""The three measurements. Each turns a layer into records that JSON can hold."""
+
+import math
+import time
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import convgrad as cg
+from convgrad import cpu
+from convgrad.cli.floor import floor, peak_gflops
+from convgrad.cli.jax_peer import JaxPeer, JaxProcess
+from convgrad.cli.layer import Layer
+from convgrad.cli.operands import Arrays, make_operands, relative_error
+from convgrad.cli.ours import Ours
+from convgrad.cli.timing import SLOW_STEP, Contestant, NoResultError, Pace, race
+from convgrad.cli.torch_peer import TorchPeer
+
+Record = dict[str, Any]
+# Looser than convgrad's own accuracy, since the peer's rounding is in the difference too.
+TOLERANCE = {"float32": 2e-4, "float64": 1e-11}
+
+
+@dataclass(frozen=True)
+class Setup:
+    pace: Pace
+    layouts: tuple[str, ...]
+    algorithm: str
+    peers: tuple[str, ...]
+    jax: JaxProcess
+
+
+def _about(layer: Layer) -> Record:
+    return asdict(layer) | {"flags": layer.flags()}
+
+
+def _verdict(layer: Layer, error: float | None) -> Record:
+    wrong = error is not None and error > TOLERANCE[layer.dtype]
+    return {"error": None if error == math.inf else error, "wrong": wrong}
+
+
+def _peer_results(peers: list[Contestant]) -> Arrays | None:
+    """Results from the first peer that can give them."""
+    for peer in peers:
+        if peer.note:
+            continue
+        try:
+            start = time.perf_counter()
+            results = peer.results()
+            seconds = time.perf_counter() - start
+        except NoResultError as error:
+            peer.note = str(error)
+            continue
+        if isinstance(peer, TorchPeer) and seconds > SLOW_STEP:
+            peer.seconds = seconds  # Too slow to waste; later turns can only lower it.
+        return results
+    return None
+
+
+def compare(layer: Layer, setup: Setup) -> list[Record]:
+    """Race convgrad against the peers, each in its better layout."""
+    operands = make_operands(layer)
+    ours = [Ours(layer, operands, layout, setup.algorithm) for layout in setup.layouts]
+    results = [each.results() for each in ours]
+    peers: list[Contestant] = []
+    if "torch" in setup.peers:
+        peers += [TorchPeer(layer, operands, layout) for layout in setup.layouts]
+    if "jax" in setup.peers:
+        peers += [JaxPeer(layer, layout, setup.jax) for layout in reversed(setup.layouts)]
+    expected = _peer_results(peers)
+    error = max(relative_error(each, expected) for each in results) if expected else None
+    del results, expected
+    race(ours, peers, setup.pace)
+
+    best = min(ours, key=lambda each: each.seconds)
+    timed = [peer for peer in peers if peer.seconds < math.inf]
+    rival = min(timed, key=lambda each: each.seconds, default=None)
+    times = {each.name: each.seconds for each in (*ours, *timed)}
+    threads = cg.get_num_threads()
+    gflops = layer.step_flops / best.seconds / 1e9
+    least, limit = floor(layer, threads)
+    first = times["torch/first"] / times["convgrad/first"] if "torch/first" in times else None
+    record = {
+        "layout": best.layout,
+        "algorithms": best.algorithms(),
+        "algorithms_by_layout": {each.layout: each.algorithms() for each in ours},
+        "seconds": best.seconds,
+        "times": times,
+        "gflops": gflops,
+        "share_of_peak": gflops / peak_gflops(layer.dtype, threads),
+        "peer": rival.name if rival else None,
+        "peer_seconds": rival.seconds if rival else None,
+        "ratio": rival.seconds / best.seconds if rival else None,
+        "first_ratio": first,
+        "scratch_bytes": max(each.scratch_bytes() for each in ours),
+        "peak_bytes": best.peak_bytes(),
+        "over_floor": best.seconds / least,
+        "floor": limit,
+        "notes": {peer.name: peer.note for peer in peers if peer.note},
+    }
+    return [_about(layer) | record | _verdict(layer, error)]
+
+
+def _looks_hopeless(layer: Layer, layout: str, algorithm: str, auto_seconds: float) -> bool:
+    """Judge from one example, since a badly matched algorithm can take minutes on the batch."""
+    single = replace(layer, batch=1)
+    probe = Ours(single, make_operands(single), layout, algorithm)
+    try:
+        probe.step()
+    except ValueError:
+        return False  # It may still serve the whole batch.
+    start = time.perf_counter()
+    probe.step()
+    # Fixed costs inflate this estimate, hence the wide margin.
+    return (time.perf_counter() - start) * layer.batch > max(1.0, 10 * auto_seconds)
+
+
+def _force_each(layer: Layer, operands: Arrays, layout: str, pace: Pace) -> Record:
+    auto = Ours(layer, operands, layout, "auto")
+    expected = auto.results()
+    estimate = auto.turn(0.0, math.inf)
+    forced, skipped, errors = [], {}, []
+    for algorithm in cpu.ALGORITHM_NAMES:
+        # The operands are shared, so that no contestant gains from a luckier address.
+        contestant = Ours(layer, operands, layout, algorithm)
+        contestant.operands = auto.operands
+        try:
+            contestant.algorithms()
+            if _looks_hopeless(layer, layout, algorithm, estimate):
+                skipped[algorithm] = "slow"
+                continue
+            errors.append(relative_error(contestant.results(), expected))
+        except ValueError:
+            skipped[algorithm] = "cannot serve"
+        else:
+            forced.append(contestant)
+    race([auto], forced, pace)
+    best = min(forced, key=lambda each: each.seconds, default=None)
+    record = {
+        "layout": layout,
+        "algorithms": auto.algorithms(),
+        "seconds": auto.seconds,
+        "times": {each.algorithm: each.seconds for each in forced},
+        "skipped": skipped,
+        "best": best.algorithm if best else None,
+        "over_best": auto.seconds / best.seconds if best else None,
+    }
+    return _about(layer) | record | _verdict(layer, max(errors, default=None))
+
+
+def algorithms(layer: Layer, setup: Setup) -> list[Record]:
+    """Race the planner's choice against every algorithm that can be forced."""
+    operands = make_operands(layer)
+    return [_force_each(layer, operands, layout, setup.pace) for layout in setup.layouts]
+
+
+def scaling(layer: Layer, setup: Setup) -> list[Record]:
+    """Time the layer as it is, with ten times the batch, and with ten times the area."""
+    cases = {
+        "base": layer,
+        "batch": replace(layer, batch=10 * layer.batch),
+        "area": replace(layer, size=(10 * layer.size[0], *layer.size[1:])),
+    }
+    records: dict[str, Record] = {
+        layout: _about(layer) | {"layout": layout} for layout in setup.layouts
+    }
+    for label, case in cases.items():
+        operands = make_operands(case)
+        for layout, record in records.items():
+            # One at a time: the larger cases take gigabytes.
+            ours = Ours(case, operands, layout, setup.algorithm)
+            ours.step()
+            race([ours], [], setup.pace)
+            base = record["base"]["seconds"] if "base" in record else ours.seconds
+            record[label] = {
+                "algorithms": ours.algorithms(),
+                "seconds": ours.seconds,
+                "growth": ours.seconds / base,
+                "work_growth": case.step_flops / layer.step_flops,
+                "scratch_bytes": ours.scratch_bytes(),
+            }
+            del ours
+    return list(records.values())

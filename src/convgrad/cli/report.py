@@ -1,0 +1,189 @@
+"""Tables and summaries of the benchmark's records."""
+
+from statistics import geometric_mean
+
+from convgrad.cli.measure import Record
+from convgrad.cli.table import Report, Table, duration, mebibytes, times
+
+LEGEND = (
+    "A step is the forward pass and both gradients. Ratio: the fastest peer's time over ours,\n"
+    "each in its better layout. First: the same against PyTorch with both channels first.\n"
+    "GFLOP/s and the floor count a direct convolution, so Winograd and FFT can pass the peak."
+)
+
+
+def _statistics(records: list[Record], key: str) -> Record | None:
+    rated = [record for record in records if record[key] is not None]
+    if not rated:
+        return None
+    worst = min(rated, key=lambda record: record[key])
+    return {
+        "layers": len(rated),
+        "geometric_mean": geometric_mean(record[key] for record in rated),
+        "level_or_ahead": sum(record[key] >= 1 for record in rated) / len(rated),
+        "minimum": worst[key],
+        "worst": worst["name"],
+    }
+
+
+def summarise(records: list[Record]) -> list[Record]:
+    """Statistics of both ratios for each family, and last for all layers."""
+    families: dict[str, list[Record]] = {}
+    for record in records:
+        families.setdefault(record["family"], []).append(record)
+    return [
+        {"family": family, **{key: _statistics(members, key) for key in ("ratio", "first_ratio")}}
+        for family, members in (*families.items(), ("all", records))
+    ]
+
+
+def _summary(records: list[Record]) -> Report:
+    def worst(figures: Record | None) -> str:
+        return f"{times(figures['minimum'])} {figures['worst']}" if figures else "-"
+
+    rows = []
+    for family in summarise(records):
+        ratio, first = family["ratio"], family["first_ratio"]
+        if ratio:
+            rows.append(
+                {
+                    "family": family["family"],
+                    "layers": str(ratio["layers"]),
+                    "geometric mean": times(ratio["geometric_mean"]),
+                    "at least 1x": f"{ratio['level_or_ahead']:.1%}",
+                    "worst": worst(ratio),
+                    "first: mean": times(first["geometric_mean"]) if first else "-",
+                    "first: at least 1x": f"{first['level_or_ahead']:.1%}" if first else "-",
+                    "first: worst": worst(first),
+                }
+            )
+    return [Table(rows)] if rows else []
+
+
+def _notes(record: Record) -> str:
+    return "; ".join(f"{name} {note}" for name, note in record["notes"].items())
+
+
+def checks(records: list[Record]) -> Report:
+    """Whether the results that were timed are right."""
+    if wrong := [record for record in records if record.get("wrong")]:
+        return [
+            f"WRONG RESULTS in {record['name']}, relative error "
+            f"{record['error'] or float('nan'):.1e}: {record['flags']}"
+            for record in wrong
+        ]
+    errors = [record["error"] for record in records if record["error"] is not None]
+    if not errors:
+        return ["Results were not checked: nothing else ran to compare them with."]
+    return [
+        f"Results agree in all {len(errors)} checked rows of {len(records)}; "
+        f"the largest relative difference is {max(errors):.1e}."
+    ]
+
+
+def comparison(records: list[Record]) -> Report:
+    rows = [
+        {
+            "layer": record["name"],
+            "algorithms": record["algorithms"],
+            "channels": record["layout"],
+            "step": duration(record["seconds"]),
+            "GFLOP/s": f"{record['gflops']:.1f}",
+            "of peak": f"{record['share_of_peak']:.0%}",
+            "over floor": times(record["over_floor"]),
+            "floor": record["floor"],
+            "peak MiB": mebibytes(record["peak_bytes"]),
+            "fastest peer": record["peer"] or "-",
+            "its step": duration(record["peer_seconds"]),
+            "ratio": times(record["ratio"]),
+            "first": times(record["first_ratio"]),
+            "notes": _notes(record),
+        }
+        for record in records
+    ]
+    summary = _summary(records) if len(records) > 1 else []
+    return [Table(rows), *summary, LEGEND, *checks(records)]
+
+
+def _worst_ten(records: list[Record], key: str, title: str) -> Report:
+    rated = sorted((each for each in records if each[key] is not None), key=lambda each: each[key])
+    rows = []
+    for record in rated[:10]:
+        layout = "first" if key == "first_ratio" else record["layout"]
+        rows.append(
+            {
+                "layer": record["name"],
+                "ratio": times(record["ratio"]),
+                "first": times(record["first_ratio"]),
+                "step": duration(record["times"][f"convgrad/{layout}"]),
+                "algorithms": record["algorithms_by_layout"][layout],
+                "flags": record["flags"],
+            }
+        )
+    return [title, Table(rows)] if rows else []
+
+
+def sweep(records: list[Record]) -> Report:
+    if not any(record["ratio"] for record in records):
+        return comparison(records)
+    return [
+        *_summary(records),
+        *_worst_ten(records, "ratio", "The worst layers, each side in its better layout:"),
+        *_worst_ten(records, "first_ratio", "The worst layers with channels first:"),
+        *checks(records),
+    ]
+
+
+def algorithms(records: list[Record]) -> Report:
+    names = dict.fromkeys(name for each in records for name in (*each["times"], *each["skipped"]))
+    rows = [
+        {
+            "layer": record["name"],
+            "channels": record["layout"],
+            "auto chose": record["algorithms"],
+            "auto": duration(record["seconds"]),
+            **{
+                name: "slow"
+                if record["skipped"].get(name) == "slow"
+                else duration(record["times"].get(name))
+                for name in names
+            },
+            "best forced": record["best"] or "-",
+            "auto over best": times(record["over_best"]),
+        }
+        for record in records
+    ]
+    report: Report = [Table(rows), "A dash: cannot serve. Slow: dropped after timing one example."]
+    if rated := [record for record in records if record["over_best"] is not None]:
+        worst = max(rated, key=lambda record: record["over_best"])
+        close = sum(record["over_best"] <= 1.15 for record in rated)
+        report.append(
+            f"Auto is within 15% of the best forced step in {close} of {len(rated)} rows; "
+            f"worst: {times(worst['over_best'])}, {worst['name']} with channels {worst['layout']}."
+        )
+    return [*report, *checks(records)]
+
+
+def scaling(records: list[Record]) -> Report:
+    rows = [
+        {
+            "layer": record["name"],
+            "channels": record["layout"],
+            "step": duration(record["base"]["seconds"]),
+            "10x batch": times(record["batch"]["growth"]),
+            "10x area": times(record["area"]["growth"]),
+            "its arithmetic": times(record["area"]["work_growth"]),
+            "scratch MiB": mebibytes(record["base"]["scratch_bytes"]),
+            "at 10x batch": mebibytes(record["batch"]["scratch_bytes"]),
+            "at 10x area": mebibytes(record["area"]["scratch_bytes"]),
+        }
+        for record in records
+    ]
+    cases = [(record, case) for record in records for case in ("base", "batch", "area")]
+    steepest, case = max(cases, key=lambda pair: pair[0][pair[1]]["growth"])
+    scratch = max(record[case]["scratch_bytes"] for record, case in cases)
+    return [
+        Table(rows),
+        f"Time grows at most {times(steepest[case]['growth'])} ({steepest['name']}, {case}); "
+        f"scratch is at most {mebibytes(scratch)} MiB.",
+    ]

@@ -1,0 +1,112 @@
+"""The commands from end to end on tiny layers. Nothing here depends on how fast they run."""
+
+import json
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+import convgrad as cg
+from convgrad.cli import bench, floor, main
+from convgrad.cli.jax_peer import JaxPeer, JaxProcess
+from convgrad.cli.operands import LAYOUTS, make_operands, relative_error
+from convgrad.cli.ours import Ours
+from convgrad.cli.reader import parse_csv
+from convgrad.cli.timing import Pace
+from convgrad.cli.torch_peer import TorchPeer
+
+TINY = "--in-channels 2 --out-channels 4 --size 8x8 --kernel 3"
+KINDS = b"""name,dtype,batch,in_channels,out_channels,size,kernel,stride,padding,groups,transposed
+line,float32,2,4,6,11,3,2,1,2,no
+up,float32,2,4,6,5x4,4x3,2,1,2,yes
+volume,float64,1,2,3,5x4x6,3,1,1,1,no
+"""
+
+
+@pytest.fixture(autouse=True)
+def _hurry(monkeypatch):
+    monkeypatch.setattr(bench, "Pace", partial(Pace, rounds=1, turn=0, pause=0))
+    monkeypatch.setattr(floor, "COPY_BYTES", 2**20)
+
+
+def run_bench(tmp_path, flags, *more):
+    assert main(["bench", *flags.split(), *map(str, more), "--json", str(tmp_path / "r.json")]) == 0
+    return json.loads((tmp_path / "r.json").read_text())["layers"]
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert all(word in output for word in (cg.__version__, "CPU", "threads", "LLVM", "cache"))
+
+
+def test_every_contestant_does_the_same_job():
+    with closing(JaxProcess(threads=1, time_limit=120)) as process:
+        for layer in parse_csv(KINDS):
+            operands = make_operands(layer)
+            for layout in LAYOUTS:
+                ours = Ours(layer, operands, layout, "auto").results()
+                for peer in (TorchPeer(layer, operands, layout), JaxPeer(layer, layout, process)):
+                    assert relative_error(ours, peer.results()) < 1e-5, (layer.name, peer.name)
+
+
+def test_file_to_table_json_markdown_and_chart(tmp_path, capsys):
+    layers, chart, table = tmp_path / "layers.csv", tmp_path / "new/c.png", tmp_path / "t.md"
+    layers.write_bytes(KINDS)
+    flags = "--peers torch --only line,UP"
+    records = run_bench(tmp_path, flags, layers, "--chart", chart, "--markdown", table)
+    assert [record["name"] for record in records] == ["line", "up"]
+    for record in records:
+        times = record["times"]
+        ours = min(times["convgrad/first"], times["convgrad/last"])
+        assert record["ratio"] == min(times["torch/first"], times["torch/last"]) / ours
+    assert "Results agree" in capsys.readouterr().out
+    assert chart.read_bytes().startswith(b"\x89PNG")
+    assert "| line " in table.read_text()
+
+
+def test_wrong_results_fail_the_run(monkeypatch, capsys):
+    conv = cg.conv
+    monkeypatch.setattr(cg, "conv", lambda *args, **options: 1.01 * conv(*args, **options))
+    assert main(["bench", *TINY.split(), "--peers", "torch"]) == 1
+    assert "WRONG RESULTS" in capsys.readouterr().out
+
+
+def test_without_peers(tmp_path, capsys):
+    (record,) = run_bench(tmp_path, f"{TINY} --peers none --layout last")
+    assert record["ratio"] is None
+    assert "not checked" in capsys.readouterr().out
+
+
+def test_sweep(capsys):
+    assert main(["bench", "--sweep", "1", "--seed", "3", "--rounds", "1"]) == 0
+    assert "--in-channels" in capsys.readouterr().out
+
+
+def test_forcing_each_algorithm(tmp_path):
+    (record,) = run_bench(tmp_path, f"{TINY} --algorithms --layout first")
+    assert record["over_best"] == record["seconds"] / min(record["times"].values())
+
+
+def test_scaling(tmp_path):
+    (record,) = run_bench(tmp_path, f"{TINY} --padding 1 --scaling --layout first")
+    assert record["batch"]["work_growth"] == record["area"]["work_growth"] == 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("missing.csv", "missing.csv: No such file"),
+        ("--size 8", "no value for in_channels, out_channels, kernel"),
+        (f"{TINY} --groups 3", "groups (3) must divide"),
+        (f"{TINY} --sweep 3", "only one of"),
+        ("--only nothing", "no layer or family is named 'nothing'"),
+        ("--peers other", "--peers takes"),
+        ("--scaling --chart c.png", "no peer"),
+        (f"{TINY} --peers none --batch 999999999999999", "no layer could be timed"),
+    ],
+)
+def test_bad_input_gets_one_line(flags, message, capsys):
+    assert main(["bench", *flags.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
