@@ -31,9 +31,8 @@ def conv(
     spec = geometry.describe(x.shape, weight.shape, **options)
     geometry.check_bias(bias, spec.out_channels, dtype)
     y = definition.forward(spec, _wide(x, spec.data_axes), _wide(weight, spec.weight_axes))
-    return _deliver(
-        _declared(_add_bias(y, bias, dtype), spec.data_axes, dtype), out, x, weight, bias
-    )
+    y = _declared(_add_bias(y, bias, dtype), spec.data_axes, dtype)
+    return _deliver(y, out, x, weight, bias)
 
 
 def conv_grad_input(
