@@ -27,6 +27,7 @@ def test_defaults_and_broadcasting():
         PLAIN.replace(",", "\t").encode(),
         PLAIN.replace(",", " , ").encode(),
         PLAIN.replace("in_channels", "In Channels").replace(",8,", ",8.0,").encode(),
+        PLAIN.replace(",20,", ",2.0E+01,").encode(),
         ("My layers\n# a comment\n" + PLAIN).encode(),
     ],
 )
@@ -45,6 +46,7 @@ def test_files_as_spreadsheets_save_them(data):
         ("3,2\n", "3,2,1\n", "line 2: 7 cells"),
         (",20,", ",16.000,", "line 3: size must be plain digits"),
         (",20,5", ",20,5x5", "line 3: kernel has 2 axes but size has 1"),
+        (",20,", ",2.05E+01,", "line 3: size must be plain digits"),
         (",20,", ",4,", "line 3: .* leaves no output"),
     ],
 )

@@ -1,6 +1,7 @@
 """The `convgrad` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -14,6 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("info", help="show the CPU, threads, cache and optional packages")
     bench.add_arguments(commands.add_parser("bench", help="time layers beside PyTorch and JAX"))
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A layer's name must not cost a finished run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return info.run() if args.command == "info" else bench.run(args)
     except (ValueError, OSError, MemoryError) as error:

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
@@ -143,6 +144,16 @@ def _describe_machine(layers: list[Layer], limits: bool) -> dict[str, str]:
     return machine
 
 
+def _with_progress(layers: list[Layer]) -> Iterator[Layer]:
+    # A log keeps every redraw, so it gets few, and none from a short run.
+    live = sys.stderr.isatty()
+    wait = 0 if live else 30
+    with tqdm(layers, unit="layer", leave=not live, delay=wait, mininterval=wait) as bar:
+        for layer in bar:
+            bar.set_description(layer.name, refresh=live)
+            yield layer
+
+
 def run(args: argparse.Namespace) -> int:
     layers = _choose_layers(args)
     if args.list:
@@ -170,9 +181,7 @@ def run(args: argparse.Namespace) -> int:
     with closing(JaxProcess(cg.get_num_threads(), args.time_limit)) as jax:
         layouts = (args.layout,) if args.layout else LAYOUTS
         setup = measure.Setup(pace, layouts, args.algorithm, peers, jax)
-        progress = tqdm(layers, unit="layer", leave=False, disable=not sys.stderr.isatty())
-        for layer in progress:
-            progress.set_description(layer.name)
+        for layer in _with_progress(layers):
             try:
                 records += measure_layer(layer, setup)
             except (ValueError, MemoryError) as error:

@@ -12,7 +12,7 @@ from convgrad.cli.jax_peer import JaxPeer, JaxProcess
 from convgrad.cli.layer import Layer
 from convgrad.cli.operands import Arrays, make_operands, relative_error
 from convgrad.cli.ours import Ours
-from convgrad.cli.timing import SLOW_STEP, Contestant, NoResultError, Pace, race
+from convgrad.cli.timing import LONG_STEP, Contestant, NoResultError, Pace, race
 from convgrad.cli.torch_peer import TorchPeer
 
 Record = dict[str, Any]
@@ -50,8 +50,8 @@ def _peer_results(peers: list[Contestant]) -> Arrays | None:
         except NoResultError as error:
             peer.note = str(error)
             continue
-        if isinstance(peer, TorchPeer) and seconds > SLOW_STEP:
-            peer.seconds = seconds  # Too slow to waste; later turns can only lower it.
+        if isinstance(peer, TorchPeer) and seconds > 2 * LONG_STEP:
+            peer.seconds = seconds  # Too slow to repeat, and its one-time set-up is lost in it.
         return results
     return None
 

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from difflib import get_close_matches
+from fractions import Fraction
 from importlib import resources
 from pathlib import Path
 
@@ -30,12 +31,14 @@ _NO = ("0", "false", "no", "n")
 
 
 def _integer(column: str, text: str) -> int:
-    # Spreadsheets write 16 as 16.0 or 16,00. Three zeros could mean thousands, so they are refused.
-    match = re.fullmatch(r"\+?(\d{1,18})([.,]00?)?", text.strip())
+    # Spreadsheets write 16 as 16.0, 16,00 or 1.6E+01. 16.000 could mean thousands: refuse it.
+    number = text.strip().replace(",", ".")
     least = 0 if column == "padding" else 1
-    if not match or int(match[1]) < least:
-        raise ValueError(f"{column} must be plain digits, {least} or more, got {text!r}")
-    return int(match[1])
+    if re.fullmatch(r"\+?\d{1,18}(\.00?|(\.\d+)?[eE]\+?0?\d)?", number):
+        value = Fraction(number)
+        if value.denominator == 1 and value >= least:
+            return int(value)
+    raise ValueError(f"{column} must be plain digits, {least} or more, got {text!r}")
 
 
 def _integers(column: str, text: str) -> Shape:
@@ -95,10 +98,15 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")  # What Excel saves on Windows.
 
 
+def _clean(cell: str) -> str:
+    """Without padding, or the control characters that would break a table's lines."""
+    return re.sub(r"[\s\x00-\x1f]+", " ", cell).strip()
+
+
 def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     """Line numbers and trimmed cells, without blank lines and comments."""
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    rows = [(reader.line_num, [_clean(cell) for cell in row]) for row in reader]
     return [(line, row) for line, row in rows if any(row) and not row[0].startswith("#")]
 
 
@@ -141,6 +149,8 @@ def parse_csv(data: bytes) -> list[Layer]:
             if len(row) < width or any(row[width:]):
                 raise ValueError(f"{len(row)} cells, but the header has {width}")
             cells = dict(zip(header, row, strict=False))
+            if cells.get("batch") == "":  # Unlike a blank stride, this has no obvious meaning.
+                raise ValueError("no value for batch")
             layers.append(parse_layer(cells | {"name": cells.get("name") or f"line-{line}"}))
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from None

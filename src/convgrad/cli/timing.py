@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from convgrad.cli.operands import Arrays
 
-SLOW_STEP = 0.3  # Seconds. Beyond this, warm-up and noise are small beside the step itself.
-LONG_STEP = 1.5  # Seconds. A step this long is timed only once.
+LONG_STEP = 1.0  # Seconds. A step this long is timed only once.
 HOPELESS = 3.0  # A peer this many times slower than the best one is not timed again.
 
 
@@ -33,7 +32,8 @@ def time_turn(step: Callable[[], object], seconds: float) -> float:
         step()
         now = time.perf_counter()
         times.append(now - start)
-        if times[-1] > SLOW_STEP or (now > end and len(times) >= 2):
+        # Beside a step far longer than the turn, warming up is too small to matter.
+        if times[-1] > 3 * seconds or (now > end and len(times) >= 2):
             return statistics.median_low(times[len(times) // 4 :])
 
 
