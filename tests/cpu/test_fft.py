@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pytest
 
-from convgrad.cpu import fft, fft_tasks
-from convgrad.cpu.fft_tasks import run_tasks
+from convgrad.cpu.fft import overlap_save as fft
+from convgrad.cpu.fft import tasks as fft_tasks
+from convgrad.cpu.fft.tasks import run_tasks
 from convgrad.cpu.problem import Array, Axis, Problem
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -11,9 +11,11 @@ where, along each axis, cell(o, k) = (o * stride + k * dilation - before) / spac
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,3 +121,98 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+
+    @classmethod
+    def of(cls, array: Array, axes: Sequence[int]) -> Operand:
+        """The array with its axes in the given order."""
+        shape = tuple(array.shape[a] for a in axes)
+        # NumPy leaves the stride of an axis of length 1 arbitrary.
+        strides = tuple(array.strides[a] if array.shape[a] > 1 else 0 for a in axes)
+        return cls(array.dtype, shape, strides)
+
+    def pick(self, axes: Sequence[int]) -> Operand:
+        """Without the other axes, which have length 1."""
+        shape, strides = (tuple(sizes[a] for a in axes) for sizes in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def grouped(self, groups: int) -> Operand:
+        """An (out, in, *taps) weight as (group, target, source, *taps)."""
+        each = self.shape[0] // groups
+        shape = (groups, each, *self.shape[1:])
+        return self._replace(shape=shape, strides=(each * self.strides[0], *self.strides))
+
+    def transposed(self) -> Operand:
+        """The weight of the transposed problem: channels exchanged and taps reversed."""
+        taps, strides = self.shape[3:], self.strides[3:]
+        result = self.pick((0, 2, 1, *range(3, len(self.shape))))
+        return result._replace(
+            strides=(*result.strides[:3], *(-stride for stride in strides)),
+            offset=self.offset + sum((n - 1) * s for n, s in zip(taps, strides, strict=True)),
+        )
+
+    def view(self, array: Array) -> Array:
+        """The operand as an array of its own, over the memory of the one that the caller holds."""
+        address = array.ctypes.data + self.offset
+        interface = {
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.dtype.itemsize}",
+            "data": (address, not array.flags.writeable),
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, base=array)).view(
+            self.dtype
+        )
+
+
+class Work(NamedTuple):
+    """All that may decide the algorithm and the order of its sums.
+
+    With both `apply` and `correlate`, the two share one source and may share work on it.
+    """
+
+    problem: Problem
+    dtype: np.dtype[Any]
+    channels_last: bool
+    apply: bool
+    correlate: bool
+
+
+SOURCE, WEIGHT, BIAS, TARGET, PAIRED, GRADIENT = range(6)
+
+
+class Operands(NamedTuple):
+    """The arrays of a run, in the order of their slots.
+
+    `apply` reads the source, weight and bias and writes the target. `correlate` reads the source
+    and `paired`, which has the target's shape, and writes the weight's `gradient`. The weight, bias
+    and gradient have the work's dtype, and the gradient fills a block of memory without gaps.
+    """
+
+    source: Operand
+    weight: Operand | None = None
+    bias: Operand | None = None
+    target: Operand | None = None
+    paired: Operand | None = None
+    gradient: Operand | None = None
+    accumulate: bool = False  # add to the target
+
+    @property
+    def arrays(self) -> tuple[Operand | None, ...]:
+        return self.source, self.weight, self.bias, self.target, self.paired, self.gradient
+
+
+class Runner(Protocol):
+    shared_bytes: int
+    thread_bytes: int
+    nbytes: int
+
+    def __call__(self, *arrays: Array) -> int:
+        """Run on one array for each slot. Not zero if non-finite values spoiled the result."""
+
+
+class Offer(NamedTuple):
+    """An algorithm's estimate, and how to get it going. A dry build compiles nothing."""
+
+    seconds: float
+    build: Callable[[Operands, bool], Runner]

@@ -119,7 +119,7 @@ def conv_grad_input(
         key, prepare.grad_input(grad, weight, input_shape, out, Settings(*raw, algorithm))
     )
     result = plan.result.target(out, grad, weight)
-    plan.run(grad, None, weight, None, result, None)
+    plan.run(grad, weight, None, result)
     return result if out is None else out
 
 
@@ -154,7 +154,7 @@ def conv_grad_weight(
         key, prepare.grad_weight(grad, x, weight_shape, out, Settings(*raw, algorithm))
     )
     result = plan.result.target(out, grad, x)
-    plan.run(grad, x, None, None, None, result)
+    plan.run(grad, x, result)
     return result if out is None else out
 
 
@@ -246,5 +246,5 @@ def conv_transpose(
         prepare.transpose(x, weight, bias, output_padding, output_size, Settings(*raw, algorithm)),
     )
     result = plan.result.new()
-    plan.run(x, None, weight, bias, result, None)
+    plan.run(x, weight, bias, result)
     return result

@@ -85,8 +85,8 @@ def forward(x: Array, weight: Array, bias: Array | None, out: object, settings: 
     algorithm = geometry.parse_algorithm(settings.algorithm)
     result = Result(conv.output_shape, dtype, cpu.empty)
     target = result.target(out, x, weight, bias)
-    run = cpu.prepare_forward(conv, algorithm, x, weight, bias, target)
-    return Plan(run, result, run.nbytes)
+    run, nbytes = cpu.prepare_forward(conv, algorithm, x, weight, bias, target)
+    return Plan(run, result, nbytes)
 
 
 def grad_input(
@@ -100,8 +100,10 @@ def grad_input(
     algorithm = geometry.parse_algorithm(settings.algorithm)
     result = Result(conv.input_shape, dtype, cpu.empty)
     target = result.target(out, grad, weight)
-    run = cpu.prepare_backward(conv, algorithm, grad, None, weight, None, target, None)
-    return Plan(run, result, run.nbytes)
+    run, nbytes = cpu.prepare_transposed(
+        conv, algorithm, grad, weight, None, target, conjugate=True
+    )
+    return Plan(run, result, nbytes)
 
 
 def grad_weight(
@@ -115,8 +117,8 @@ def grad_weight(
     algorithm = geometry.parse_algorithm(settings.algorithm)
     result = Result(conv.weight_shape, dtype, cpu.empty)
     target = result.target(out, grad, x)
-    run = cpu.prepare_backward(conv, algorithm, grad, x, None, None, None, target)
-    return Plan(run, result, run.nbytes)
+    run, nbytes = cpu.prepare_grad_weight(conv, algorithm, grad, x, target)
+    return Plan(run, result, nbytes)
 
 
 def grad_bias(grad: Array, layout: str | None) -> Plan:
@@ -124,11 +126,9 @@ def grad_bias(grad: Array, layout: str | None) -> Plan:
 
     dtype = geometry.result_type(grad=grad.dtype)
     axes = geometry.grad_axes(grad.shape, layout)
-
-    def run(grad: Array, out: Array) -> None:
-        cpu.sum_channels(grad, axes, out)
-
-    return Plan(run, Result((grad.shape[axes[1]],), dtype, cpu.empty), 0)
+    result = Result((grad.shape[axes[1]],), dtype, cpu.empty)
+    run, nbytes = cpu.prepare_grad_bias(grad, axes, result.new())
+    return Plan(run, result, nbytes)
 
 
 def transpose(
@@ -152,10 +152,10 @@ def transpose(
     geometry.check_bias(bias, conv.in_channels, dtype)
     algorithm = geometry.parse_algorithm(settings.algorithm)
     result = Result(conv.input_shape, dtype, cpu.empty)
-    run = cpu.prepare_backward(
-        conv, algorithm, x, None, weight, bias, result.new(), None, conjugate=False
+    run, nbytes = cpu.prepare_transposed(
+        conv, algorithm, x, weight, bias, result.new(), conjugate=False
     )
-    return Plan(run, result, run.nbytes)
+    return Plan(run, result, nbytes)
 
 
 def backward(grad: Array, x: Array, weight: Array, wrt: object, settings: Settings) -> BackwardPlan:
@@ -173,8 +173,8 @@ def backward(grad: Array, x: Array, weight: Array, wrt: object, settings: Settin
     for_input = for_weight = None
     if {"input", "weight"} <= wanted and input_type == weight_type:
         both = Result(x.shape, input_type, cpu.empty), Result(weight.shape, weight_type, cpu.empty)
-        joint = cpu.prepare_backward(
-            conv, algorithm, grad, x, weight, None, both[0].new(), both[1].new()
+        joint = cpu.prepare_gradients(
+            conv, algorithm, grad, x, weight, both[0].new(), both[1].new()
         )
     else:
         if "input" in wanted:
@@ -187,17 +187,17 @@ def backward(grad: Array, x: Array, weight: Array, wrt: object, settings: Settin
         dx = dw = db = None
         if both is not None and joint is not None:
             dx, dw = both[0].new(), both[1].new()
-            joint(grad, x, weight, None, dx, dw)
+            joint.run(grad, x, weight, dx, dw)
         if for_input is not None:
             dx = for_input.result.new()
-            for_input.run(grad, None, weight, None, dx, None)
+            for_input.run(grad, weight, None, dx)
         if for_weight is not None:
             dw = for_weight.result.new()
-            for_weight.run(grad, x, None, None, None, dw)
+            for_weight.run(grad, x, dw)
         if for_bias is not None:
             db = for_bias.result.new()
             for_bias.run(grad, db)
         return geometry.Gradients(dx, dw, db)
 
-    parts = (joint, for_input, for_weight)
+    parts = (joint, for_input, for_weight, for_bias)
     return BackwardPlan(run, sum(part.nbytes for part in parts if part is not None))

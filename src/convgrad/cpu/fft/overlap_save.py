@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from convgrad.cpu import fft_tasks
-from convgrad.cpu.fft_tasks import Cut, Plan, even_step, pieces, run_tasks
+from convgrad.cpu.fft import tasks as fft_tasks
+from convgrad.cpu.fft.tasks import Cut, Plan, even_step, pieces, run_tasks
 from convgrad.cpu.problem import Array, Axis, Problem
 
 _THREAD_SECONDS = 3e-4  # The least work that pays for starting a thread.

@@ -1,0 +1,171 @@
+"""Copying and zeroing a strided block of rows, columns and channels.
+
+The strides are run-time values, so one kernel serves every layout. It picks the quickest of:
+whole vectors, a transposition in registers, every second element, or one element at a time.
+Ragged ends overlap the vector before them, since masked stores are very slow on some processors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from convgrad.cpu.kernels.formats import Format
+from convgrad.jit import kernel
+from convgrad.jit.control import finish, loop, when
+from convgrad.jit.machine import vector
+from convgrad.jit.values import Pointer, Type, Value, concatenate, minimum, select, shuffle
+
+
+class Line(NamedTuple):
+    """One axis of the block: its length, and its strides in bytes."""
+
+    count: Value
+    to: Value
+    source: Value
+
+
+def _either(condition: Value, yes: Line, no: Line) -> Line:
+    return Line(*(select(condition, a, b) for a, b in zip(yes, no, strict=True)))
+
+
+def _join(outer: Line, inner: Line) -> tuple[Line, Line]:
+    """Make one long axis of two that follow each other in memory on both sides."""
+    follows = outer.to.equals(inner.count * inner.to)
+    follows &= outer.source.equals(inner.count * inner.source)
+    return (
+        outer._replace(count=select(follows, 1, outer.count)),
+        inner._replace(count=select(follows, inner.count * outer.count, inner.count)),
+    )
+
+
+def _lines(shape: Pointer, to_size: int) -> tuple[Line, Line, Line]:
+    """(rows, columns, channels), with as much as possible gathered into the last two."""
+    rows, columns, channels = (Line(*(shape[3 * a + i] for i in range(3))) for a in range(3))
+    columns, channels = _join(columns, channels)
+    lone = columns.count.equals(1) & channels.to.equals(to_size)
+    rows, columns = _either(lone, columns, rows), _either(lone, rows, columns)
+    return (*_join(rows, columns), channels)
+
+
+def _walk(to: Pointer, source: Pointer, *lines: Line) -> Iterator[tuple[Pointer, Pointer]]:
+    if not lines:
+        yield to, source
+        return
+    line = lines[0]
+    for i in loop(line.count):
+        yield from _walk(to + i * line.to, source + i * line.source, *lines[1:])
+
+
+def _starts(count: Value, width: int) -> Iterator[Value]:
+    """Where runs of `width` begin so as to cover `count`, which is at least `width`."""
+    last = count - width
+    for start in loop(count, step=width):
+        yield minimum(start, last)
+
+
+def _transposed(read: Callable[[int], Value], lanes: int, side: int) -> list[Value]:
+    """`side` vectors across `lanes` lines, each of which gives `side` elements.
+
+    With `side` elements to 16 bytes, no shuffle crosses the 16-byte halves of a register.
+    """
+    vectors = [concatenate([read(i) for i in range(first, lanes, side)]) for first in range(side)]
+    half = side // 2
+    zips = [
+        [base + at + i // 2 + i % 2 * lanes for base in range(0, lanes, side) for i in range(side)]
+        for at in (0, half)
+    ]
+    for _ in range(half.bit_length()):
+        vectors = [shuffle(vectors[i], vectors[i + half], z) for i in range(half) for z in zips]
+    return vectors
+
+
+@kernel
+def copy(
+    to: Pointer, source: Pointer, shape: Pointer, *, read: Format, write: Format, scalar: Type
+) -> None:
+    """`shape` is a `Line` for the rows, the columns and the channels."""
+    rows, columns, channels = _lines(shape, write.size)
+    lanes, side = vector(scalar).lanes, 16 // scalar.size
+
+    def dense(line: Line) -> Value:
+        return line.to.equals(write.size) & line.source.equals(read.size)
+
+    by_channel = select(dense(channels), channels.count >= side, channels.count > columns.count)
+    inner = _either(by_channel, channels, columns)
+    outer = _either(by_channel, rows, channels), _either(by_channel, columns, rows)
+    for width in sorted({lanes, side}, reverse=True):
+        with when(dense(inner) & (inner.count >= width)):
+            for line_to, line in _walk(to, source, *outer):
+                for i in _starts(inner.count, width):
+                    value = read.read(line + i * read.size, scalar.times(width))
+                    write.write(line_to + i * write.size, value)
+            finish()
+
+    into_channels = channels.to.equals(write.size) & columns.source.equals(read.size)
+    into_columns = columns.to.equals(write.size) & channels.source.equals(read.size)
+    stored = _either(into_channels, channels, columns)
+    loaded = _either(into_channels, columns, channels)
+    for width in sorted({min(lanes, 8), side}, reverse=True):
+        with when(
+            (into_channels | into_columns) & (stored.count >= width) & (loaded.count >= side)
+        ):
+            # Channels go outermost, so that a channels-first array is walked a few planes at a time.
+            deep, wide = select(into_channels, width, side), select(into_channels, side, width)
+            for c in loop(channels.count, step=deep):
+                c = minimum(c, channels.count - deep)
+                for row_to, row in _walk(to + c * channels.to, source + c * channels.source, rows):
+                    for i in loop(columns.count, step=wide):
+                        i = minimum(i, columns.count - wide)
+                        block, block_to = row + i * columns.source, row_to + i * columns.to
+
+                        def part(j: int, block: Pointer = block) -> Value:
+                            return read.read(block + j * stored.source, scalar.times(side))
+
+                        for j, value in enumerate(_transposed(part, width, side)):
+                            write.write(block_to + j * loaded.to, value)
+            finish()
+
+    halving = columns.to.equals(write.size) & columns.source.equals(2 * read.size)
+    with when(halving & (columns.count >= side)):
+        # The second load starts one element early, so that nothing past the last is touched.
+        picks = [2 * i + (2 * i >= side) for i in range(side)]
+        for line_to, line in _walk(to, source, channels, rows):
+            for i in _starts(columns.count, side):
+                low, high = (
+                    read.read(line + (2 * i + at) * read.size, scalar.times(side))
+                    for at in (0, side - 1)
+                )
+                write.write(line_to + i * write.size, shuffle(low, high, picks))
+        finish()
+
+    # One element at a time, with the longest axis innermost.
+    tall = (inner.count < 4) & (outer[1].count > inner.count)
+    order = outer[0], _either(tall, inner, outer[1]), _either(tall, outer[1], inner)
+    for cell_to, cell in _walk(to, source, *order):
+        write.write(cell_to, read.read(cell, scalar))
+
+
+@kernel
+def add(to: Pointer, source: Pointer, shape: Pointer, *, scalar: Type) -> None:
+    """As `copy`, adding to what is there."""
+    rows, columns, channels = _lines(shape, scalar.size)
+    for cell_to, cell in _walk(to, source, channels, rows, columns):
+        cell_to.store(cell_to.load(scalar) + cell.load(scalar))
+
+
+@kernel
+def clear(to: Pointer, source: Pointer, shape: Pointer, *, scalar: Type) -> None:
+    """As `copy`, from a source of zeros whose strides are the destination's."""
+    rows, columns, channels = _lines(shape, scalar.size)
+    by_channel = channels.to.equals(scalar.size)
+    inner = _either(by_channel, channels, columns)
+    outer = _either(by_channel, rows, channels), _either(by_channel, columns, rows)
+    for kind in (vector(scalar), scalar.times(2)):
+        with when(inner.to.equals(scalar.size) & (inner.count >= kind.lanes)):
+            for line, _ in _walk(to, source, *outer):
+                for i in _starts(inner.count, kind.lanes):
+                    (line + i * scalar.size).store(kind(0))
+            finish()
+    for cell, _ in _walk(to, source, inner, *outer):
+        cell.store(scalar(0))

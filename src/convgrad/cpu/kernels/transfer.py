@@ -1,0 +1,118 @@
+"""Moving one box between an array and scratch. Padding happens here and nowhere else.
+
+Along an axis, scratch cell i is array cell `origin + i * step`. That splits into runs that are
+each inside the array, or zeros, or a mirrored or repeated stretch of it, and every combination of
+runs is a strided block for `copy`. A box may come in several *pieces* with different origins.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convgrad.cpu.kernels.driver import BOX_AXES, FRAME, INDICES, REF_WORDS, resolve
+from convgrad.jit import kernel
+from convgrad.jit.control import call, loop, repeat, when
+from convgrad.jit.record import Fields, Record
+from convgrad.jit.values import BOOL, I64, Pointer, Value, Variable, minimum, select, stack
+
+ZEROS, REPLICATE = 0, -1  # any other `period` is that of a circular or mirrored extension
+
+AXIS = Record("box_step extent step size period mirror array_stride scratch_stride")
+TRANSFER = Record(
+    f"array:{REF_WORDS} scratch:{REF_WORDS} axes:{BOX_AXES * AXIS.words} pieces* piece_count "
+    "sets:3 channels:3 copy clear"
+)
+"""`sets` and `channels` are (count, array stride, scratch stride). A piece is five origins and an
+offset in scratch. Without `clear` the box goes out to the array, and cells outside it are dropped.
+"""
+
+
+def extension(mode: str, size: int) -> tuple[int, int]:
+    """(period, mirror): past the array's end, cell m of a period reads cell `mirror - m`."""
+    if mode == "zeros":
+        return ZEROS, 0
+    if mode == "replicate" or size == 1:
+        return REPLICATE, 0
+    return {
+        "circular": (size, 0),
+        "reflect": (2 * size - 2, 2 * size - 2),
+        "symmetric": (2 * size, 2 * size - 1),
+    }[mode]
+
+
+class _Run(NamedTuple):
+    count: Value
+    array_offset: Value
+    array_stride: Value
+    scratch_offset: Value
+    scratch_stride: Value
+    real: Value
+
+
+def _runs(axis: Fields, origin: Value) -> Iterator[_Run]:
+    done = Variable(0)
+    for _ in repeat(lambda: done < axis.extent):
+        size, step, period = axis.size, axis.step, axis.period
+        at, left = origin + done * step, axis.extent - done
+        inside = (at >= 0) & (at < size)
+        cell = Variable(select(at < 0, 0, minimum(at, size - 1)))
+        direction = Variable(select(inside, 1, 0))
+        room = Variable(select(at < 0, 0 - at, select(inside, size - at, left * step)))
+        with when(~inside & (period > 0)):
+            m = (at % period + period) % period
+            cell.set(select(m < size, m, axis.mirror - m))
+            direction.set(select(m < size, 1, -1))
+            room.set(select(m < size, size, period) - m)
+        with when(step > 1):
+            room.set((room + step - 1) // step)
+        count, stride = minimum(room, left), axis.array_stride
+        yield _Run(
+            count,
+            cell * stride,
+            direction * step * stride,
+            done * axis.scratch_stride,
+            axis.scratch_stride,
+            inside | period.differs(ZEROS),
+        )
+        done.add(count)
+
+
+@kernel
+def transfer(arguments: Pointer, frame: Pointer) -> None:
+    args = TRANSFER.read(arguments)
+    axes = [AXIS.read(args.axes + 8 * AXIS.words * a) for a in range(BOX_AXES)]
+    box = FRAME.read(frame).index + 8 * (INDICES - BOX_AXES)
+    shape = stack(I64, 9)
+
+    def move(array: Pointer, scratch: Pointer, real: Value, rows: _Run, columns: _Run) -> None:
+        outward = args.clear.equals(0)
+        lines = [(run.count, run.array_stride, run.scratch_stride) for run in (rows, columns)]
+        lines.append((args.channels[0], args.channels[1], args.channels[2]))
+        for a, (count, in_array, in_scratch) in enumerate(lines):
+            shape[3 * a] = count
+            shape[3 * a + 1] = select(outward, in_array, in_scratch)
+            shape[3 * a + 2] = select(outward | ~real, in_scratch, in_array)
+        with when(real | ~outward):
+            to = select(outward, array.address, scratch.address)
+            source = select(outward, scratch.address, array.address)
+            call(select(real, args.copy, args.clear), to, source, shape)
+
+    def descend(a: int, piece: Pointer, array: Pointer, scratch: Pointer, real: Value) -> None:
+        for run in _runs(axes[a], piece[a] + box[a] * axes[a].box_step):
+            there, here = array + run.array_offset, scratch + run.scratch_offset
+            if a < BOX_AXES - 2:
+                for i in loop(run.count):
+                    inner = there + i * run.array_stride, here + i * run.scratch_stride
+                    descend(a + 1, piece, *inner, real & run.real)
+            else:
+                for last in _runs(axes[-1], piece[a + 1] + box[a + 1] * axes[-1].box_step):
+                    block = there + last.array_offset, here + last.scratch_offset
+                    move(*block, real & run.real & last.real, run, last)
+
+    array, scratch = resolve(args.array, frame), resolve(args.scratch, frame)
+    for i in loop(args.sets[0]):
+        for p in loop(args.piece_count):
+            piece = args.pieces + p * (8 * (BOX_AXES + 1))
+            start = scratch + i * args.sets[2] + piece[BOX_AXES]
+            descend(0, piece, array + i * args.sets[1], start, BOOL(1))

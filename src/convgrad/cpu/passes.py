@@ -1,0 +1,179 @@
+"""A convolution's passes on real, non-empty arrays whose weight is ready for the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convgrad.cpu import phases, planner
+from convgrad.cpu.planner import Choice
+from convgrad.cpu.problem import Array, Axis, Operand, Operands, Problem, Runner, Work
+from convgrad.geometry import Convolution
+
+NOTHING = np.empty(0)
+"""Stands in the slots that a run does not use."""
+
+
+class Prepared(NamedTuple):
+    """A function for arrays like those that it was prepared with, and the memory its plan holds."""
+
+    run: Callable[..., object]
+    nbytes: int
+
+
+class Frame:
+    """A convolution without the axes that have nothing to do, and its arrays seen that way."""
+
+    def __init__(self, conv: Convolution, dtype: np.dtype[Any], algorithm: str) -> None:
+        self.conv, self.dtype, self.algorithm = conv, dtype, algorithm
+        problem = Problem.of(conv)
+        axes = [_plain(axis) for axis in problem.axes]
+        self._kept = [a for a, axis in enumerate(axes) if axis != Axis()] or [0]
+        self.problem = replace(problem, axes=tuple(axes[a] for a in self._kept))
+        self._channels_last = conv.data_axes[1] > max(conv.data_axes[2 + a] for a in self._kept)
+
+    def data(self, array: Array) -> Operand:
+        return Operand.of(array, self.conv.data_axes).pick((0, 1, *(2 + a for a in self._kept)))
+
+    def weight(self, array: Array) -> Operand:
+        whole = Operand.of(array, self.conv.weight_axes)
+        return whole.pick((0, 1, *(2 + a for a in self._kept))).grouped(self.conv.groups)
+
+    def work(self, problem: Problem, apply: bool = False, correlate: bool = False) -> Work:
+        return Work(problem, self.dtype, self._channels_last, apply, correlate)
+
+    def forward(self) -> Choice:
+        return planner.require((self.work(self.problem, apply=True),), self.algorithm)
+
+    def backward(self) -> Problem:
+        """The input gradient's problem, leaving out what comes back through copied padding."""
+        transposed = self.problem.transposed()
+        axes = [
+            _circular(axis, other) or other
+            for axis, other in zip(self.problem.axes, transposed.axes, strict=True)
+        ]
+        return replace(transposed, axes=tuple(axes))
+
+    @property
+    def folded_axes(self) -> list[int]:
+        """The axes whose padding passes gradient back to the cells that it copies."""
+        pairs = zip(self.problem.axes, self.backward().axes, strict=True)
+        return [a for a, (axis, back) in enumerate(pairs) if axis.mode != back.mode]
+
+    def grad_input(self) -> Choice:
+        return planner.require((self.work(self.backward(), apply=True),), self.algorithm)
+
+    def grad_weight(self) -> Choice:
+        """Either operand can be the source, and the better one depends on the channel counts."""
+        problems = [self.problem] if self.folded_axes else [self.problem, self.backward()]
+        works = tuple(self.work(problem, correlate=True) for problem in problems)
+        return planner.require(works, self.algorithm)
+
+    def both_gradients(self) -> Choice | None:
+        """One pass for both, where that is the quicker way."""
+        apart = self.grad_input().score + self.grad_weight().score
+        if self.folded_axes:
+            return None
+        choice = planner.choose((self.work(self.backward(), True, True),), self.algorithm)
+        return choice if isinstance(choice, Choice) and choice.score < apart else None
+
+
+def _plain(axis: Axis) -> Axis:
+    """The axis without options that have no effect on it."""
+    if axis.taps == 1:
+        axis = axis._replace(dilation=1)
+    if axis.target == 1:
+        axis = axis._replace(stride=1)
+    return axis._replace(spacing=1) if axis.source == 1 else axis
+
+
+def _circular(axis: Axis, transposed: Axis) -> Axis | None:
+    """The gradient of a circular convolution that keeps the size is circular too."""
+    keeps = axis.mode == "circular" and axis.stride == 1 and axis.source == axis.target
+    return transposed._replace(mode="circular") if keeps else None
+
+
+def bind(choice: Choice, operands: Operands, redo: bool = True) -> Prepared:
+    """A run over all six slots. With `redo`, it falls back on a direct sum for non-finite values."""
+    runner = _build(choice, operands)
+    if choice.algorithm.local or not redo:
+        return Prepared(runner, runner.nbytes)
+    direct: list[Prepared] = []
+
+    def run(*arrays: Array) -> None:
+        if runner(*arrays):
+            if not direct:
+                direct.extend(_directly(choice.work, operands))
+            for half in direct:
+                half.run(*arrays)
+
+    return Prepared(run, runner.nbytes)
+
+
+def _directly(work: Work, operands: Operands) -> list[Prepared]:
+    halves = [work._replace(correlate=False)] * work.apply
+    halves += [work._replace(apply=False)] * work.correlate
+    return [bind(planner.require((half,), "direct"), operands) for half in halves]
+
+
+def _build(choice: Choice, operands: Operands) -> Runner:
+    _check(choice.work, operands)
+    runner = choice.offer.build(operands, False)
+    work = choice.work
+    if not work.apply or operands.accumulate:
+        return runner
+    if all(phases.split(axis).complete for axis in work.problem.axes if axis.spacing > 1):
+        return runner
+    return _Prefilled(runner, operands)
+
+
+def _check(work: Work, operands: Operands) -> None:
+    """The last look before addresses go to generated code, which checks nothing."""
+    problem = work.problem
+    source = (problem.batch, problem.groups * problem.sources, *(a.source for a in problem.axes))
+    target = (problem.batch, problem.groups * problem.targets, *(a.target for a in problem.axes))
+    weight = (problem.groups, problem.targets, problem.sources, *(a.taps for a in problem.axes))
+    shapes = source, weight, target[1:2], target, target, weight
+    fits = all(not o or o.shape == s for o, s in zip(operands.arrays, shapes, strict=True))
+    native = operands.weight, operands.bias, operands.gradient
+    if not fits or any(o and o.dtype != work.dtype for o in native):
+        raise RuntimeError(f"internal error: {operands} do not fit {work}")
+
+
+class _Prefilled:
+    """Writes the bias first, for targets with many cells that no tap reaches."""
+
+    def __init__(self, runner: Runner, operands: Operands) -> None:
+        self._runner, self._operands = runner, operands
+        self.shared_bytes, self.thread_bytes = runner.shared_bytes, runner.thread_bytes
+        self.nbytes = runner.nbytes
+
+    def __call__(self, *arrays: Array) -> int:
+        _, _, bias, target, *_ = arrays
+        assert self._operands.target
+        cells = np.moveaxis(self._operands.target.view(target), 1, -1)
+        cells[...] = bias if self._operands.bias else 0
+        return self._runner(*arrays)
+
+
+def bias_operand(bias: Array | None) -> Operand | None:
+    return None if bias is None else Operand.of(bias, (0,))
+
+
+def weight_gradient(frame: Frame, grad: Array, x: Array, out: Array) -> Prepared:
+    """`run(grad, x, out)`."""
+    choice = frame.grad_weight()
+    straight = choice.work.problem == frame.problem  # if both are equal, either way is right
+    gradient = frame.weight(out) if straight else frame.weight(out).transposed()
+    source, paired = (x, grad) if straight else (grad, x)
+    operands = Operands(frame.data(source), paired=frame.data(paired), gradient=gradient)
+    inner, nbytes = bind(choice, operands)
+
+    def run(grad: Array, x: Array, out: Array) -> None:
+        source, paired = (x, grad) if straight else (grad, x)
+        inner(source, NOTHING, NOTHING, NOTHING, paired, out)
+
+    return Prepared(run, nbytes)

@@ -1,0 +1,85 @@
+"""Script steps for weights: packing them into panels, and collecting their gradient."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from convgrad.cpu import costs
+from convgrad.cpu.kernels.panels import ABSENT, PANELS, SUM, pack, sum_parts, unpack
+from convgrad.cpu.memory import round_up
+from convgrad.cpu.problem import GRADIENT, Array, Operand
+from convgrad.cpu.program import GROUP_BLOCK, PART, Cut, Op, Program, Ref, Spans, Stage
+from convgrad.cpu.tiles import lanes_of, scalar_of
+
+_PARTS_BYTES = 32 << 20
+_SUM_ELEMENTS = 4096
+
+
+def padded(table: Array, axis: int, unit: int, for_packing: bool) -> Array:
+    """A column table rounded up to whole panels.
+
+    Packing repeats the last real column, so that the spare results are harmless numbers.
+    """
+    size = table.shape[axis]
+    result = table.take(np.arange(round_up(size, unit)), axis, mode="clip")
+    if not for_packing:
+        np.moveaxis(result, axis, 0)[size:] = ABSENT
+    return result
+
+
+def pack_op(program: Program, lanes: int, weight: Ref, panels: Ref, **fields: Any) -> Op:
+    address = program.link(pack, unit=scalar_of(program.dtype).times(lanes))
+    return program.op(address, PANELS.pack(weight=weight.words, panels=panels.words, **fields))
+
+
+def sum_op(program: Program, source: Ref, out: Ref, **fields: int) -> Op:
+    address = program.link(sum_parts, scalar=scalar_of(program.dtype))
+    return program.op(address, SUM.pack(source=source.words, out=out.words, **fields))
+
+
+def clear_op(program: Program, ref: Ref, size: int) -> Op:
+    return sum_op(program, ref, ref, count=size // program.dtype.itemsize)
+
+
+def choose_parts(blocks: int, boxes: int, cycles: float, cycles_a_part: float, size: int) -> int:
+    """Into how many partial sums, of `size` bytes each, a weight gradient's boxes are dealt."""
+    most = max(1, min(boxes, -(-costs.CHUNKS // blocks), _PARTS_BYTES // size))
+
+    def seconds(parts: int) -> float:
+        uneven = -(-boxes // parts) * parts / boxes
+        late = 1 + 0.1 * costs.CORES / (blocks * parts)  # one core is always a little slower
+        return costs.elapsed(cycles * uneven + parts * cycles_a_part, blocks * parts) * late
+
+    return min(range(1, most + 1), key=seconds)
+
+
+class Gradient:
+    """Where chunks leave their sums: in the result itself, or in one copy of it for each part."""
+
+    def __init__(self, program: Program, operand: Operand, parts: int) -> None:
+        self.program, self.operand, self.parts = program, operand, parts
+        self._size = round_up(prod(operand.shape) * program.dtype.itemsize, 128)
+        self._start = program.shared(parts * self._size) if parts > 1 else Ref(GRADIENT)
+        self.ref = self._start.plus(operand.offset).stepping(PART, self._size)
+
+    def unpack_op(self, weight: Ref, panels: Ref, sum_lanes: bool = False, **fields: Any) -> Op:
+        program = self.program
+        unit = scalar_of(program.dtype).times(lanes_of(program.dtype))
+        address = program.link(unpack, unit=unit, sum_lanes=sum_lanes)
+        return program.op(address, PANELS.pack(weight=weight.words, panels=panels.words, **fields))
+
+    def add_up(self) -> None:
+        if self.parts == 1:
+            return
+        count, step = prod(self.operand.shape), _SUM_ELEMENTS * self.program.dtype.itemsize
+        source, out = (ref.stepping(GROUP_BLOCK, step) for ref in (self._start, Ref(GRADIENT)))
+
+        def body(blocks: Spans, box: Spans) -> list[Op]:
+            fields = {"count": len(blocks[0]), "parts": self.parts, "part_bytes": self._size}
+            return [sum_op(self.program, source, out, **fields)]
+
+        seconds = count * self.parts * 0.4 * costs.CYCLE
+        self.program.add(Stage([Cut(count, _SUM_ELEMENTS)], [], seconds, body))

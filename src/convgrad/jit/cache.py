@@ -1,0 +1,61 @@
+"""Object code on disk, so that a kernel is compiled once per user and machine.
+
+An entry is a SHA-256 digest of its key and code, followed by the code. The cache is disposable:
+whatever goes wrong with it costs a compilation and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+LIMIT_BYTES = 64 << 20
+_SUFFIX = ".kernel"
+
+
+def cache_dir() -> Path:
+    """`CONVGRAD_CACHE_DIR`, or else the user's cache folder."""
+    if chosen := os.environ.get("CONVGRAD_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("convgrad", appauthor=False)
+
+
+def _digest(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+def read(key: str) -> bytes | None:
+    try:
+        entry = (cache_dir() / (key + _SUFFIX)).read_bytes()
+    except OSError:
+        return None
+    digest, code = entry[:32], entry[32:]
+    return code if digest == _digest(key, code) else None
+
+
+def write(key: str, code: bytes) -> None:
+    folder = cache_dir()
+    draft = folder / f"{key}.{os.urandom(8).hex()}.draft"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.write_bytes(_digest(key, code) + code)
+        draft.replace(folder / (key + _SUFFIX))
+        _trim(folder)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _trim(folder: Path) -> None:
+    """Drop the oldest entries once the folder passes its limit."""
+    entries = [(entry.stat(), entry) for entry in folder.glob("*" + _SUFFIX)]
+    excess = sum(stat.st_size for stat, _ in entries) - LIMIT_BYTES
+    for stat, entry in sorted(entries, key=lambda pair: pair[0].st_mtime):
+        if excess <= 0:
+            break
+        entry.unlink()
+        excess -= stat.st_size

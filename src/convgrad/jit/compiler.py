@@ -1,0 +1,133 @@
+"""From a generator function to the address of native code."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from convgrad.jit import cache
+from convgrad.jit.function import building
+from convgrad.jit.target import Target, host
+from convgrad.jit.values import I64, Pointer, Value
+
+# Kernels spell out their vectors, so a few passes do as well as the full pipeline in far less time.
+_PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simplify_cfg")
+_CODEGEN_LEVEL = 2
+_PLACEHOLDER = "kernel"
+
+# LLVM is not thread-safe, and a child must not be forked while another thread is inside it.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+class Kernel:
+    """A generator of native functions.
+
+    Its positional parameters, annotated `Pointer` or `Value` (a 64-bit integer), are the native
+    function's. Its keyword-only parameters are fixed when it is compiled.
+    """
+
+    def __init__(self, generator: Callable[..., None]) -> None:
+        self._generator = generator
+        self._addresses: dict[Hashable, int] = {}
+
+    def source(self, target: Target, **options: Hashable) -> str:
+        """The LLVM assembly for one choice of options."""
+        code, hints = self._generator.__code__, self._generator.__annotations__
+        parameters = [
+            Pointer(f"%{name}") if hints[name] in ("Pointer", Pointer) else Value(I64, f"%{name}")
+            for name in code.co_varnames[: code.co_argcount]
+        ]
+        with building(target) as function:
+            self._generator(*parameters, **options)
+        return function.text(_PLACEHOLDER, ", ".join(map(str, parameters)))
+
+    def assembly(self, target: Target | None = None, **options: Hashable) -> str:
+        """The machine code as text, for reading."""
+        target = target or host()
+        with _lock:
+            machine = _machine(target)
+            return str(machine.emit_assembly(_optimised(self.source(target, **options), machine)))
+
+    def address(self, **options: Hashable) -> int:
+        """The function's address on this machine, good until the process ends."""
+        key = (host(), *options.items())
+        if key not in self._addresses:
+            source = self.source(host(), **options)
+            with _lock:
+                self._addresses[key] = _load(self._generator.__name__, source, host())
+        return self._addresses[key]
+
+
+def kernel(generator: Callable[..., None]) -> Kernel:
+    return Kernel(generator)
+
+
+def llvm_version() -> str:
+    import llvmlite.binding as llvm
+
+    return ".".join(map(str, llvm.llvm_version_info))
+
+
+def _new_machine(target: Target) -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=_CODEGEN_LEVEL, jit=True
+    )
+
+
+_machine = functools.cache(_new_machine)
+
+
+@functools.cache
+def _engine() -> Any:
+    import llvmlite.binding as llvm
+
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()))
+    # Workers may still be in generated code while the interpreter shuts down: never unmap it.
+    engine._dispose = lambda: None
+    return engine
+
+
+def _optimised(source: str, machine: Any) -> Any:
+    import llvmlite.binding as llvm
+
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES:
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+@functools.cache
+def _load(name: str, source: str, target: Target) -> int:
+    import llvmlite.binding as llvm
+
+    inputs = repr((source, target, llvm_version(), _PASSES, _CODEGEN_LEVEL))
+    symbol = f"{name.strip('_')}_{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
+    code = cache.read(symbol)
+    if code is None:
+        machine = _machine(target)
+        module = _optimised(source.replace(f"@{_PLACEHOLDER}(", f"@{symbol}("), machine)
+        code = machine.emit_object(module)
+        cache.write(symbol, code)
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    address = int(engine.get_function_address(symbol))
+    if not address:
+        raise RuntimeError(f"LLVM could not load the kernel {name}")
+    return address

@@ -1,0 +1,63 @@
+"""What a kernel may ask of the processor beyond arithmetic: atomics, hints and its float mode."""
+
+from __future__ import annotations
+
+from convgrad.jit.function import current
+from convgrad.jit.values import I32, I64, Pointer, Type, Value, emit, stack
+
+
+def vector(scalar: Type) -> Type:
+    """The widest vector of `scalar` on the target."""
+    return scalar.times(current().target.vector_bytes // scalar.size)
+
+
+def atomic_load(word: Pointer) -> Value:
+    return emit(I64, f"load atomic i64, {word} seq_cst, align 8")
+
+
+def atomic_swap(word: Pointer, value: Value | int) -> Value:
+    return emit(I64, f"atomicrmw xchg {word}, {I64(value)} seq_cst")
+
+
+def atomic_add(word: Pointer, value: Value | int) -> Value:
+    """Add, and return what was there before."""
+    return emit(I64, f"atomicrmw add {word}, {I64(value)} seq_cst")
+
+
+def _intrinsic(name: str, signature: str = "", arguments: str = "") -> None:
+    current().declarations.add(f"declare void @llvm.{name}({signature})")
+    current().do(f"call void @llvm.{name}({arguments})")
+
+
+def prefetch(address: Pointer) -> None:
+    """Start loading a cache line. It never faults, whatever the address."""
+    _intrinsic("prefetch.p0", "ptr, i32, i32, i32", f"{address}, i32 0, i32 3, i32 1")
+
+
+def pause() -> None:
+    """Tell the core that this thread is spinning."""
+    if current().target.is_x86:
+        _intrinsic("x86.sse2.pause")
+    elif current().target.is_arm:
+        _intrinsic("aarch64.hint", "i32", "i32 1")
+
+
+def get_float_mode() -> Value:
+    """The thread's rounding and denormal settings, as an opaque word."""
+    if current().target.is_x86:
+        word = stack(I32, 1)
+        _intrinsic("x86.sse.stmxcsr", "ptr", str(word))
+        return word[0].to(I64)
+    if current().target.is_arm:
+        current().declarations.add("declare i64 @llvm.aarch64.get.fpcr()")
+        return emit(I64, "call i64 @llvm.aarch64.get.fpcr()")
+    return I64(0)
+
+
+def set_float_mode(mode: Value) -> None:
+    if current().target.is_x86:
+        word = stack(I32, 1)
+        word[0] = mode.to(I32)
+        _intrinsic("x86.sse.ldmxcsr", "ptr", str(word))
+    elif current().target.is_arm:
+        _intrinsic("aarch64.set.fpcr", "i64", str(mode))

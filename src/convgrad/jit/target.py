@@ -1,0 +1,53 @@
+"""What the processor offers: vector width, registers and the names that LLVM knows it by."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    isa: str
+    vector_bytes: int
+    registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+
+def describe(triple: str, cpu: str, features: Mapping[str, bool]) -> Target:
+    """Classify a processor. Anything unknown gets 16-byte vectors, which LLVM can always lower."""
+    flags = ",".join(("+" if on else "-") + name for name, on in sorted(features.items()))
+    target = Target(triple, cpu, flags, "baseline", 16, 16)
+    if target.is_arm:
+        return target._replace(isa="NEON", registers=32)
+    if target.is_x86 and features.get("avx512f") and features.get("avx512vl"):
+        return target._replace(isa="AVX-512", vector_bytes=64, registers=32)
+    if target.is_x86 and features.get("avx2") and features.get("fma"):
+        return target._replace(isa="AVX2", vector_bytes=32)
+    return target
+
+
+_host: Target | None = None
+
+
+def host() -> Target:
+    """The processor that this program runs on."""
+    global _host
+    if _host is None:
+        import llvmlite.binding as llvm
+
+        try:
+            features = dict(llvm.get_host_cpu_features())
+        except RuntimeError:  # LLVM cannot read them on every system; the name implies them
+            features = {}
+        _host = describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return _host
