@@ -49,14 +49,14 @@ class Cut(NamedTuple):
     odd_end: bool = False  # the last one needs its own script even if it is full
 
     @property
-    def count(self) -> int:
+    def pieces(self) -> int:
         return -(-self.total // self.size)
 
     def spans(self) -> list[range]:
         """The first span, and the last if it differs."""
         first = range(min(self.size, self.total))
-        last = range((self.count - 1) * self.size, self.total)
-        differs = self.count > 1 and (self.odd_end or len(last) < self.size)
+        last = range((self.pieces - 1) * self.size, self.total)
+        differs = self.pieces > 1 and (self.odd_end or len(last) < self.size)
         return [first, last] if differs else [first]
 
 
@@ -143,9 +143,9 @@ class Program:
             for j, box in box_variants
         }
         unused = BOX_AXES - len(stage.boxes)
-        block_count, box_count = (prod(cut.count for cut in cuts) for cuts in (blocks, stage.boxes))
+        block_count, box_count = (prod(cut.pieces for cut in cuts) for cuts in (blocks, stage.boxes))
         common: dict[str, Any] = {
-            "counts": [cut.count for cut in (*blocks, *[Cut()] * unused, *stage.boxes)],
+            "counts": [cut.pieces for cut in (*blocks, *[Cut()] * unused, *stage.boxes)],
             "variant": block_adds + [0] * unused + box_adds,
             "blocks": block_count,
             "before": self.table([self._script(stage.before(b)) for _, b in block_variants]),

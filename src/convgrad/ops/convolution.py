@@ -21,6 +21,7 @@ from convgrad.geometry import (
 )
 from convgrad.ops import prepare
 from convgrad.ops.cache import Cache, freeze
+from convgrad.ops.dispatch import dispatched
 from convgrad.ops.prepare import BackwardPlan, Plan, Settings
 
 _plans: Cache[Plan] = Cache(max_entries=1024, max_bytes=32 << 20)
@@ -32,6 +33,7 @@ def _form(array: Array) -> Hashable:
     return array.shape, array.strides, array.dtype
 
 
+@dispatched
 def conv(
     x: ArrayLike,
     weight: ArrayLike,
@@ -87,6 +89,7 @@ def conv(
     return result if out is None else out
 
 
+@dispatched
 def conv_grad_input(
     grad: ArrayLike,
     weight: ArrayLike,
@@ -123,6 +126,7 @@ def conv_grad_input(
     return result if out is None else out
 
 
+@dispatched
 def conv_grad_weight(
     grad: ArrayLike,
     x: ArrayLike,
@@ -158,6 +162,7 @@ def conv_grad_weight(
     return result if out is None else out
 
 
+@dispatched
 def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Array:
     """Return the gradient of `conv` with respect to its bias: each channel's sum.
 
@@ -172,6 +177,7 @@ def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Array:
     return result
 
 
+@dispatched
 def conv_backward(
     grad: ArrayLike,
     x: ArrayLike,
@@ -205,6 +211,7 @@ def conv_backward(
     return plan.run(grad, x, weight)
 
 
+@dispatched
 def conv_transpose(
     x: ArrayLike,
     weight: ArrayLike,

@@ -20,7 +20,7 @@ from convgrad.jit.values import Pointer, Type, Value, concatenate, minimum, sele
 class Line(NamedTuple):
     """One axis of the block: its length, and its strides in bytes."""
 
-    count: Value
+    length: Value
     to: Value
     source: Value
 
@@ -31,11 +31,11 @@ def _either(condition: Value, yes: Line, no: Line) -> Line:
 
 def _join(outer: Line, inner: Line) -> tuple[Line, Line]:
     """Make one long axis of two that follow each other in memory on both sides."""
-    follows = outer.to.equals(inner.count * inner.to)
-    follows &= outer.source.equals(inner.count * inner.source)
+    follows = outer.to.equals(inner.length * inner.to)
+    follows &= outer.source.equals(inner.length * inner.source)
     return (
-        outer._replace(count=select(follows, 1, outer.count)),
-        inner._replace(count=select(follows, inner.count * outer.count, inner.count)),
+        outer._replace(length=select(follows, 1, outer.length)),
+        inner._replace(length=select(follows, inner.length * outer.length, inner.length)),
     )
 
 
@@ -43,7 +43,7 @@ def _lines(shape: Pointer, to_size: int) -> tuple[Line, Line, Line]:
     """(rows, columns, channels), with as much as possible gathered into the last two."""
     rows, columns, channels = (Line(*(shape[3 * a + i] for i in range(3))) for a in range(3))
     columns, channels = _join(columns, channels)
-    lone = columns.count.equals(1) & channels.to.equals(to_size)
+    lone = columns.length.equals(1) & channels.to.equals(to_size)
     rows, columns = _either(lone, columns, rows), _either(lone, rows, columns)
     return (*_join(rows, columns), channels)
 
@@ -53,7 +53,7 @@ def _walk(to: Pointer, source: Pointer, *lines: Line) -> Iterator[tuple[Pointer,
         yield to, source
         return
     line = lines[0]
-    for i in loop(line.count):
+    for i in loop(line.length):
         yield from _walk(to + i * line.to, source + i * line.source, *lines[1:])
 
 
@@ -91,13 +91,13 @@ def copy(
     def dense(line: Line) -> Value:
         return line.to.equals(write.size) & line.source.equals(read.size)
 
-    by_channel = select(dense(channels), channels.count >= side, channels.count > columns.count)
+    by_channel = select(dense(channels), channels.length >= side, channels.length > columns.length)
     inner = _either(by_channel, channels, columns)
     outer = _either(by_channel, rows, channels), _either(by_channel, columns, rows)
     for width in sorted({lanes, side}, reverse=True):
-        with when(dense(inner) & (inner.count >= width)):
+        with when(dense(inner) & (inner.length >= width)):
             for line_to, line in _walk(to, source, *outer):
-                for i in _starts(inner.count, width):
+                for i in _starts(inner.length, width):
                     value = read.read(line + i * read.size, scalar.times(width))
                     write.write(line_to + i * write.size, value)
             finish()
@@ -108,15 +108,15 @@ def copy(
     loaded = _either(into_channels, columns, channels)
     for width in sorted({min(lanes, 8), side}, reverse=True):
         with when(
-            (into_channels | into_columns) & (stored.count >= width) & (loaded.count >= side)
+            (into_channels | into_columns) & (stored.length >= width) & (loaded.length >= side)
         ):
             # Channels go outermost, so that a channels-first array is walked a few planes at a time.
             deep, wide = select(into_channels, width, side), select(into_channels, side, width)
-            for c in loop(channels.count, step=deep):
-                c = minimum(c, channels.count - deep)
+            for c in loop(channels.length, step=deep):
+                c = minimum(c, channels.length - deep)
                 for row_to, row in _walk(to + c * channels.to, source + c * channels.source, rows):
-                    for i in loop(columns.count, step=wide):
-                        i = minimum(i, columns.count - wide)
+                    for i in loop(columns.length, step=wide):
+                        i = minimum(i, columns.length - wide)
                         block, block_to = row + i * columns.source, row_to + i * columns.to
 
                         def part(j: int, block: Pointer = block) -> Value:
@@ -127,11 +127,11 @@ def copy(
             finish()
 
     halving = columns.to.equals(write.size) & columns.source.equals(2 * read.size)
-    with when(halving & (columns.count >= side)):
+    with when(halving & (columns.length >= side)):
         # The second load starts one element early, so that nothing past the last is touched.
         picks = [2 * i + (2 * i >= side) for i in range(side)]
         for line_to, line in _walk(to, source, channels, rows):
-            for i in _starts(columns.count, side):
+            for i in _starts(columns.length, side):
                 low, high = (
                     read.read(line + (2 * i + at) * read.size, scalar.times(side))
                     for at in (0, side - 1)
@@ -140,7 +140,7 @@ def copy(
         finish()
 
     # One element at a time, with the longest axis innermost.
-    tall = (inner.count < 4) & (outer[1].count > inner.count)
+    tall = (inner.length < 4) & (outer[1].length > inner.length)
     order = outer[0], _either(tall, inner, outer[1]), _either(tall, outer[1], inner)
     for cell_to, cell in _walk(to, source, *order):
         write.write(cell_to, read.read(cell, scalar))
@@ -162,9 +162,9 @@ def clear(to: Pointer, source: Pointer, shape: Pointer, *, scalar: Type) -> None
     inner = _either(by_channel, channels, columns)
     outer = _either(by_channel, rows, channels), _either(by_channel, columns, rows)
     for kind in (vector(scalar), scalar.times(2)):
-        with when(inner.to.equals(scalar.size) & (inner.count >= kind.lanes)):
+        with when(inner.to.equals(scalar.size) & (inner.length >= kind.lanes)):
             for line, _ in _walk(to, source, *outer):
-                for i in _starts(inner.count, kind.lanes):
+                for i in _starts(inner.length, kind.lanes):
                     (line + i * scalar.size).store(kind(0))
             finish()
     for cell, _ in _walk(to, source, inner, *outer):

@@ -42,7 +42,7 @@ def extension(mode: str, size: int) -> tuple[int, int]:
 
 
 class _Run(NamedTuple):
-    count: Value
+    length: Value
     array_offset: Value
     array_stride: Value
     scratch_offset: Value
@@ -87,7 +87,7 @@ def transfer(arguments: Pointer, frame: Pointer) -> None:
 
     def move(array: Pointer, scratch: Pointer, real: Value, rows: _Run, columns: _Run) -> None:
         outward = args.clear.equals(0)
-        lines = [(run.count, run.array_stride, run.scratch_stride) for run in (rows, columns)]
+        lines = [(run.length, run.array_stride, run.scratch_stride) for run in (rows, columns)]
         lines.append((args.channels[0], args.channels[1], args.channels[2]))
         for a, (count, in_array, in_scratch) in enumerate(lines):
             shape[3 * a] = count
@@ -102,7 +102,7 @@ def transfer(arguments: Pointer, frame: Pointer) -> None:
         for run in _runs(axes[a], piece[a] + box[a] * axes[a].box_step):
             there, here = array + run.array_offset, scratch + run.scratch_offset
             if a < BOX_AXES - 2:
-                for i in loop(run.count):
+                for i in loop(run.length):
                     inner = there + i * run.array_stride, here + i * run.scratch_stride
                     descend(a + 1, piece, *inner, real & run.real)
             else:
