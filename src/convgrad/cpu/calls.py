@@ -163,7 +163,7 @@ def prepare_transposed(
 def prepare_grad_weight(
     conv: Convolution, algorithm: str, grad: Array, x: Array, out: Array
 ) -> Prepared:
-    """`run(grad, x, out)`."""
+    """`run(grad, x, out)`. If `out` has a leading batch axis, each example's is kept apart."""
     planner.check_name(algorithm)
     if is_empty(conv):
         return Prepared(lambda grad, x, out: out.fill(0), 0)

@@ -66,11 +66,16 @@ class Frame:
     def grad_input(self) -> Choice:
         return planner.require((self.work(self.backward(), apply=True),), self.algorithm)
 
-    def grad_weight(self) -> Choice:
+    def gradient_works(self, per_example: bool) -> tuple[Work, ...]:
         """Either operand can be the source, and the better one depends on the channel counts."""
         problems = [self.problem] if self.folded_axes else [self.problem, self.backward()]
-        works = tuple(self.work(problem, correlate=True) for problem in problems)
-        return planner.require(works, self.algorithm)
+        return tuple(
+            self.work(p, correlate=True)._replace(per_example=per_example)
+            for p in dict.fromkeys(problems)
+        )
+
+    def grad_weight(self, per_example: bool = False) -> Choice:
+        return planner.require(self.gradient_works(per_example), self.algorithm)
 
     def both_gradients(self) -> Choice | None:
         """One pass for both, where that is the quicker way."""
@@ -165,7 +170,9 @@ def bias_operand(bias: Array | None) -> Operand | None:
 
 def weight_gradient(frame: Frame, grad: Array, x: Array, out: Array) -> Prepared:
     """`run(grad, x, out)`."""
-    choice = frame.grad_weight()
+    per_example = out.ndim > x.ndim
+    choice = frame.grad_weight(per_example)
+    out = out[0] if per_example else out
     straight = choice.work.problem == frame.problem  # if both are equal, either way is right
     gradient = frame.weight(out) if straight else frame.weight(out).transposed()
     source, paired = (x, grad) if straight else (grad, x)

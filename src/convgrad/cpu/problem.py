@@ -176,6 +176,7 @@ class Work(NamedTuple):
     channels_last: bool
     apply: bool
     correlate: bool
+    per_example: bool = False  # `correlate` writes one gradient after another, and adds none up
 
 
 SOURCE, WEIGHT, BIAS, TARGET, PAIRED, GRADIENT = range(6)

@@ -143,7 +143,9 @@ class Program:
             for j, box in box_variants
         }
         unused = BOX_AXES - len(stage.boxes)
-        block_count, box_count = (prod(cut.pieces for cut in cuts) for cuts in (blocks, stage.boxes))
+        block_count, box_count = (
+            prod(cut.pieces for cut in cuts) for cuts in (blocks, stage.boxes)
+        )
         common: dict[str, Any] = {
             "counts": [cut.pieces for cut in (*blocks, *[Cut()] * unused, *stage.boxes)],
             "variant": block_adds + [0] * unused + box_adds,
@@ -154,12 +156,14 @@ class Program:
         each = stage.seconds / (block_count * box_count)
         parts = stage.parts or box_count
         afters: list[int] = []
-        for first, span in _rounds(box_count, parts, each):
+        for first, span in _rounds(-(-box_count // parts), each):
             if len(afters) < 2:
                 scripts = [self._script(stage.after(b, first > 0)) for _, b in block_variants]
                 afters.append(self.table(scripts))
-            grid = GRID.pack(**common, first=first, span=span, parts=parts, after=afters[-1])
-            self._schedule(self.table(grid), parts * block_count, each * span / parts)
+            grid = GRID.pack(
+                **common, boxes=box_count, first=first, span=span, parts=parts, after=afters[-1]
+            )
+            self._schedule(self.table(grid), parts * block_count, each * span)
 
     def _schedule(self, grid: int, chunks: int, each: float) -> None:
         threaded = chunks > 1 and chunks * each > costs.THREADED_SECONDS
@@ -200,10 +204,9 @@ class Program:
         return spoiled
 
 
-def _rounds(boxes: int, parts: int, seconds_a_box: float) -> Iterator[tuple[int, int]]:
-    """(first box, boxes) for rounds of about equal length."""
+def _rounds(boxes: int, seconds_a_box: float) -> Iterator[tuple[int, int]]:
+    """(first, count) of a part's boxes, for rounds of about equal length."""
     longest = max(1, min(_MOST_BOXES_A_ROUND, int(_SLICE_SECONDS / seconds_a_box)))
-    rounds = -(-boxes // (parts * longest))
-    span = round_up(-(-boxes // rounds), parts)
+    span = -(-boxes // -(-boxes // longest))
     for first in range(0, boxes, span):
         yield first, min(span, boxes - first)

@@ -9,8 +9,8 @@ import numpy as np
 
 from convgrad.cpu import costs
 from convgrad.cpu.kernels.panels import ABSENT, PANELS, SUM, pack, sum_parts, unpack
-from convgrad.cpu.memory import round_up
-from convgrad.cpu.problem import GRADIENT, Array, Operand
+from convgrad.cpu.memory import LINE, round_up
+from convgrad.cpu.problem import GRADIENT, Array, Operand, Work
 from convgrad.cpu.program import GROUP_BLOCK, PART, Cut, Op, Program, Ref, Spans, Stage
 from convgrad.cpu.tiles import lanes_of, scalar_of
 
@@ -44,8 +44,11 @@ def clear_op(program: Program, ref: Ref, size: int) -> Op:
     return sum_op(program, ref, ref, count=size // program.dtype.itemsize)
 
 
-def choose_parts(blocks: int, boxes: int, cycles: float, cycles_a_part: float, size: int) -> int:
-    """Into how many partial sums, of `size` bytes each, a weight gradient's boxes are dealt."""
+def choose_parts(work: Work, blocks: int, boxes: int, cycles: float, cycles_a_part: float) -> int:
+    """To how many chunks a block's boxes are dealt. Each has its own copy of a weight gradient."""
+    if work.per_example:
+        return work.problem.batch
+    size = work.problem.weights * work.dtype.itemsize if work.correlate else 1
     most = max(1, min(boxes, -(-costs.CHUNKS // blocks), _PARTS_BYTES // size))
 
     def seconds(parts: int) -> float:
@@ -59,10 +62,13 @@ def choose_parts(blocks: int, boxes: int, cycles: float, cycles_a_part: float, s
 class Gradient:
     """Where chunks leave their sums: in the result itself, or in one copy of it for each part."""
 
-    def __init__(self, program: Program, operand: Operand, parts: int) -> None:
-        self.program, self.operand, self.parts = program, operand, parts
-        self._size = round_up(prod(operand.shape) * program.dtype.itemsize, 128)
-        self._start = program.shared(parts * self._size) if parts > 1 else Ref(GRADIENT)
+    def __init__(self, program: Program, work: Work, operand: Operand, parts: int) -> None:
+        self.program, self.operand = program, operand
+        self._copies = 0 if work.per_example or parts == 1 else parts
+        self._size, self._start = prod(operand.shape) * program.dtype.itemsize, Ref(GRADIENT)
+        if self._copies:
+            self._size = round_up(self._size, 2 * LINE)
+            self._start = program.shared(parts * self._size)
         self.ref = self._start.plus(operand.offset).stepping(PART, self._size)
 
     def unpack_op(self, weight: Ref, panels: Ref, sum_lanes: bool = False, **fields: Any) -> Op:
@@ -72,14 +78,14 @@ class Gradient:
         return program.op(address, PANELS.pack(weight=weight.words, panels=panels.words, **fields))
 
     def add_up(self) -> None:
-        if self.parts == 1:
+        if not self._copies:
             return
         count, step = prod(self.operand.shape), _SUM_ELEMENTS * self.program.dtype.itemsize
         source, out = (ref.stepping(GROUP_BLOCK, step) for ref in (self._start, Ref(GRADIENT)))
 
         def body(blocks: Spans, box: Spans) -> list[Op]:
-            fields = {"count": len(blocks[0]), "parts": self.parts, "part_bytes": self._size}
+            fields = {"count": len(blocks[0]), "parts": self._copies, "part_bytes": self._size}
             return [sum_op(self.program, source, out, **fields)]
 
-        seconds = count * self.parts * 0.4 * costs.CYCLE
+        seconds = count * self._copies * 0.4 * costs.CYCLE
         self.program.add(Stage([Cut(count, _SUM_ELEMENTS)], [], seconds, body))

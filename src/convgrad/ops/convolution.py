@@ -7,6 +7,7 @@ runs the cached plan. All checks but those on `out` happen in `prepare`, once fo
 from collections.abc import Collection, Hashable
 from typing import SupportsIndex
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from convgrad.geometry import (
@@ -132,6 +133,7 @@ def conv_grad_weight(
     x: ArrayLike,
     weight_shape: Shape,
     *,
+    per_example: bool = False,
     out: Array | None = None,
     stride: Ints = 1,
     padding: Padding = 0,
@@ -149,17 +151,54 @@ def conv_grad_weight(
     array([[[3., 6.]]])
 
     `grad` is the gradient of the output, and the options are those of the forward call.
-    A complex input is conjugated.
+    A complex input is conjugated. With `per_example` nothing is summed over the batch, which
+    comes before the weight's axes in the result.
     """
+    if not isinstance(per_example, bool | np.bool_):
+        raise TypeError(f"per_example must be True or False, not {per_example!r}")
     grad, x = as_array("grad", grad), as_array("x", x)
     raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
-    key = "weight", _form(grad), _form(x), freeze((*raw, algorithm, weight_shape))
+    key = "weight", per_example, _form(grad), _form(x), freeze((*raw, algorithm, weight_shape))
     plan = _plans.get(key) or _plans.add(
-        key, prepare.grad_weight(grad, x, weight_shape, out, Settings(*raw, algorithm))
+        key, prepare.grad_weight(grad, x, weight_shape, out, Settings(*raw, algorithm), per_example)
     )
     result = plan.result.target(out, grad, x)
     plan.run(grad, x, result)
     return result if out is None else out
+
+
+@dispatched
+def conv_grad_weight_norms(
+    grad: ArrayLike,
+    x: ArrayLike,
+    weight_shape: Shape,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    input_dilation: Ints = 1,
+    padding_mode: Modes = "zeros",
+    groups: SupportsIndex = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Array:
+    """Return the L2 norm of each example's weight gradient, as an array of shape (batch,).
+
+    >>> conv_grad_weight_norms([[[1.0]], [[2.0]]], [[[3.0, 4.0]], [[3.0, 4.0]]], (1, 1, 2))
+    array([ 5., 10.])
+
+    Only a few megabytes of gradients exist at a time, or one example's if that is more.
+    """
+    grad, x = as_array("grad", grad), as_array("x", x)
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    key = "norms", _form(grad), _form(x), freeze((*raw, algorithm, weight_shape))
+    plan = _plans.get(key) or _plans.add(
+        key, prepare.grad_weight_norms(grad, x, weight_shape, Settings(*raw, algorithm))
+    )
+    result = plan.result.new()
+    plan.run(grad, x, result)
+    return result
 
 
 @dispatched

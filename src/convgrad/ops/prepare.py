@@ -107,18 +107,38 @@ def grad_input(
 
 
 def grad_weight(
-    grad: Array, x: Array, weight_shape: Shape, out: object, settings: Settings
+    grad: Array,
+    x: Array,
+    weight_shape: Shape,
+    out: object,
+    settings: Settings,
+    per_example: bool = False,
 ) -> Plan:
     from convgrad import cpu
+    from convgrad.cpu import examples
 
     dtype = geometry.result_type(grad=grad.dtype, x=x.dtype)
     conv = geometry.describe(x.shape, weight_shape, **settings.options())
     geometry.check_grad(grad, conv)
     algorithm = geometry.parse_algorithm(settings.algorithm)
-    result = Result(conv.weight_shape, dtype, cpu.empty)
+    batch = (conv.batch,) if per_example else ()
+    result = Result(batch + conv.weight_shape, dtype, cpu.empty)
     target = result.target(out, grad, x)
-    run, nbytes = cpu.prepare_grad_weight(conv, algorithm, grad, x, target)
+    prepare = examples.prepare_each if per_example else cpu.prepare_grad_weight
+    run, nbytes = prepare(conv, algorithm, grad, x, target)
     return Plan(run, result, nbytes)
+
+
+def grad_weight_norms(grad: Array, x: Array, weight_shape: Shape, settings: Settings) -> Plan:
+    from convgrad import cpu
+    from convgrad.cpu import examples
+
+    dtype = geometry.result_type(grad=grad.dtype, x=x.dtype)
+    conv = geometry.describe(x.shape, weight_shape, **settings.options())
+    geometry.check_grad(grad, conv)
+    algorithm = geometry.parse_algorithm(settings.algorithm)
+    run, nbytes = examples.prepare_norms(conv, algorithm, grad, x, dtype)
+    return Plan(run, Result((conv.batch,), np.empty(0, dtype).real.dtype, cpu.empty), nbytes)
 
 
 def grad_bias(grad: Array, layout: str | None) -> Plan:

@@ -59,6 +59,7 @@ def conv_grad_weight(
     x: ArrayLike,
     weight_shape: Shape,
     *,
+    per_example: bool = False,
     out: Array | None = None,
     algorithm: str = "auto",
     **options: Unpack[Options],
@@ -68,8 +69,30 @@ def conv_grad_weight(
     dtype = geometry.result_type(grad=grad.dtype, x=x.dtype)
     spec = geometry.describe(x.shape, weight_shape, **options)
     geometry.check_grad(grad, spec)
-    dw = definition.grad_weight(spec, _wide(grad, spec.data_axes), _wide(x, spec.data_axes).conj())
-    return _deliver(_declared(dw, spec.weight_axes, dtype), out, grad, x)
+    grads, xs = _wide(grad, spec.data_axes), _wide(x, spec.data_axes).conj()
+
+    def over(examples: slice) -> Array:
+        dw = definition.grad_weight(spec, grads[examples], xs[examples])
+        return _declared(dw, spec.weight_axes, dtype)
+
+    if not per_example:
+        return _deliver(over(slice(None)), out, grad, x)
+    each = np.array([over(slice(n, n + 1)) for n in range(spec.batch)], dtype)
+    return _deliver(each.reshape(spec.batch, *spec.weight_shape), out, grad, x)
+
+
+def conv_grad_weight_norms(
+    grad: ArrayLike,
+    x: ArrayLike,
+    weight_shape: Shape,
+    *,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Array:
+    """Return each example's gradient norm, as `convgrad.conv_grad_weight_norms` does."""
+    each = conv_grad_weight(grad, x, weight_shape, per_example=True, out=None, **options)
+    squares = np.abs(each).astype(np.float64) ** 2
+    return np.asarray(np.sqrt(squares.sum(axis=tuple(range(1, each.ndim)))), each.real.dtype)
 
 
 def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Array:

@@ -156,7 +156,8 @@ def _complete(
     whole = arithmetic(totals) * block_count + prod(totals) * target_cell * block_count / 8
     chunks = min(costs.CHUNKS, whole // costs.CHUNK_CYCLES)
     most_positions = max(prod(totals) * block_count // max(chunks, 1), 24)
-    box, layout = totals, None
+    largest = [1, *totals[1:]] if work.per_example else totals
+    box, layout = largest, None
     for _ in range(3):  # the best layout depends on the box, and the box on the layout
         if layout == (layout := spreads(box)):
             break
@@ -176,7 +177,7 @@ def _complete(
         halos = [s.reach / s.pace + 0.01 * a for a, s in enumerate(layout[0])]
         halos[-1] += 1 + (0 if work.channels_last and lanes != "width" else 16)
         steps = [1] * (len(axes) - 1) + [vector if lanes == "width" else 1]
-        box = fit(totals, halos, fits, steps)
+        box = fit(largest, halos, fits, steps)
     assert layout is not None
 
     def moving(order: Order, side: list[Spread], channels: int, whole: int) -> float:
@@ -201,7 +202,7 @@ def _complete(
     parts, chunk_count = 0, block_count * box_count
     if work.correlate:
         a_part = problem.weights * (6 if lanes == "width" else 1.5) + block_count * 4 * costs.CALL
-        parts = choose_parts(block_count, box_count, cycles, a_part, problem.weights * item)
+        parts = choose_parts(work, block_count, box_count, cycles, a_part)
         cycles, chunk_count = cycles + parts * a_part, block_count * parts
     seconds = costs.elapsed(cycles, chunk_count)
     if work.apply:

@@ -342,7 +342,7 @@ class _Correlate:
         self.grid = grid
         program, scheme = grid.program, grid.scheme
         self.paired = grid.place_target(PAIRED, operands.paired)
-        self.gradient = Gradient(program, operands.gradient, scheme.parts)
+        self.gradient = Gradient(program, grid.work, operands.gradient, scheme.parts)
         self.row_bytes = scheme.columns * grid.vector * grid.item
         self.panel_bytes = scheme.blocks[2] * grid.work.problem.taps * self.row_bytes
         self.size = grid.units_in(scheme.blocks[0]) * grid.block_panels * self.panel_bytes

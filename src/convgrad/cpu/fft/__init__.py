@@ -15,6 +15,8 @@ _PARALLEL_SECONDS = 1e-3  # shorter work is a single task
 def offer(work: Work) -> Offer | str:
     if work.apply and work.correlate:
         return "it computes one gradient at a time"
+    if work.per_example:
+        return "it takes one example at a time"
     if reason := overlap_save.decline(work.problem):
         return reason
     seconds, *_ = overlap_save.estimate(work.problem, work.dtype, work.correlate)

@@ -11,7 +11,7 @@ from convgrad.jit import kernel
 from convgrad.jit.control import call, loop, when
 from convgrad.jit.pool import ARRAYS
 from convgrad.jit.record import Record
-from convgrad.jit.values import I64, Pointer, Value, Variable, select, stack
+from convgrad.jit.values import I64, Pointer, Value, Variable, minimum, select, stack
 
 BLOCK_AXES, BOX_AXES = 3, 5
 INDICES = 1 + BLOCK_AXES + BOX_AXES  # the part comes first
@@ -23,8 +23,9 @@ FRAME = Record(f"buffers:{PRIVATE + 1} index:{INDICES}")
 REF_WORDS = 2 + INDICES
 """A buffer's slot, an offset, and the bytes to move for each step along each index."""
 
-# `variant[a]` is added to the script's number where index a is at its last value.
-GRID = Record("counts:8 variant:8 blocks first span parts before* body* after*")
+# `variant[a]` is added to the script's number where index a is at its last value. Of the boxes
+# that a part has, one round takes `span` from `first` on.
+GRID = Record("counts:8 variant:8 blocks boxes parts first span before* body* after*")
 
 
 def resolve(ref: Pointer, frame: Pointer) -> Pointer:
@@ -73,9 +74,10 @@ def drive(parameters: Pointer, buffers: Pointer, chunk: Value, scratch: Pointer)
     block = locate(chunk % grid.blocks, BLOCK_AXES, BLOCK_AXES)
     for axis in range(1 + BLOCK_AXES, INDICES):
         fields.index[axis] = 0
-    each, extra = grid.span // grid.parts, grid.span % grid.parts
-    first = grid.first + part * each + select(part < extra, part, extra)
+    each, extra = grid.boxes // grid.parts, grid.boxes % grid.parts
+    start = part * each + minimum(part, extra)
+    stop = minimum(each + select(part < extra, 1, 0), grid.first + grid.span)
     run(grid.before[block])
-    for box in loop(first + each + select(part < extra, 1, 0), start=first):
+    for box in loop(start + stop, start=start + grid.first):
         run(grid.body[block + locate(box, BLOCK_AXES + BOX_AXES, BOX_AXES)])
     run(grid.after[block])

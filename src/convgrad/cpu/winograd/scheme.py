@@ -124,6 +124,7 @@ def _complete(work: Work, axes: list[Tiling]) -> Scheme | None:
     halos = [s.reach / s.pace + 0.01 * a for a, s in enumerate(source_spreads)]
     halos[-1] += 2 if work.channels_last else 16
     box = [round_up(n, unit) for n, unit in zip(totals, units, strict=True)]
+    box[0] = 1 if work.per_example else box[0]
     box = fit(box, halos, lambda box: tile_count(box) <= wanted, units)
     source_cells = prod(s.extent(n) for s, n in zip(source_spreads, box, strict=True))
     target_cells = prod(s.extent(n) for s, n in zip(target_spreads, box, strict=True))
@@ -155,8 +156,7 @@ def _complete(work: Work, axes: list[Tiling]) -> Scheme | None:
     each += points * (panels * multiplying + 10) * 1.08
     cycles = blocks * box_count * each + costs.streaming(work)
     a_part = blocks * (a_part * depth * panels * columns + 8 * costs.CALL)
-    size = problem.weights * item if work.correlate else 1
-    parts = choose_parts(blocks, box_count, cycles, a_part, size)
+    parts = choose_parts(work, blocks, box_count, cycles, a_part)
     cycles += parts * a_part
     seconds = costs.elapsed(cycles, blocks * parts)
     return Scheme(axes, columns, targets, sources, box, parts, cycles, seconds)

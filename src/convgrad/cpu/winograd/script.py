@@ -345,7 +345,7 @@ class _Correlate:
         assert operands.paired and operands.gradient
         self.grid = grid
         self.paired = grid.place_target(PAIRED, operands.paired)
-        self.gradient = Gradient(grid.program, operands.gradient, grid.scheme.parts)
+        self.gradient = Gradient(grid.program, grid.work, operands.gradient, grid.scheme.parts)
         self.sums = grid.program.private(grid.points * grid.weights_pitch)
 
     def before(self, blocks: Spans) -> list[Op]:
