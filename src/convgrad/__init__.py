@@ -11,6 +11,9 @@ array([[[ 5., 10.]]])
 
 from convgrad import reference
 from convgrad.ops import (
+    avg_pool,
+    avg_pool_grad,
+    col2im,
     conv,
     conv_backward,
     conv_grad_bias,
@@ -19,12 +22,20 @@ from convgrad.ops import (
     conv_transpose,
     explain,
     get_num_threads,
+    im2col,
+    max_pool,
+    max_pool_grad,
+    min_pool,
+    min_pool_grad,
     set_num_threads,
 )
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "avg_pool",
+    "avg_pool_grad",
+    "col2im",
     "conv",
     "conv_backward",
     "conv_grad_bias",
@@ -33,6 +44,11 @@ __all__ = [
     "conv_transpose",
     "explain",
     "get_num_threads",
+    "im2col",
+    "max_pool",
+    "max_pool_grad",
+    "min_pool",
+    "min_pool_grad",
     "reference",
     "set_num_threads",
 ]

@@ -12,10 +12,23 @@ from convgrad.ops.convolution import (
     conv_transpose,
 )
 from convgrad.ops.explanation import Explanation, explain
+from convgrad.ops.pooling import (
+    avg_pool,
+    avg_pool_grad,
+    col2im,
+    im2col,
+    max_pool,
+    max_pool_grad,
+    min_pool,
+    min_pool_grad,
+)
 from convgrad.ops.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "Explanation",
+    "avg_pool",
+    "avg_pool_grad",
+    "col2im",
     "conv",
     "conv_backward",
     "conv_grad_bias",
@@ -24,5 +37,10 @@ __all__ = [
     "conv_transpose",
     "explain",
     "get_num_threads",
+    "im2col",
+    "max_pool",
+    "max_pool_grad",
+    "min_pool",
+    "min_pool_grad",
     "set_num_threads",
 ]

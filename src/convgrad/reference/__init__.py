@@ -11,12 +11,30 @@ from convgrad.reference.functions import (
     conv_grad_weight,
     conv_transpose,
 )
+from convgrad.reference.pooling import (
+    avg_pool,
+    avg_pool_grad,
+    col2im,
+    im2col,
+    max_pool,
+    max_pool_grad,
+    min_pool,
+    min_pool_grad,
+)
 
 __all__ = [
+    "avg_pool",
+    "avg_pool_grad",
+    "col2im",
     "conv",
     "conv_backward",
     "conv_grad_bias",
     "conv_grad_input",
     "conv_grad_weight",
     "conv_transpose",
+    "im2col",
+    "max_pool",
+    "max_pool_grad",
+    "min_pool",
+    "min_pool_grad",
 ]

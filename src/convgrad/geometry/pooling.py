@@ -1,0 +1,176 @@
+"""What a pooling or a patch extraction computes, and the checks on its arrays."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from convgrad.geometry.dtypes import check_dtype
+from convgrad.geometry.layout import Axes, check_rank, declared_order, parse_layouts
+from convgrad.geometry.operands import Array
+from convgrad.geometry.options import Ints, Padding, Shape, check_limit, parse_ints, parse_shape
+from convgrad.geometry.padding import parse_padding, resolve_padding
+from convgrad.geometry.shapes import ELEMENT_LIMIT
+from convgrad.geometry.window import Window, spread
+
+
+@dataclass(frozen=True)
+class PoolWindow(Window):
+    """One spatial axis. With `ceil_mode`, the last window may hang over the padding's end."""
+
+    ceil_mode: bool = False
+
+    @property
+    def output_size(self) -> int:
+        whole, rest = divmod(self.padded_size - self.extent, self.stride)
+        starts_inside = (whole + 1) * self.stride - self.before < self.real_end
+        return whole + 1 + (self.ceil_mode and rest > 0 and starts_inside)
+
+    @property
+    def real_end(self) -> int:
+        """One past the last input cell that cropping leaves."""
+        return self.size + min(self.after, 0)
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Windows over every channel of every example. `data_axes` transposes to (N, C, *space)."""
+
+    batch: int
+    channels: int
+    windows: tuple[PoolWindow, ...]
+    data_axes: Axes
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        sizes = (window.size for window in self.windows)
+        return declared_order((self.batch, self.channels, *sizes), self.data_axes)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return declared_order((self.batch, self.channels, *self.positions), self.data_axes)
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return tuple(window.output_size for window in self.windows)
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return tuple(window.kernel for window in self.windows)
+
+    @property
+    def columns_shape(self) -> tuple[int, int, int]:
+        return self.batch, self.channels * math.prod(self.kernel), math.prod(self.positions)
+
+
+def describe_pooling(
+    input_shape: Shape,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    layout: str | None = None,
+    ceil_mode: bool = False,
+) -> Pooling:
+    """Check a pooling's shape and options, and return its description.
+
+    >>> describe_pooling((1, 3, 7, 7), 2, ceil_mode=True).output_shape
+    (1, 3, 4, 4)
+    """
+    shape = parse_shape("input_shape", input_shape)
+    check_rank("the input", shape)
+    rank = len(shape) - 2
+    layouts = parse_layouts(layout, None, rank)
+    batch, channels, *sizes = (shape[axis] for axis in layouts.data_axes)
+    kernel = parse_ints("window", window, rank, 1)
+    strides = kernel if stride is None else parse_ints("stride", stride, rank, 1)
+    dilations = parse_ints("dilation", dilation, rank, 1)
+    paddings = parse_padding(padding, rank)
+    ceil_mode = parse_flag("ceil_mode", ceil_mode)
+    windows = []
+    for a, letter in enumerate(layouts.space):
+        extent = spread(kernel[a], dilations[a])
+        before, after = resolve_padding(paddings[a], sizes[a], extent, strides[a])
+        axis = PoolWindow(sizes[a], kernel[a], strides[a], dilations[a], 1, before, after)
+        windows.append(_checked(replace(axis, ceil_mode=ceil_mode), letter, layouts.data))
+    pooling = Pooling(batch, channels, tuple(windows), layouts.data_axes)
+    for name, sized in (("input", shape), ("output", pooling.output_shape)):
+        if math.prod(max(size, 1) for size in sized) > ELEMENT_LIMIT:
+            raise ValueError(f"the {name} is too large: shape {sized} has over 2**58 elements")
+    return pooling
+
+
+def _checked(window: PoolWindow, letter: str, layout: str) -> PoolWindow:
+    check_limit(f"the window's extent (with dilation) on axis {letter}", window.extent)
+    check_limit(f"the size (with padding) on axis {letter}", window.padded_size)
+    if window.output_size < 1:
+        raise ValueError(
+            f"the window is larger than the input on axis {letter} of layout {layout!r}: it spans "
+            f"{window.extent} ({window.kernel} taps, dilation {window.dilation}), but the input "
+            f"spans {window.padded_size} (size {window.size}, padding "
+            f"{(window.before, window.after)}); pad more or use a smaller window"
+        )
+    return window
+
+
+def parse_flag(name: str, value: object) -> bool:
+    """Return a yes-or-no option. A string such as "false" would otherwise count as true."""
+    if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def kept_type(name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type of a result that only copies elements."""
+    check_dtype(name, dtype)
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def ordered_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type of a maximum or minimum."""
+    if dtype.kind == "c":
+        raise TypeError(f"x is {dtype}, and complex numbers have no order; pool abs(x) or x.real")
+    return kept_type("x", dtype)
+
+
+def worst_value(dtype: np.dtype[Any], largest: bool) -> float:
+    """Return the maximum (or minimum) of no elements."""
+    if dtype.kind == "b":
+        return int(not largest)
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min if largest else np.iinfo(dtype).max)
+    return -math.inf if largest else math.inf
+
+
+def check_pooled(name: str, array: Array, shape: tuple[int, ...]) -> None:
+    """Require an array to have the shape that the forward call gives."""
+    if array.shape != shape:
+        raise ValueError(
+            f"{name} must have the shape of the forward call's result, {shape}, not {array.shape}; "
+            f"pass that call's window and options unchanged"
+        )
+
+
+def lookup_axes(input_shape: tuple[int, ...], indices: Array, layout: str | None) -> Axes:
+    """Check that `indices` can pick from each channel of each example of the input."""
+    check_rank("the input", input_shape)
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"indices must hold integers, not {indices.dtype}")
+    axes = parse_layouts(layout, None, len(input_shape) - 2).data_axes
+    if indices.ndim != len(axes) or any(indices.shape[a] != input_shape[a] for a in axes[:2]):
+        raise ValueError(
+            f"indices of shape {indices.shape} must have the batch, the channels and the number "
+            f"of axes of the input, whose shape is {input_shape}"
+        )
+    return axes
+
+
+def check_index_range(indices: Array, cells: int) -> None:
+    """Require every index to be -1 or one of a channel's `cells` cells."""
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not -1 <= index < cells:
+            raise ValueError(
+                f"indices must be -1 or positions among the {cells} cells of the flattened "
+                f"spatial axes, but one is {index}"
+            )
