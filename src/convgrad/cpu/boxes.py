@@ -41,11 +41,11 @@ class Spread(NamedTuple):
 
     def locate(self, offsets: Array) -> tuple[Array, Array]:
         """The piece and the cell in it for each offset."""
-        origins = np.array(self.origins)
+        origins: Array = np.array(self.origins)
         if not self.reach:
             return np.searchsorted(origins, offsets), np.zeros_like(offsets)
         cell, rest = np.divmod(offsets - origins[0], self.step)
-        return np.searchsorted(origins - origins[0], rest), cell
+        return np.asarray(np.searchsorted(origins - origins[0], rest)), cell
 
 
 def spread(offsets: Array, advance: int, positions: int, adjacent: bool = False) -> Spread:
@@ -198,12 +198,12 @@ class Packed:
         pieces = np.zeros((*counts, BOX_AXES + 1), np.int64)
         for a, origins in enumerate(np.ix_(*(s.origins for s in spreads))):
             pieces[..., BOX_AXES - len(counts) + a] = origins
-        pieces[..., BOX_AXES].flat = np.arange(prod(counts)) * piece
+        pieces[..., BOX_AXES] = np.arange(prod(counts)).reshape(counts) * piece
         self._pieces = program.table(pieces), prod(counts)
 
     def offsets(self, axis: int, offsets: Array) -> Array:
         piece, cell = self.spreads[axis].locate(offsets)
-        return piece * self._piece_strides[axis] + cell * self.strides[axis]
+        return np.asarray(piece * self._piece_strides[axis] + cell * self.strides[axis])
 
     def gather(self, positions: Sequence[int], groups: int, channels: int) -> list[Op]:
         link, scalar = self.program.link, scalar_of(self.program.dtype)

@@ -102,7 +102,7 @@ def _circular(axis: Axis, transposed: Axis) -> Axis | None:
 
 
 def bind(choice: Choice, operands: Operands, redo: bool = True) -> Prepared:
-    """A run over all six slots. With `redo`, it falls back on a direct sum for non-finite values."""
+    """A run over all six slots. With `redo`, non-finite values send it to a direct sum."""
     runner = _build(choice, operands)
     if choice.algorithm.local or not redo:
         return Prepared(runner, runner.nbytes)

@@ -6,7 +6,7 @@ convolution itself and the input gradient is its transpose, so an algorithm writ
     apply       target[n, t, o]  = sum over s, k of  weight[t, s, k] * source[n, s, cell(o, k)]
     correlate   weight[t, s, k]  = sum over n, o of  target[n, t, o] * source[n, s, cell(o, k)]
 
-where, along each axis, cell(o, k) = (o * stride + k * dilation - before) / spacing if that is whole.
+where, along each axis, cell(o, k) = (o * stride + k * dilation - before) / spacing, if whole.
 """
 
 from __future__ import annotations

@@ -13,8 +13,8 @@ from convgrad.cpu import costs
 from convgrad.cpu.kernels.driver import BLOCK_AXES, BOX_AXES, GRID, INDICES, PRIVATE, SHARED, drive
 from convgrad.cpu.memory import LINE, give_scratch, round_up, take_scratch
 from convgrad.cpu.problem import Array
-from convgrad.jit import Kernel, get_num_threads
-from convgrad.jit.pool import JOB, STAGE, pool, runner
+from convgrad.jit import Kernel
+from convgrad.jit.pool import JOB, STAGE, ready, runner
 
 PART, GROUP_BLOCK, TARGET_BLOCK, SOURCE_BLOCK = range(4)
 
@@ -105,7 +105,7 @@ class Program:
         self._slices: list[list[int]] = [[]]
         self._filled = 0.0
         self._jobs: list[int] = []
-        self._threads = 1
+        self._threaded = False
 
     def shared(self, size: int) -> Ref:
         start, self.shared_bytes = self.shared_bytes, self.shared_bytes + round_up(size, 2 * LINE)
@@ -167,7 +167,7 @@ class Program:
 
     def _schedule(self, grid: int, chunks: int, each: float) -> None:
         threaded = chunks > 1 and chunks * each > costs.THREADED_SECONDS
-        self._threads = max(self._threads, chunks if threaded else 1)
+        self._threaded |= threaded
         step = max(ceil(_SLICE_SECONDS / each), costs.CORES)
         for first in range(0, chunks, step):
             end = min(first + step, chunks)
@@ -191,13 +191,11 @@ class Program:
         return self
 
     def __call__(self, *arrays: Array) -> int:
-        threads = 1 if self._threads == 1 else min(get_num_threads(), self._threads)
-        if threads > pool.threads:
-            threads = pool.grow(threads)
+        pool, threads = ready() if self._threaded else (0, 1)
         scratch = take_scratch(self.shared_bytes + threads * self.thread_bytes)
         run, spoiled = runner(), 0
         for job in self._jobs:
-            spoiled = run(pool.address, job, threads, scratch.address, *arrays)
+            spoiled = run(pool, job, threads, scratch.address, *arrays)
             if spoiled:
                 break
         give_scratch(scratch)

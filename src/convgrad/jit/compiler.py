@@ -7,6 +7,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 from convgrad.jit import cache
@@ -18,6 +19,7 @@ from convgrad.jit.values import I64, Pointer, Value
 _PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simplify_cfg")
 _CODEGEN_LEVEL = 2
 _PLACEHOLDER = "kernel"
+_PACKAGE = Path(__file__).parent.parent
 
 # LLVM is not thread-safe, and a child must not be forked while another thread is inside it.
 _lock = threading.RLock()
@@ -60,10 +62,45 @@ class Kernel:
         """The function's address on this machine, good until the process ends."""
         key = (host(), *options.items())
         if key not in self._addresses:
-            source = self.source(host(), **options)
             with _lock:
-                self._addresses[key] = _load(self._generator.__name__, source, host())
+                if key not in self._addresses:
+                    self._addresses[key] = self._load(host(), options)
         return self._addresses[key]
+
+    def _symbol(self, target: Target, options: dict[str, Hashable]) -> str:
+        """A name that changes with anything that could change the code: the disk cache's key."""
+        generator = self._generator
+        package, _, rest = generator.__module__.partition(".")
+        # Reading our own sources is much quicker than generating the code to see what it is.
+        ours = package == _PACKAGE.name and not generator.__closure__
+        text = (ours and _sources(rest.partition(".")[0])) or self.source(target, **options)
+        name = generator.__module__, generator.__qualname__
+        inputs = repr((text, _sources("jit"), name, options, target, llvm_version()))
+        return f"{generator.__name__.strip('_')}_{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
+
+    def _load(self, target: Target, options: dict[str, Hashable]) -> int:
+        import llvmlite.binding as llvm
+
+        symbol = self._symbol(target, options)
+        code = cache.read(symbol)
+        if code is None:
+            source = self.source(target, **options).replace(f"@{_PLACEHOLDER}(", f"@{symbol}(")
+            code = _machine(target).emit_object(_optimised(source, _machine(target)))
+            cache.write(symbol, code)
+        engine = _engine()
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        address = int(engine.get_function_address(symbol))
+        if not address:
+            raise RuntimeError(f"LLVM could not load the kernel {symbol}")
+        return address
+
+
+@functools.cache
+def _sources(folder: str) -> str:
+    """A digest of one of the package's folders; empty if it is installed without its sources."""
+    files = sorted((_PACKAGE / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(f.read_bytes() for f in files)).hexdigest() if files else ""
 
 
 def kernel(generator: Callable[..., None]) -> Kernel:
@@ -110,24 +147,3 @@ def _optimised(source: str, machine: Any) -> Any:
         getattr(passes, f"add_{name}_pass")()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
-
-
-@functools.cache
-def _load(name: str, source: str, target: Target) -> int:
-    import llvmlite.binding as llvm
-
-    inputs = repr((source, target, llvm_version(), _PASSES, _CODEGEN_LEVEL))
-    symbol = f"{name.strip('_')}_{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
-    code = cache.read(symbol)
-    if code is None:
-        machine = _machine(target)
-        module = _optimised(source.replace(f"@{_PLACEHOLDER}(", f"@{symbol}("), machine)
-        code = machine.emit_object(module)
-        cache.write(symbol, code)
-    engine = _engine()
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    address = int(engine.get_function_address(symbol))
-    if not address:
-        raise RuntimeError(f"LLVM could not load the kernel {name}")
-    return address

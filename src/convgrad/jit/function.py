@@ -1,7 +1,6 @@
 """The LLVM function under construction, as text.
 
-Text is many times quicker to build than `llvmlite.ir` objects, which lets the disk cache be keyed
-on the very code that a generator emits.
+Text is many times quicker to build than `llvmlite.ir` objects, and LLVM is handed text either way.
 """
 
 from __future__ import annotations

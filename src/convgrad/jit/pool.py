@@ -5,7 +5,8 @@ share of the range and then helps with the others' shares, so neighbouring chunk
 one core. The caller works too, and goes on alone if another caller has the pool.
 
 Workers are native threads that Python never sees. They are started, and sleep, through CPython's
-portable thread functions, which need no GIL.
+portable thread functions, which need no GIL. Beside a host whose own OpenMP threads spin, a second
+pool would lose half its speed, so a stage can run on the host's team instead.
 """
 
 from __future__ import annotations
@@ -26,8 +27,8 @@ from convgrad.jit.compiler import kernel
 from convgrad.jit.control import call, finish, loop, repeat, when
 from convgrad.jit.machine import atomic_add, atomic_load, atomic_swap
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.threads import MAX_THREADS
-from convgrad.jit.values import I32, I64, Pointer, Value, Variable, select, stack
+from convgrad.jit.threads import MAX_THREADS, get_num_threads, loan
+from convgrad.jit.values import I32, I64, Pointer, Value, Variable, minimum, stack
 
 ARRAYS = 6
 """`buffers` holds the addresses of this many arrays, then that of the shared scratch."""
@@ -35,8 +36,8 @@ ARRAYS = 6
 STAGE = Record("work parameters first end threaded")
 JOB = Record("stages* count shared_bytes thread_bytes")
 
-# `epoch` is odd while a stage is open. Words that threads fight over have cache lines to themselves.
-_POOL = Record("epoch:16 inside:16 taken:16 acquire release rest job:6")
+# `epoch` is odd while a stage is open. Contended words have cache lines to themselves.
+_POOL = Record("epoch:16 inside:16 taken:16 acquire release rest team member job:6")
 _OPEN = Record("stage* buffers* scratch* thread_bytes threads float_mode")
 _SEAT = Record("next:1 end gap:14 asleep:1 lock pool* number tail:12")
 _SEATS_AT = 64
@@ -101,15 +102,34 @@ def _worker(own_seat: Pointer) -> None:
                 spins.set(0)
 
 
-def _run_together(base: Pointer, stage: Fields, opening: list[Value], threads: Value) -> None:
+@kernel
+def _member(base: Pointer) -> None:
+    """What each thread of a borrowed team does. Here `inside` hands out their numbers."""
     pool = _POOL.read(base)
+    own_mode = machine.get_float_mode()
+    machine.set_float_mode(_OPEN.read(pool.job).float_mode)
+    _take_chunks(base, atomic_add(pool.inside, 1))
+    machine.set_float_mode(own_mode)
+
+
+def _run_together(base: Pointer, stage: Fields, opening: list[Value], pool_size: Value) -> None:
+    pool, chunks = _POOL.read(base), stage.end - stage.first
+    threads = minimum(chunks, pool_size)
     for position, word in enumerate([*opening, threads, machine.get_float_mode()]):
         pool.job[position] = word
-    chunks = stage.end - stage.first
     for number in loop(threads):
         share = _seat(base, number)
         share[0] = stage.first + chunks * number // threads
         share[1] = stage.first + chunks * (number + 1) // threads
+    with when(pool.team.differs(0)):
+        atomic_swap(pool.inside, 0)
+        call(pool.team, pool.member, base, pool_size.to(I32), I32(0))
+    with when(pool.team.equals(0)):
+        _run_with_workers(base, threads)
+
+
+def _run_with_workers(base: Pointer, threads: Value) -> None:
+    pool = _POOL.read(base)
     atomic_add(pool.epoch, 1)
     for number in loop(threads, start=1):
         seat = _SEAT.read(_seat(base, number))
@@ -153,8 +173,7 @@ def _run(
                 call(stage.work, stage.parameters, buffers, chunk, scratch)
         with when(alone.equals(0)):
             opening = [record.address, buffers.address, scratch.address, job.thread_bytes]
-            chunks = stage.end - stage.first
-            _run_together(base, stage, opening, select(chunks < threads, chunks, threads))
+            _run_together(base, stage, opening, threads)
             atomic_swap(pool.taken, 0)
     finish(shared[0])
 
@@ -182,7 +201,8 @@ def _address(function: Any) -> int:
 
 
 class _Pool:
-    def __init__(self) -> None:
+    def __init__(self, team: int = 0) -> None:
+        self._team = team
         self.address = 0
         self.threads = 0
         self._lock = threading.Lock()
@@ -192,7 +212,7 @@ class _Pool:
         with self._lock:
             if not self.address:
                 self._allocate()
-            while self.threads < threads and self._start(self.threads):
+            while self.threads < threads and (self._team or self._start(self.threads)):
                 self.threads += 1
             return min(threads, self.threads)
 
@@ -207,13 +227,15 @@ class _Pool:
         else:
             rest = ctypes.CDLL(None).sched_yield
         address = start + -start % 128
-        self._words: NDArray[np.int64] = np.frombuffer(
-            (ctypes.c_int64 * words).from_address(address), np.int64
+        self._words: NDArray[np.int64] = np.ctypeslib.as_array(
+            (ctypes.c_int64 * words).from_address(address)
         )
         self._words[: _POOL.words] = _POOL.pack(
             acquire=_address(_python("PyThread_acquire_lock")),
             release=_address(_python("PyThread_release_lock")),
             rest=_address(rest),
+            team=self._team,
+            member=_member.address() if self._team else 0,
         )
         self.address, self.threads = address, 1
 
@@ -229,6 +251,18 @@ class _Pool:
         return bool(ctypes.c_long(thread).value != -1)
 
 
-pool = _Pool()
+_pools: dict[int, _Pool] = {}
+
+
+def ready() -> tuple[int, int]:
+    """The address of the pool that this call should use, and its number of threads."""
+    threads, guest = get_num_threads(), loan.get()
+    team = guest.team if guest else 0
+    pool = _pools.get(team) or _pools.setdefault(team, _Pool(team))
+    if threads > pool.threads:
+        threads = pool.grow(threads)
+    return pool.address, threads
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.__init__)  # type: ignore[misc]  # threads stay behind
+    os.register_at_fork(after_in_child=_pools.clear)  # their threads stay behind

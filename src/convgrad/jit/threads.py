@@ -7,11 +7,36 @@ import operator
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
 MAX_THREADS = 256
 
 _count = 0
+
+
+class Loan(NamedTuple):
+    """A host's terms for the calls that it makes: how many threads, and perhaps whose."""
+
+    threads: int
+    team: int = 0
+    """The address of an OpenMP runtime's `GOMP_parallel`, to run on its threads instead of ours."""
+
+
+loan: ContextVar[Loan | None] = ContextVar("loan", default=None)
+
+
+@contextmanager
+def borrowing(threads: int, team: int = 0) -> Iterator[None]:
+    """Within the block, and for this thread alone, calls follow a host's terms."""
+    token = loan.set(Loan(min(max(threads, 1), MAX_THREADS), team))
+    try:
+        yield
+    finally:
+        loan.reset(token)
 
 
 def get_num_threads() -> int:
@@ -21,6 +46,8 @@ def get_num_threads() -> int:
     the process may run on.
     """
     global _count
+    if guest := loan.get():
+        return guest.threads
     if not _count:
         _count = min(_from_environment() or _usable_cores(), MAX_THREADS)
     return _count

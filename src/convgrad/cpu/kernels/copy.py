@@ -110,7 +110,7 @@ def copy(
         with when(
             (into_channels | into_columns) & (stored.length >= width) & (loaded.length >= side)
         ):
-            # Channels go outermost, so that a channels-first array is walked a few planes at a time.
+            # Channels go outermost, to walk a channels-first array a few planes at a time.
             deep, wide = select(into_channels, width, side), select(into_channels, side, width)
             for c in loop(channels.length, step=deep):
                 c = minimum(c, channels.length - deep)

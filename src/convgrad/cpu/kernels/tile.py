@@ -26,7 +26,7 @@ TILE = Record(
     "outer:4 inner:4 y_column out_column ending bias lanes:2"
 )
 """`tiles` counts the tiles of each height. `outer` and `inner` repeat the work outside and inside
-the loop over rows, as (count, step of x, of y, of out). `bias` is the offset from y of a row to add.
+the loop over rows, as (count, step of x, of y, of out). `bias` is how far from y a row to add is.
 """
 
 

@@ -23,7 +23,7 @@ _POINTS = {
     1: "",
     4: "0 1 -1",
     6: "0 2/3 -2/3 3/2 -3/2",
-    7: "0 1/2 -1/2 1 -1 2",
+    7: "2/7 -2/7 5/6 -5/6 7/4 -7/4",
     8: "0 1/2 -1/2 1 -1 2 -2",
 }
 
@@ -40,7 +40,8 @@ def _polynomial(roots: list[Fraction]) -> list[Fraction]:
     """The coefficients, lowest first, of the product of (x - root)."""
     terms = [Fraction(1)]
     for root in roots:
-        terms = [low - root * high for low, high in zip([0, *terms], [*terms, 0], strict=True)]
+        raised, kept = [Fraction(0), *terms], [*terms, Fraction(0)]
+        terms = [low - root * high for low, high in zip(raised, kept, strict=True)]
     return terms
 
 
@@ -54,8 +55,10 @@ def transforms(results: int, taps: int) -> Transforms:
     inputs, weights, outputs = [], [], []
     for point in points:
         others = [other for other in points if other != point]
-        scale = prod(point - other for other in others)
-        inputs.append((*map(float, _polynomial(others)), 0.0))
+        # The sign makes the rows of p and -p mirror each other, which the kernel exploits.
+        sign = -1 if point < 0 and len(others) % 2 else 1
+        scale = sign * prod(point - other for other in others)
+        inputs.append((*(float(sign * term) for term in _polynomial(others)), 0.0))
         weights.append(tuple(float(point**k / scale) for k in range(taps)))
         outputs.append(tuple(float(point**k) for k in range(results)))
     inputs.append(tuple(map(float, _polynomial(points))))

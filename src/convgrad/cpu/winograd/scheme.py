@@ -65,7 +65,7 @@ def _tilings(work: Work) -> Iterator[list[Tiling]]:
             for a in long[-count:]:
                 taps = min(
                     range(2, min(lengths[a], products - 1) + 1),
-                    key=lambda r: -(-lengths[a] // r) / (products - r + 1),  # noqa: B023
+                    key=lambda r: -(-lengths[a] // r) / (products - r + 1),
                 )
                 result[a] = Tiling(axes[a], products - taps + 1, taps)
             if prod(t.matrices.growth for t in result) <= _MOST_GROWTH[work.dtype.itemsize]:

@@ -158,7 +158,7 @@ class _Grid:
         return Packed(self.program, side, [t.target for t in axes], "channels", room)
 
     def phase_offsets(self, target: Packed) -> Array:
-        return np.array(self.phases) @ np.array(target.strides)
+        return np.asarray(np.dot(self.phases, target.strides))
 
     def whole_tiles(self, box: Spans) -> list[int]:
         return [round_up(len(span), t.unit) for span, t in zip(box, self.scheme.axes, strict=True)]
@@ -223,7 +223,7 @@ class _Grid:
     def staging(
         self, weight: Operand, blocks: Spans, packing: bool
     ) -> list[tuple[int, dict[str, Any]]]:
-        """For each (phase, panel): its offset in the weights, and the fields that stage its taps."""
+        """For each (phase, panel): its offset in the weights, and how to stage its taps."""
         program, axes = self.program, self.scheme.axes[1:]
         groups, targets, sources, *strides = weight.strides
         table = np.add.outer(

@@ -89,4 +89,4 @@ class Tiling(NamedTuple):
     def weight_taps(self, phase: int) -> Array:
         """The kernel's tap for each (piece, tap of the transform); past the end there is none."""
         steps = np.add.outer(self.pieces, np.arange(self.taps) * self.axis.stride)
-        return steps * self.axis.spacing + (self.axis.spacing - 1 - phase)
+        return np.asarray(steps * self.axis.spacing + (self.axis.spacing - 1 - phase))
