@@ -4,23 +4,34 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
-from convgrad.cli import bench, info
+from convgrad.cli import bench, info, run
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Keep to one line: the usage would bury the cause."""
+        self.exit(2, f"{self.prog}: {message}; see --help\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 1 for wrong results, 2 for bad input."""
-    parser = argparse.ArgumentParser(prog="convgrad", description="Inspect and time convgrad.")
+    parser = _Parser(prog="convgrad", description="Run, inspect and time convolutions.")
     commands = parser.add_subparsers(dest="command", required=True)
+    run.add_arguments(commands.add_parser("run", help="compute a convolution or gradient of files"))
     commands.add_parser("info", help="show the CPU, threads, cache and optional packages")
     bench.add_arguments(commands.add_parser("bench", help="time layers beside PyTorch and JAX"))
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A layer's name must not cost a finished run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return info.run() if args.command == "info" else bench.run(args)
+        if args.command == "info":
+            return info.run()
+        return run.run(args) if args.command == "run" else bench.run(args)
     except (ValueError, OSError, MemoryError) as error:
-        print(f"convgrad: {error}", file=sys.stderr)
+        # Python's own MemoryError has no message.
+        print(f"convgrad: {str(error) or 'out of memory'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("convgrad: interrupted", file=sys.stderr)
