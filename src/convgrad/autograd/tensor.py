@@ -1,0 +1,266 @@
+"""Tensor and Parameter: arrays that remember how they were computed."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+import convgrad.autograd as ag  # Methods find their functions here, when they are called.
+from convgrad.autograd.memory import recorded_writes, tick, writes
+from convgrad.autograd.methods import Methods
+from convgrad.autograd.mode import recording
+
+if TYPE_CHECKING:
+    from convgrad.autograd.rules import Call
+
+Hook = Callable[["Tensor"], Any]
+
+
+def as_array(value: Any) -> Any:
+    """Return a Tensor's array, or a value as a numeric array of its own namespace."""
+    if isinstance(value, Tensor):
+        return value._data
+    if isinstance(value, list | tuple) and recording.get() and _holds_tracked(value):
+        raise TypeError("a list of Tensors would lose their gradients; join them with stack")
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+        raise TypeError(f"a Tensor holds numbers, but this {type(value).__name__} is {array.dtype}")
+    return array
+
+
+def _holds_tracked(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tracked, value))
+    return isinstance(value, Tensor) and value._requires_grad
+
+
+def as_tensor(value: Any) -> Tensor:
+    """Return a Tensor unchanged, and anything else as a constant Tensor."""
+    return value if isinstance(value, Tensor) else wrap(as_array(value))
+
+
+def wrap(array: Any, call: Call | None = None) -> Tensor:
+    """Make a Tensor of an array without checks."""
+    tensor = Tensor.__new__(Tensor)
+    tensor._start(array, call)
+    return tensor
+
+
+class Tensor(Methods):
+    """An array that records the operations on it, so that they can be differentiated.
+
+    >>> x = Tensor([1.0, 2.0], requires_grad=True)
+    >>> (x * x).sum().backward()
+    >>> x.grad
+    Tensor([2., 4.])
+
+    A Tensor shares the memory of the array it is given. Integers become float64 if
+    `requires_grad` is set.
+    """
+
+    __slots__ = (
+        *("__weakref__", "_call", "_data", "_grad", "_hooks"),
+        *("_requires_grad", "_time", "_view_of"),
+    )
+
+    def __init__(self, data: Any, requires_grad: bool = False, device: str = "cpu") -> None:
+        if str(device).lower() != "cpu":
+            raise ValueError(f"device must be 'cpu', not {device!r}")
+        array = as_array(data)
+        if requires_grad and array.dtype.kind in "biu":
+            array = array.astype(np.float64)
+        self._start(array, None)
+        self._requires_grad = bool(requires_grad)
+
+    def _start(self, array: Any, call: Call | None) -> None:
+        self._data: Any = array
+        self._call = call
+        self._requires_grad = call is not None
+        self._grad: Tensor | None = None
+        self._hooks: list[Hook] | None = None
+        self._view_of: tuple[Tensor, Any] | None = None
+        self._time = tick()
+
+    @property
+    def data(self) -> Any:
+        """The array. Assigning to it, as `t.data -= step` does, counts as a change in place."""
+        return self._data
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        array = as_array(value)
+        if self._requires_grad and array.dtype.kind in "biu":
+            raise TypeError(f"a Tensor that requires gradients cannot hold {array.dtype}")
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            if self._call is not None:
+                raise ValueError("only a leaf's data can change its shape or type")
+            self._grad = None
+        self._data, self._view_of = array, None
+        writes.note(array)
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients flow to or through this Tensor."""
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if self._call is not None and not value:
+            raise RuntimeError("only a leaf's requires_grad can be cleared; use detach()")
+        if value and self.dtype.kind in "biu":
+            raise TypeError(f"a Tensor of {self.dtype} cannot have gradients; use astype(float)")
+        self._requires_grad = bool(value)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has sent to this leaf, or None."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        given = None if value is None else ag.astype(value, self.dtype)
+        if given is not None and given.shape != self.shape:
+            raise ValueError(f"the gradient has shape {given.shape}, the Tensor {self.shape}")
+        self._grad = given
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether this Tensor has no recorded history."""
+        return self._call is None
+
+    def backward(
+        self, grad: Any = None, *, create_graph: bool = False, retain_graph: bool | None = None
+    ) -> None:
+        """Add this Tensor's gradient to `.grad` of each leaf. The arguments are as in `grad`."""
+        ag.walk.backward(self, grad, create_graph, retain_graph)
+
+    def zero_grad(self) -> None:
+        """Set `.grad` to None."""
+        self._grad = None
+
+    def detach(self) -> Tensor:
+        """Return a constant Tensor over the same memory."""
+        return wrap(self._data)
+
+    def register_hook(self, hook: Hook) -> Callable[[], None]:
+        """Call `hook(gradient)` in each backward pass, and return a function that removes it.
+
+        The hook may return a replacement, but must not change the gradient in place.
+        """
+        if not self._requires_grad:
+            raise RuntimeError("a hook needs a Tensor that requires gradients")
+        if self._call is None:
+            hooks = self._hooks = self._hooks or []
+        else:
+            hooks = self._call.hooks = self._call.hooks or []
+        hooks.append(hook)
+        return lambda: hooks.remove(hook) if hook in hooks else None
+
+    def __repr__(self) -> str:
+        start = f"{type(self).__name__}("
+        text = np.array2string(self.numpy(), separator=", ", prefix=start)
+        if self.dtype.name not in ("float64", "int64", "bool", "complex128"):
+            text += f", dtype={self.dtype}"
+        return start + text + (", requires_grad=True)" if self._requires_grad else ")")
+
+    def __getstate__(self) -> Any:
+        # Copies and pickles are leaves: a history cannot be moved.
+        return self._data, self._requires_grad, self._grad, getattr(self, "__dict__", {})
+
+    def __setstate__(self, state: Any) -> None:
+        self._start(state[0], None)
+        self._requires_grad, self._grad = state[1:3]
+        getattr(self, "__dict__", {}).update(state[3])
+
+    def __getitem__(self, index: Any) -> Tensor:
+        index = ag.indexing.frozen(index)
+        result: Tensor = ag.indexing.getitem(self, index=index)
+        if ag.indexing.is_basic(index):
+            result._view_of = self, index
+        return result
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        index = ag.indexing.frozen(index)
+        if self._records(value):
+            self._take_over(ag.indexing.setitem(self, value, index=index))
+        else:
+            self._data[index] = value._data if isinstance(value, Tensor) else value
+            writes.note(self._data)
+
+    def copy_(self, source: Any) -> Self:
+        """Overwrite the values with those of `source`, broadcast and cast."""
+        self[...] = source
+        return self
+
+    def __iadd__(self, other: Any) -> Self:
+        return self._update(operator.iadd, ag.add, other)
+
+    def __isub__(self, other: Any) -> Self:
+        return self._update(operator.isub, ag.subtract, other)
+
+    def __imul__(self, other: Any) -> Self:
+        return self._update(operator.imul, ag.multiply, other)
+
+    def __itruediv__(self, other: Any) -> Self:
+        return self._update(operator.itruediv, ag.divide, other)
+
+    def __ipow__(self, other: Any) -> Self:
+        return self._update(operator.ipow, ag.power, other)
+
+    def _update(self, in_place: Callable[..., Any], pure: Callable[..., Any], other: Any) -> Self:
+        if self._records(other):
+            before = ag.copy(self)  # The rule may need the values that are about to go.
+            self.copy_(pure(before, before if other is self else other))
+        else:
+            writes.note(self._data)
+            in_place(self._data, other._data if isinstance(other, Tensor) else other)
+        return self
+
+    def _records(self, other: Any) -> bool:
+        """Return whether a change by `other` must be recorded, and refuse it if it cannot be."""
+        if not recording.get() or not (self._requires_grad or _holds_tracked(other)):
+            return False
+        if self._requires_grad and self._call is None:
+            raise RuntimeError("a leaf that requires gradients can only be changed under no_grad()")
+        if self.dtype.kind in "biu":
+            raise TypeError(f"a Tensor of {self.dtype} cannot hold values that need gradients")
+        return True
+
+    def _take_over(self, new: Tensor) -> None:
+        """Take on the values and history of `new`, and pass them up to what this is a slice of."""
+        if self._view_of is not None:
+            base, index = self._view_of
+            base[index] = new
+        self._data[...] = new._data
+        writes.note(self._data)
+        recorded_writes.note(self._data)
+        tensor: Tensor | None = self
+        while tensor is not None:
+            tensor._time = tick()
+            tensor = tensor._view_of[0] if tensor._view_of else None
+        self._call, self._requires_grad = new._call, True
+
+    def _check_history(self, user: str) -> None:
+        is_variable = self._requires_grad and self._call is None
+        if not is_variable and recorded_writes.since(self._data, self._time):
+            raise RuntimeError(
+                f"{user} got a Tensor whose memory was changed in place through another view, "
+                "so its history is out of date; take the view again, or change a copy"
+            )
+
+
+class Parameter(Tensor):
+    """A Tensor that requires gradients by default, and that a layer counts as its own.
+
+    >>> Parameter([1.0, 2.0])
+    Parameter([1., 2.], requires_grad=True)
+    """
+
+    def __init__(self, data: Any, requires_grad: bool = True, device: str = "cpu") -> None:
+        super().__init__(data, requires_grad, device)
