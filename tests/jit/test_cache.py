@@ -1,0 +1,146 @@
+"""The disk cache saves a compilation, and whatever is wrong with it costs no more than one."""
+
+import ctypes
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import convgrad
+from convgrad.jit import cache, cache_dir, compiler, host, kernel, target
+from convgrad.jit.control import finish
+
+_numbers = itertools.count(1000)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVGRAD_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+@pytest.fixture
+def number():
+    return next(_numbers)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    sources, optimised = [], compiler._optimised
+
+    def spy(source, machine):
+        sources.append(source)
+        return optimised(source, machine)
+
+    monkeypatch.setattr(compiler, "_optimised", spy)
+    return sources
+
+
+def load_and_run(number):
+    """Run a kernel that returns `number`, remembering nothing, as a new process would."""
+
+    @kernel
+    def constant():
+        finish(number)
+
+    return ctypes.CFUNCTYPE(ctypes.c_int64)(constant.address())()
+
+
+def test_the_folder_comes_from_the_environment(folder, monkeypatch):
+    assert cache_dir() == folder
+    monkeypatch.delenv("CONVGRAD_CACHE_DIR")
+    assert "convgrad" in cache_dir().parts
+
+
+def test_a_kernel_is_compiled_once(number, folder, compilations):
+    assert load_and_run(number) == load_and_run(number) == number
+    assert len(compilations) == 1
+    assert [entry.suffix for entry in folder.iterdir()] == [".kernel"]
+
+
+def test_source_processor_and_compiler_are_all_in_the_key(number, compilations, monkeypatch):
+    load_and_run(number)
+    assert load_and_run(-number) == -number
+    monkeypatch.setattr(target, "_host", host()._replace(isa="another"))
+    load_and_run(number)
+    monkeypatch.setattr(compiler, "llvm_version", lambda: "0.0.0")
+    load_and_run(number)
+    assert len(compilations) == 4
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda e: b"", lambda e: e[: len(e) // 2], lambda e: e[:99] + bytes([e[99] ^ 1]) + e[100:]],
+    ids=["empty", "cut", "one bit"],
+)
+def test_a_damaged_entry_is_replaced(damage, number, folder, compilations):
+    load_and_run(number)
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert load_and_run(number) == load_and_run(number) == number
+    assert len(compilations) == 2
+
+
+def test_an_entry_under_another_name_is_not_trusted(folder):
+    cache.write("one", b"code")
+    assert cache.read("one") == b"code"
+    (folder / "one.kernel").rename(folder / "two.kernel")
+    assert cache.read("two") is None
+
+
+def test_a_file_in_place_of_the_folder(number, folder):
+    folder.write_text("mine")
+    assert load_and_run(number) == number
+    assert folder.read_text() == "mine"
+
+
+def test_a_read_only_folder_is_still_read(number, folder, compilations):
+    load_and_run(number)
+    folder.chmod(0o500)
+    try:
+        assert (load_and_run(number), load_and_run(-number)) == (number, -number)
+    finally:
+        folder.chmod(0o700)
+    assert len(compilations) == 2
+
+
+def test_a_user_without_a_home_folder(number, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CONVGRAD_CACHE_DIR", "~no-such-user-of-convgrad/kernels")
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    assert load_and_run(number) == number
+
+
+def test_a_failed_write_leaves_nothing_behind(folder):
+    (folder / "key.kernel").mkdir(parents=True)
+    cache.write("key", b"code")
+    assert cache.read("key") is None
+    assert [entry.name for entry in folder.iterdir()] == ["key.kernel"]
+
+
+def test_the_oldest_entries_go_and_other_files_stay(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 2500)
+    folder.mkdir()
+    (folder / "notes.txt").write_bytes(bytes(5000))
+    for age in range(5):
+        cache.write(str(age), bytes(1000))
+        os.utime(folder / f"{age}.kernel", (age, age))
+    assert sorted(entry.name for entry in folder.iterdir()) == ["3.kernel", "4.kernel", "notes.txt"]
+
+
+def test_sources_changed_after_import_do_not_poison_the_cache(tmp_path, folder):
+    package = Path(convgrad.__file__).parent
+    shutil.copytree(package, tmp_path / "convgrad", ignore=shutil.ignore_patterns("__pycache__"))
+
+    def compile_in_a_new_process(meanwhile):
+        source = f"from convgrad.cpu.kernels import driver; {meanwhile}; driver.drive.address()"
+        subprocess.run([sys.executable, "-c", source], cwd=tmp_path, check=True, timeout=120)
+
+    edit = "open('convgrad/cpu/kernels/driver.py', 'a').write('REF_WORDS += 0')"
+    compile_in_a_new_process(edit)
+    compile_in_a_new_process("pass")
+    assert len(list(folder.iterdir())) == 2  # the second process did not take the first one's code
