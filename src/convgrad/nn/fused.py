@@ -1,0 +1,102 @@
+"""Operations that run on the CPU's fused kernels.
+
+A first-order backward pass runs on them too. One that is being recorded uses Tensor operations
+instead, so that it can be differentiated in turn.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convgrad import autograd
+from convgrad.autograd import Call, Tensor, is_grad_enabled, operation
+from convgrad.cpu import layers
+from convgrad.geometry import Array
+
+
+def relu(x: Tensor) -> Tensor:
+    y: Tensor = _relu(x) if layers.supports(x.data) else autograd.relu(x)
+    return y
+
+
+@operation
+def _relu(x: Array) -> Array:
+    return layers.relu(x)
+
+
+@_relu.rule(saves="result", fresh=True)
+def _relu_rule(grad: Tensor, call: Call) -> Any:
+    if is_grad_enabled():
+        return autograd.where(call.result <= 0, 0, grad)
+    return layers.relu_grad(grad.data, call.result.data)
+
+
+class Statistics(NamedTuple):
+    """Each channel's mean, as `pivot + offset`, and variance. The last two are float64."""
+
+    pivot: Array
+    offset: Array
+    variance: Array
+    eps: float
+    of_batch: bool  # they were measured on the input, so gradients flow through them
+
+    @property
+    def inverse_std(self) -> Array:
+        return (self.variance + self.eps) ** -0.5
+
+    def table(self, weight: Array, bias: Array) -> list[Array]:
+        scale = weight * self.inverse_std
+        return [self.pivot, scale, bias - self.offset * scale]
+
+
+@operation
+def batch_norm(x: Array, weight: Array, bias: Array, *, stats: Statistics, rectify: bool) -> Array:
+    """Normalise each channel by `stats`, scale and shift it, and then apply ReLU if `rectify`."""
+    return layers.normalise(x, stats.table(weight, bias), rectify)
+
+
+@batch_norm.rule(saves="x weight bias", fresh=True)
+def _batch_norm_rule(grad: Tensor, call: Call) -> tuple[Any, Any, Any]:
+    # With z the standardised input and g the gradient through ReLU, the input's gradient is
+    # scale * (g - mean(g) - z * mean(g * z)); the means are absent with running statistics.
+    x, weight, bias = call.inputs
+    stats, rectify = call.options["stats"], call.options["rectify"]
+    table = stats.table(weight.data, bias.data)
+    if is_grad_enabled():
+        if rectify:
+            grad = autograd.where(layers.normalise(x.data, table, True) <= 0, 0, grad)
+        return _recorded_gradients(grad, x, weight, stats)
+    g = np.ascontiguousarray(grad.data)
+    grad_bias, moment = layers.gradient_sums(g, x.data, table, rectify)
+    grad_weight = (moment - stats.offset * grad_bias) * stats.inverse_std
+    grad_x = None
+    if call.needs[0]:
+        slope = level = np.zeros(len(weight))
+        if stats.of_batch:
+            share = table[1] / -(x.size // len(weight))
+            slope = share * grad_weight * stats.inverse_std
+            level = share * grad_bias - slope * stats.offset
+        grad_x = layers.input_gradient(g, x.data, [*table, slope, level], rectify)
+    return grad_x, grad_weight.astype(weight.dtype), grad_bias.astype(bias.dtype)
+
+
+def _recorded_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, stats: Statistics
+) -> tuple[Tensor, Tensor, Tensor]:
+    axes, column = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
+    centred = x - stats.pivot.reshape(column)
+    inverse_std: Any
+    if stats.of_batch:
+        centred = centred - centred.mean(axes, keepdims=True)
+        inverse_std = ((centred * centred).mean(axes, keepdims=True) + stats.eps) ** -0.5
+    else:
+        centred = centred - stats.offset.astype(x.dtype).reshape(column)
+        inverse_std = stats.inverse_std.astype(x.dtype).reshape(column)
+    z = centred * inverse_std
+    grad_weight, grad_bias = (grad * z).sum(axes), grad.sum(axes)
+    if stats.of_batch:
+        count = x.size // len(weight)
+        grad = grad - (grad_bias.reshape(column) + z * grad_weight.reshape(column)) / count
+    return grad * (weight.reshape(column) * inverse_std), grad_weight, grad_bias

@@ -1,0 +1,148 @@
+"""Losses. `reduction` is "mean", "sum" or "none"."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from convgrad import autograd
+from convgrad.autograd import Tensor, as_tensor
+from convgrad.geometry import Array
+from convgrad.geometry.options import parse_int
+from convgrad.nn.activations import softplus
+from convgrad.nn.arguments import Input, fraction, one_of
+from convgrad.nn.module import Module
+
+
+def _check_labels(labels: Array, classes: int) -> None:
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"class labels must be integers, not {labels.dtype}")
+    if (wrong := labels[(labels < 0) | (labels >= classes)]).size:
+        raise ValueError(f"class labels must be from 0 to {classes - 1}, but one is {wrong[0]}")
+
+
+def one_hot(labels: Input, num_classes: int = -1) -> Any:
+    """Add a last axis that is 1 at each label and 0 elsewhere, as int64.
+
+    >>> one_hot([2, 0])
+    array([[0, 0, 1],
+           [1, 0, 0]])
+
+    By default the classes run up to the largest label. A Tensor gives a Tensor.
+    """
+    array, classes = as_tensor(labels).numpy(), parse_int("num_classes", num_classes, -1)
+    if classes == -1:
+        classes = int(array.max(initial=0)) + 1
+    _check_labels(array, classes)
+    result = (array[..., None] == np.arange(classes)).astype(np.int64)
+    return Tensor(result) if isinstance(labels, Tensor) else result
+
+
+class _Loss(Module):
+    def __init__(self, *, reduction: str = "mean") -> None:
+        self.reduction = one_of("reduction", reduction, ("mean", "sum", "none"))
+
+    def _reduce(self, losses: Tensor, count: float) -> Tensor:
+        if self.reduction == "none":
+            return losses
+        return losses.sum() if self.reduction == "sum" else losses.sum() / (count or np.nan)
+
+
+class _PairedLoss(_Loss):
+    def _each(self, x: Tensor, target: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Input, target: Input) -> Tensor:
+        x, target = as_tensor(x), as_tensor(target)
+        if x.shape != target.shape:  # broadcasting (n, 1) against (n,) would be silently wrong
+            raise ValueError(
+                f"the input's shape {x.shape} differs from the target's {target.shape}"
+            )
+        if target.dtype.kind in "biu" and x.dtype.kind == "f":
+            target = target.astype(x.dtype)
+        return self._reduce(self._each(x, target), x.size)
+
+
+class MSELoss(_PairedLoss):
+    """The squared difference between an input and a target of the same shape.
+
+    >>> MSELoss()([1.0, 2.0], [1.0, 5.0]).item()
+    4.5
+    """
+
+    def _each(self, x: Tensor, target: Tensor) -> Tensor:
+        difference = x - target
+        return difference * difference
+
+
+class L1Loss(_PairedLoss):
+    """The absolute difference between an input and a target of the same shape."""
+
+    def _each(self, x: Tensor, target: Tensor) -> Tensor:
+        return autograd.abs(x - target)
+
+
+class BCEWithLogitsLoss(_PairedLoss):
+    """Binary cross-entropy between logits, however large, and probabilities."""
+
+    def _each(self, x: Tensor, target: Tensor) -> Tensor:
+        return (1 - target) * softplus(x) + target * softplus(-x)
+
+
+class CrossEntropyLoss(_Loss):
+    """Cross-entropy of logits (batch, classes, *space), however large.
+
+    >>> CrossEntropyLoss()([[1000.0, 0.0]], [1]).item()
+    1000.0
+
+    The target holds integer labels (batch, *space), or probabilities in the logits' shape.
+    `weight` has one factor for each class, and labels equal to `ignore_index` do not count.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Input | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.register_buffer("weight", weight)
+        self.ignore_index = parse_int("ignore_index", ignore_index)
+        self.label_smoothing = fraction("label_smoothing", label_smoothing)
+
+    def forward(self, x: Input, target: Input) -> Tensor:
+        x, target = as_tensor(x), as_tensor(target)
+        if x.ndim == 1:
+            loss = self.forward(x[None], target[None])
+            return loss.reshape(())
+        if x.ndim == 0 or x.shape[1] == 0:
+            raise ValueError(f"the logits need an axis of classes, but their shape is {x.shape}")
+        classes, smoothing = x.shape[1], self.label_smoothing
+        scores = autograd.log_softmax(x, 1)
+        weight = np.ones(classes) if self.weight is None else self.weight.numpy()
+        if weight.shape != (classes,):
+            raise ValueError(f"weight must have the shape ({classes},), not {weight.shape}")
+        if self.weight is not None:
+            scores = scores * weight.astype(scores.dtype).reshape(-1, *[1] * (x.ndim - 2))
+        if target.shape == x.shape:
+            target = target.astype(scores.dtype) * (1 - smoothing) + smoothing / classes
+            return self._reduce(-(scores * target).sum(1), x.size // classes)
+        if target.shape != (x.shape[0], *x.shape[2:]):
+            raise ValueError(
+                f"for logits of shape {x.shape} the target must hold labels of shape "
+                f"{(x.shape[0], *x.shape[2:])} or probabilities, but its shape is {target.shape}"
+            )
+        counted = target.numpy() != self.ignore_index
+        labels = np.where(counted, target.numpy(), 0)
+        _check_labels(labels, classes)
+        batch, *space = np.indices(labels.shape, sparse=True)
+        picked = scores[(batch, labels, *space)]
+        if smoothing:
+            picked = picked * (1 - smoothing) + scores.sum(1) * (smoothing / classes)
+        losses = -picked if counted.all() else autograd.where(counted, -picked, 0.0)
+        return self._reduce(losses, float(weight[labels[counted]].sum()))

@@ -1,0 +1,116 @@
+"""Batch normalisation. Inputs are (batch, channels, *space)."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from convgrad.autograd import Tensor, as_tensor
+from convgrad.cpu import layers
+from convgrad.geometry import Array
+from convgrad.geometry.options import parse_int
+from convgrad.nn.arguments import Input, assign, float_type, fraction, new_parameter
+from convgrad.nn.fused import Statistics, batch_norm
+from convgrad.nn.module import Module
+
+
+class _BatchNorm(Module):
+    _ndims: ClassVar[tuple[int, ...]]
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        self.num_features = channels = parse_int("num_features", num_features, 1)
+        if not eps >= 0:
+            raise ValueError(f"eps must be at least 0, not {eps!r}")
+        self.eps = float(eps)
+        self.momentum = None if momentum is None else fraction("momentum", momentum)
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self.weight = new_parameter((channels,), dtype, 1) if affine else None
+        self.bias = new_parameter((channels,), dtype, 0) if affine else None
+        for name, start in {
+            "running_mean": np.zeros(channels, float_type(dtype)),
+            "running_var": np.ones(channels, float_type(dtype)),
+            "num_batches_tracked": np.zeros((), np.int64),
+        }.items():
+            self.register_buffer(name, start if track_running_stats else None)
+
+    def forward(self, x: Input) -> Tensor:
+        return self._normalise(x, rectify=False)
+
+    def _normalise(self, x: Input, rectify: bool) -> Tensor:
+        x, name, channels = as_tensor(x), type(self).__name__, self.num_features
+        if x.ndim not in self._ndims or x.shape[1] != channels:
+            raise ValueError(
+                f"{name} takes {' or '.join(map(str, self._ndims))} axes, the second with "
+                f"{channels} channels, but the input's shape is {x.shape}"
+            )
+        dtype = np.result_type(x.dtype, 1.0 if self.weight is None else self.weight.dtype)
+        x = x.astype(np.promote_types(dtype, np.float32))
+        if x.dtype not in (np.float32, np.float64):
+            raise TypeError(f"{name} takes real numbers of up to 64 bits, not {dtype}")
+        if x.size:
+            weight = np.ones(channels) if self.weight is None else self.weight
+            bias = np.zeros(channels) if self.bias is None else self.bias
+            x = batch_norm(x, weight, bias, stats=self._statistics(x.data), rectify=rectify)
+        return as_tensor(x).astype(dtype)
+
+    def _statistics(self, x: Array) -> Statistics:
+        """Return the statistics to normalise by, and in training update the running ones."""
+        if not self.training and self.running_mean is not None:
+            mean, variance = (
+                t.numpy().astype(float) for t in (self.running_mean, self.running_var)
+            )
+            pivot = mean.astype(x.dtype)
+            return Statistics(pivot, mean - pivot, variance, self.eps, of_batch=False)
+        count = x.size // self.num_features
+        if count < 2:
+            raise ValueError(
+                f"batch statistics need more than one value in each channel, but the input's "
+                f"shape is {x.shape}; use a larger batch, or call eval()"
+            )
+        pivot, offset, variance = layers.moments(x)
+        if self.training and self.track_running_stats:
+            seen = assign(self.num_batches_tracked, self.num_batches_tracked.item() + 1).item()
+            rate = 1 / seen if self.momentum is None else self.momentum
+            unbiased = variance * (count / (count - 1))
+            for running, new in (self.running_mean, pivot + offset), (self.running_var, unbiased):
+                assign(running, (1 - rate) * running.numpy() + rate * new)
+        return Statistics(pivot, offset, variance, self.eps, of_batch=True)
+
+
+class BatchNorm1d(_BatchNorm):
+    """Batch normalisation of (batch, channels) or (batch, channels, length). See `BatchNorm2d`."""
+
+    _ndims = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """Give each channel of (batch, channels, height, width) a learnt mean and spread.
+
+    >>> BatchNorm2d(1, eps=0)([[[[1.0, 5.0]]]]).numpy()
+    array([[[[-1.,  1.]]]])
+
+    Training uses the batch's statistics, and moves the running ones towards them by `momentum`
+    (None keeps a plain average). Evaluation uses the running ones.
+    """
+
+    _ndims = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """Batch normalisation of (batch, channels, depth, height, width). See `BatchNorm2d`."""
+
+    _ndims = (5,)

@@ -1,0 +1,207 @@
+"""Pooling layers. Inputs are (batch, channels, *space), and the batch axis may be left out."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from convgrad.autograd import Tensor, as_tensor
+from convgrad.geometry import Ints, Padding
+from convgrad.geometry.options import parse_int, parse_ints, per_axis
+from convgrad.nn.arguments import Input, is_batched
+from convgrad.nn.module import Module
+from convgrad.ops import avg_pool, max_pool
+
+
+class _Pool(Module):
+    _rank: ClassVar[int]
+
+    def __init__(
+        self, kernel_size: Ints, stride: Ints | None, padding: Padding, ceil_mode: bool
+    ) -> None:
+        self.kernel_size = tuple(parse_ints("kernel_size", kernel_size, self._rank, 1))
+        stride = kernel_size if stride is None else stride
+        self.stride = tuple(parse_ints("stride", stride, self._rank, 1))
+        self.padding, self.ceil_mode = padding, ceil_mode
+
+    def _apply(self, function: Any, x: Input, **options: Any) -> Any:
+        x = as_tensor(x)
+        batched = is_batched(self, x, self._rank)
+        options.update(stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode)
+        y = function(x if batched else x[None], self.kernel_size, **options)
+        if batched:
+            return y
+        return tuple(part[0] for part in y) if isinstance(y, tuple) else y[0]
+
+
+class _MaxPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode)
+        self.dilation = tuple(parse_ints("dilation", dilation, self._rank, 1))
+        self.return_indices = return_indices
+
+    def forward(self, x: Input) -> Any:
+        return self._apply(max_pool, x, dilation=self.dilation, return_indices=self.return_indices)
+
+
+class _AvgPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode)
+        self.count_include_pad = count_include_pad
+
+    def forward(self, x: Input) -> Any:
+        return self._apply(avg_pool, x, count_padding=self.count_include_pad)
+
+
+class _AdaptivePool(Module):
+    _rank: ClassVar[int]
+    _averages: ClassVar[bool]
+
+    def __init__(self, output_size: Ints | tuple[int | None, ...]) -> None:
+        sizes = per_axis("output_size", output_size, self._rank)
+        self.output_size = tuple(n if n is None else parse_int("output_size", n, 1) for n in sizes)
+
+    def forward(self, x: Input) -> Tensor:
+        x = as_tensor(x)
+        batched = is_batched(self, x, self._rank)
+        y: Any = x if batched else x[None]
+        if 0 in y.shape[2:]:
+            raise ValueError(f"cannot pool an input with an empty spatial axis: {x.shape}")
+        window = []
+        for axis, wanted in enumerate(self.output_size, start=2):
+            size = y.shape[axis]
+            count = wanted or size
+            if size % count:
+                y = self._pool_unevenly(y, axis, count)
+            window.append(y.shape[axis] // count)
+        pooled: Tensor = (avg_pool if self._averages else max_pool)(y, window)
+        return pooled if batched else pooled[0]
+
+    def _pool_unevenly(self, x: Tensor, axis: int, count: int) -> Tensor:
+        """Lay the windows end to end at one length, so that ordinary pooling can finish."""
+        edges = np.arange(count + 1) * x.shape[axis]
+        starts, stops = edges[:-1, None] // count, -(-edges[1:, None] // count)
+        longest = (stops - starts).max()
+        cells = starts + np.arange(longest)
+        # A short window repeats its last cell, which changes no maximum and gets no weight.
+        spread = x[(slice(None),) * axis + (np.minimum(cells, stops - 1).ravel(),)]
+        if not self._averages:
+            return spread
+        weights = ((cells < stops) * longest / (stops - starts)).astype(
+            np.result_type(x.dtype, 1.0)
+        )
+        return spread * weights.reshape(-1, *[1] * (x.ndim - axis - 1))
+
+
+class MaxPool1d(_MaxPool):
+    """The largest cell of each window over (batch, channels, length)."""
+
+    _rank = 1
+
+
+class MaxPool2d(_MaxPool):
+    """The largest cell of each window over (batch, channels, height, width).
+
+    >>> MaxPool2d(2)([[[[1.0, 2.0], [3.0, 6.0]]]]).numpy()
+    array([[[[6.]]]])
+    """
+
+    _rank = 2
+
+
+class MaxPool3d(_MaxPool):
+    """The largest cell of each window over (batch, channels, depth, height, width)."""
+
+    _rank = 3
+
+
+class AvgPool1d(_AvgPool):
+    """The mean of each window over (batch, channels, length)."""
+
+    _rank = 1
+
+
+class AvgPool2d(_AvgPool):
+    """The mean of each window over (batch, channels, height, width).
+
+    >>> AvgPool2d(2)([[[[1.0, 2.0], [3.0, 6.0]]]]).numpy()
+    array([[[[3.]]]])
+    """
+
+    _rank = 2
+
+
+class AvgPool3d(_AvgPool):
+    """The mean of each window over (batch, channels, depth, height, width)."""
+
+    _rank = 3
+
+
+class AdaptiveMaxPool1d(_AdaptivePool):
+    """Maxima of `output_size` windows over (batch, channels, length)."""
+
+    _rank = 1
+    _averages = False
+
+
+class AdaptiveMaxPool2d(_AdaptivePool):
+    """Maxima of `output_size` windows over (batch, channels, height, width).
+
+    >>> AdaptiveMaxPool2d(1)([[[[1.0, 2.0], [3.0, 6.0]]]]).numpy()
+    array([[[[6.]]]])
+
+    An `output_size` of 1 is global pooling.
+    """
+
+    _rank = 2
+    _averages = False
+
+
+class AdaptiveMaxPool3d(_AdaptivePool):
+    """Maxima of `output_size` windows over (batch, channels, depth, height, width)."""
+
+    _rank = 3
+    _averages = False
+
+
+class AdaptiveAvgPool1d(_AdaptivePool):
+    """Means of `output_size` windows over (batch, channels, length)."""
+
+    _rank = 1
+    _averages = True
+
+
+class AdaptiveAvgPool2d(_AdaptivePool):
+    """Means of `output_size` windows over (batch, channels, height, width).
+
+    >>> AdaptiveAvgPool2d(1)([[[[1.0, 2.0], [3.0, 6.0]]]]).numpy()
+    array([[[[3.]]]])
+
+    An `output_size` of 1 is global pooling.
+    """
+
+    _rank = 2
+    _averages = True
+
+
+class AdaptiveAvgPool3d(_AdaptivePool):
+    """Means of `output_size` windows over (batch, channels, depth, height, width)."""
+
+    _rank = 3
+    _averages = True
