@@ -140,7 +140,7 @@ def test_bad_values(call, message):
         (lambda: cg.conv(X, WEIGHT, ["a", "b", "c"]), "bias has dtype"),
         (lambda: cg.conv(X, WEIGHT, [1j, 0, 0]), "imaginary"),
         (lambda: cg.conv(np.ma.array(X), WEIGHT), "masked"),
-        (lambda: cg.conv(scipy.sparse.eye(3), WEIGHT), "sparse"),
+        (lambda: cg.conv(X, WEIGHT, out=scipy.sparse.eye(3)), "sparse"),
         (lambda: cg.conv(X, WEIGHT, algorithm=None), "algorithm"),
         (lambda: cg.conv_grad_input(GRAD, WEIGHT, X), r"pass its \.shape"),
         (lambda: cg.explain(X.shape, WEIGHT.shape, "real"), "dtype"),

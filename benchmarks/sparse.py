@@ -1,0 +1,84 @@
+"""Sparse operands against our own dense path, and against `toarray()` followed by it.
+
+python benchmarks/sparse.py [--pass weight|forward|input] [--layout NCHW|NHWC] [--threads N]
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+
+import numpy as np
+from scipy.sparse import coo_array
+
+import convgrad as cg
+
+# name: batch, input channels, output channels, side, kernel, stride
+LAYERS = {
+    "resnet-56": (16, 64, 64, 56, 3, 1),
+    "resnet-28": (16, 128, 128, 28, 3, 1),
+    "resnet-14": (16, 256, 256, 14, 3, 1),
+    "cifar-32": (64, 32, 64, 32, 3, 1),
+    "resnet-down": (16, 64, 128, 56, 3, 2),
+    "squeeze-56": (8, 256, 64, 56, 1, 1),
+    "events": (16, 2, 32, 128, 5, 1),
+    "mnist-1": (64, 1, 32, 28, 3, 1),
+}
+DENSITIES = (0.001, 0.01, 0.03, 0.1, 0.3)
+ROUNDS = 7
+
+
+def best_times(contestants: list[Callable[[], np.ndarray]]) -> list[float]:
+    expected, *others = (run() for run in contestants)
+    for result in others:
+        if not np.linalg.norm(result - expected) <= 2e-5 * np.linalg.norm(expected):
+            raise SystemExit("the sparse and dense results differ")
+    # On one thread, processor time leaves out whatever else the machine is doing.
+    clock = time.process_time if cg.get_num_threads() == 1 else time.perf_counter
+    best = [np.inf] * len(contestants)
+    for _ in range(ROUNDS):
+        for number, run in enumerate(contestants):
+            start = clock()
+            run()
+            best[number] = min(best[number], clock() - start)
+    return best
+
+
+def measure(name: str, density: float, which: str, layout: str) -> list[float]:
+    """Seconds for the dense path, for conversion and the dense path, and for the sparse path."""
+    batch, inputs, outputs, side, kernel, stride = LAYERS[name]
+    rng = np.random.default_rng(0)
+    sizes = {"N": batch, "C": inputs, "H": side, "W": side}
+    options = {"stride": stride, "padding": kernel // 2, "layout": layout, "weight_layout": "OIHW"}
+    x = rng.standard_normal([sizes[letter] for letter in layout], np.float32)
+    weight = rng.standard_normal((outputs, inputs, kernel, kernel), np.float32)
+    grad = cg.conv(x, weight, **options)
+    dense, run = {
+        "weight": (x, lambda data: cg.conv_grad_weight(grad, data, weight.shape, **options)),
+        "forward": (x, lambda data: cg.conv(data, weight, **options)),
+        "input": (grad, lambda data: cg.conv_grad_input(data, weight, x.shape, **options)),
+    }[which]
+    dense *= rng.random(dense.shape, np.float32) < density
+    sparse = coo_array(dense)
+    return best_times([lambda: run(dense), lambda: run(sparse.toarray()), lambda: run(sparse)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    passes = ("weight", "forward", "input")
+    parser.add_argument("--pass", dest="which", choices=passes, default="weight")
+    parser.add_argument("--layout", choices=("NCHW", "NHWC"), default="NCHW")
+    parser.add_argument("--threads", type=int, default=cg.get_num_threads())
+    arguments = parser.parse_args()
+    cg.set_num_threads(arguments.threads)
+    print(f"{arguments.which} pass, {arguments.layout}, float32, {arguments.threads} threads.")
+    print("Speed-up over the dense path (and over converting to dense first), by density.\n")
+    print("| Layer | Dense, ms | " + " | ".join(f"{100 * d:g}%" for d in DENSITIES) + " |")
+    print("| --- |" + " ---: |" * (len(DENSITIES) + 1))
+    for name in LAYERS:
+        rows = [measure(name, d, arguments.which, arguments.layout) for d in DENSITIES]
+        cells = [f"{dense / ours:.2f} ({both / ours:.2f})" for dense, both, ours in rows]
+        print(f"| {name} | {1e3 * min(row[0] for row in rows):.2f} | " + " | ".join(cells) + " |")
+
+
+if __name__ == "__main__":
+    main()

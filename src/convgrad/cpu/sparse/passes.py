@@ -1,0 +1,150 @@
+"""The three passes on real operands, each by the cheaper route.
+
+Data is (batch, channel, *space) and weights are (out, in, *kernel), as views of arrays in the
+convolution's layouts. Entries and results are float32 or float64, and no shape is empty.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from math import prod
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from convgrad.cpu import costs
+from convgrad.cpu.memory import empty
+from convgrad.cpu.passes import Frame
+from convgrad.cpu.problem import Array
+from convgrad.cpu.sparse import tiles
+from convgrad.cpu.sparse.entries import Entries
+from convgrad.cpu.sparse.scheme import Scheme, scheme_for
+from convgrad.geometry import Convolution
+
+Data: TypeAlias = Array | Entries
+
+# Cycles to write an operand out: for each byte of it, and for each entry.
+_CLEAR, _WRITE = 0.06, 6
+
+
+class DensePasses(Protocol):
+    """The passes on dense tiles, with arrays in the same order of axes."""
+
+    @property
+    def algorithm(self) -> str: ...
+
+    def forward(
+        self, conv: Convolution, x: Array, weight: Array, bias: Array, out: Array
+    ) -> None: ...
+
+    def transposed(self, conv: Convolution, grad: Array, weight: Array, out: Array) -> None: ...
+
+    def grad_weight(self, conv: Convolution, grad: Array, x: Array, each: bool) -> Array:
+        """Gradients along a first axis: one for each example, or just their sum."""
+
+
+@functools.lru_cache(maxsize=256)
+def _dense_seconds(conv: Convolution, dtype: np.dtype[Any], algorithm: str, name: str) -> float:
+    return float(getattr(Frame(conv, dtype, algorithm), name)().offer.seconds)
+
+
+def by_entries(scheme: Scheme, algorithm: str, *sparse: Entries, tables: int = 1) -> bool:
+    """Whether to multiply the first operand entry by entry. Only shapes and counts decide."""
+    if algorithm not in ("auto", "direct"):
+        return False
+    name = "grad_weight" if scheme.correlate else "forward" if scheme.from_input else "grad_input"
+    writing = sum(prod(a.shape) * a.dtype.itemsize * _CLEAR + len(a) * _WRITE for a in sparse)
+    dense = _dense_seconds(scheme.conv, scheme.dtype, algorithm, name)
+    return scheme.seconds(len(sparse[0]), tables) < dense + costs.elapsed(writing, costs.CHUNKS)
+
+
+def apply(
+    conv: Convolution,
+    dense: DensePasses,
+    forward: bool,
+    entries: Entries,
+    weight: Array,
+    bias: Array,
+    out: Array,
+) -> None:
+    """Write the forward pass of `entries`, or its transpose, plus a contiguous `bias`."""
+    scheme = scheme_for(conv, out.dtype, forward, False)
+    if by_entries(scheme, dense.algorithm, entries):
+        scheme.apply(entries, weight, bias, out)
+        return
+    pieces = list(tiles.cut(conv, range(conv.batch), tiles.example_bytes(entries)))
+    if len(pieces) > 1:
+        entries.check()  # before anything is written
+    if forward:
+        for tile in pieces:
+            dense.forward(tile.conv, tile.input(entries), weight, bias, tile.output(out))
+        return
+    if pieces[0].cells is not None:
+        out.fill(0)
+    for tile in pieces:
+        if tile.cells is None:
+            dense.transposed(tile.conv, tile.output(entries), weight, tile.input(out))
+        else:
+            part = empty(tile.conv.input_shape, out.dtype).transpose(conv.data_axes)
+            dense.transposed(tile.conv, tile.output(entries), weight, part)
+            tile.add_to_input(out, part)
+    if bias.any():
+        np.moveaxis(out, 1, -1)[...] += bias
+
+
+class _Correlation:
+    """The weight gradient of any run of examples."""
+
+    def __init__(
+        self, conv: Convolution, dense: DensePasses, grad: Data, x: Data, each: bool
+    ) -> None:
+        self.conv, self.dense, self.grad, self.x, self.each = conv, dense, grad, x, each
+        sparse = [a for a in (x, grad) if isinstance(a, Entries)]
+        self.dtype = sparse[0].dtype
+        self.shape = tuple(conv.weight_shape[axis] for axis in conv.weight_axes)
+        offers = [(scheme_for(conv, self.dtype, a is x, True), a) for a in sparse]
+        self.scheme, self.entries = min(offers, key=lambda pair: pair[0].seconds(len(pair[1])))
+        sparse.sort(key=lambda a: a is not self.entries)
+        # Both routes write a gradient for each example, so those cost neither of them more.
+        self.by_entries = by_entries(self.scheme, dense.algorithm, *sparse)
+
+    def _terms(self, examples: range) -> Iterator[Array]:
+        if not self.by_entries:
+            for tile in tiles.cut(self.conv, examples, tiles.example_bytes(self.grad, self.x)):
+                grad, x = tile.output(self.grad), tile.input(self.x)
+                yield self.dense.grad_weight(tile.conv, grad, x, self.each)
+            return
+        other = self.grad if self.scheme.from_input else self.x
+        most = len(examples)
+        if other.dtype != self.dtype:  # converted a few examples at a time
+            most = tiles.TILE_BYTES // (prod(other.shape[1:]) * self.dtype.itemsize)
+        for run in tiles.even_runs(len(examples), most):
+            some, part = examples[run.start : run.stop], other
+            if not isinstance(other, Entries):
+                part = other[some.start : some.stop].astype(self.dtype, copy=False)
+            out = empty((len(some) if self.each else 1, *self.shape), self.dtype)
+            self.scheme.weight_gradient(self.entries, part, some, out)
+            yield out
+
+    def total(self, examples: range) -> Array:
+        terms = self._terms(examples)
+        total = next(terms)
+        for term in terms:
+            total = np.add(total, term, dtype=np.float64)
+        return total.astype(self.dtype, copy=False)
+
+
+def correlate(
+    conv: Convolution, dense: DensePasses, grad: Data, x: Data, each: bool
+) -> Iterator[tuple[slice, Array]]:
+    """Weight gradients along a first axis: the batch's sum, or each example's, a few at a time."""
+    correlation = _Correlation(conv, dense, grad, x, each)
+    if not each:
+        yield slice(1), correlation.total(range(conv.batch))
+        return
+    # Within a tile's size, a run of several examples is never cut into more than one term.
+    elements = max(prod(correlation.shape), prod(grad.shape[1:]) + prod(x.shape[1:]))
+    most = tiles.TILE_BYTES // (elements * correlation.dtype.itemsize)
+    for examples in tiles.even_runs(conv.batch, most):
+        yield slice(examples.start, examples.stop), correlation.total(examples)

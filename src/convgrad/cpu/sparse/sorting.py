@@ -1,0 +1,186 @@
+"""Kernels over entries: a counting sort into buckets, and writing them into dense memory.
+
+Axes are (batch, channel, *space), and a *row* is an index along the first spatial axis. A bucket
+holds `2**shift` rows of one example. A sorted entry is a word with its channel and position in
+bit fields, followed by its value. The caller's coordinates are checked each time they are read,
+so not even another thread that changes them can send a kernel out of bounds.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+
+from convgrad.cpu.sparse.launch import raise_flag
+from convgrad.jit import kernel
+from convgrad.jit.control import finish, loop, when
+from convgrad.jit.record import Fields, Record
+from convgrad.jit.values import I64, Pointer, Type, Value, minimum, select
+
+AXES = 6
+
+_RAW = f"coords:{AXES} sizes:{AXES} values*"
+_SORTED = f"records* starts* buckets shift fields:{AXES}"
+
+SORT = Record(f"{_RAW} {_SORTED} count parts cursors* ends* table_bytes")
+SPREAD = Record(f"{_RAW} bounds* first target* strides:{AXES} example_bytes examples parts")
+SORTED = Record(_SORTED)
+GATHER = Record(f"sorted* first low high target* strides:{AXES} examples parts")
+
+
+def within(value: Value, low: Value | int, high: Value | int) -> Value:
+    return (value >= low) & (value < high)
+
+
+def share(total: Value, parts: Value, part: Value) -> tuple[Value, Value]:
+    """The end and the start of one of `parts` nearly equal runs, in the order `loop` takes."""
+    each, extra = total // parts, total % parts
+    start = part * each + minimum(part, extra)
+    return start + each + select(part < extra, 1, 0), start
+
+
+def _offset(place: Sequence[Value], strides: Sequence[Value]) -> Value:
+    return functools.reduce(operator.add, map(operator.mul, place, strides))
+
+
+def _checked(
+    job: Fields, buffers: Pointer, run: tuple[Value, Value], axes: Sequence[int], index: Type
+) -> Iterator[tuple[Value, list[Value]]]:
+    """Each entry's number and coordinates. One that is out of range ends the chunk."""
+    columns = [(Pointer.at(job.coords[axis], index), job.sizes[axis] - 1) for axis in axes]
+    for entry in loop(*run):
+        place = [column[entry].to(I64) for column, _ in columns]
+        # The sign bit is set if any coordinate is below 0 or above its last.
+        signs = [at | (last - at) for at, (_, last) in zip(place, columns, strict=True)]
+        _give_up_if(functools.reduce(operator.or_, signs) < 0, buffers)
+        yield entry, place
+
+
+def _give_up_if(condition: Value, buffers: Pointer) -> None:
+    with when(condition):
+        raise_flag(buffers)
+        finish()
+
+
+@kernel
+def count(parameters: Pointer, buffers: Pointer, part: Value, _: Pointer, *, index: Type) -> None:
+    job = SORT.read(parameters)
+    counts, buckets, shift = job.cursors + part * job.table_bytes, job.buckets, job.shift
+    run = share(job.count, job.parts, part)
+    for _entry, (example, row) in _checked(job, buffers, run, (0, 2), index):
+        bucket = example * buckets + (row >> shift)
+        counts[bucket] = counts[bucket] + 1
+
+
+@kernel
+def place(
+    parameters: Pointer,
+    buffers: Pointer,
+    part: Value,
+    _: Pointer,
+    *,
+    index: Type,
+    real: Type,
+    axes: int,
+) -> None:
+    job = SORT.read(parameters)
+    cursors, ends = (table + part * job.table_bytes for table in (job.cursors, job.ends))
+    buckets, shift, records = job.buckets, job.shift, job.records
+    values = Pointer(job.values.name, real)
+    units = [I64(1) << job.fields[axis] for axis in range(axes - 1)]
+    run = share(job.count, job.parts, part)
+    for entry, at in _checked(job, buffers, run, range(axes), index):
+        bucket = at[0] * buckets + (at[2] >> shift)
+        cursor = cursors[bucket]
+        _give_up_if(cursor >= ends[bucket], buffers)
+        cursors[bucket] = cursor + 1
+        record = records + cursor * (8 + real.size)
+        record.store(_offset(at[1:], units))
+        (record + 8).store(values[entry])
+
+
+@kernel
+def spread(
+    parameters: Pointer,
+    buffers: Pointer,
+    part: Value,
+    _: Pointer,
+    *,
+    index: Type,
+    real: Type,
+    axes: int,
+    lanes: int,
+) -> None:
+    """Write whole examples from unsorted entries, giving up at one from another part's."""
+    job = SPREAD.read(parameters)
+    end, start = share(job.examples, job.parts, part)
+    clear(job.target + start * job.example_bytes, (end - start) * job.example_bytes, real, lanes)
+    strides = [job.strides[axis] for axis in range(axes)]
+    origin = job.target + (0 - job.first * strides[0])
+    values = Pointer(job.values.name, real)
+    low, high = job.first + start, job.first + end
+    run = job.bounds[end], job.bounds[start]
+    for entry, at in _checked(job, buffers, run, range(axes), index):
+        _give_up_if(~within(at[0], low, high), buffers)
+        cell = origin + _offset(at, strides)
+        cell.store(cell.load(real) + values[entry])
+
+
+def clear(start: Pointer, size: Value, real: Type, lanes: int) -> None:
+    wide = real.times(lanes)
+    whole = size - size % wide.size
+    for offset in loop(whole, step=wide.size):
+        (start + offset).store(wide(0))
+    for offset in loop(size, whole, real.size):
+        (start + offset).store(real(0))
+
+
+def span(table: Fields, example: Value, low: Value, high: Value) -> tuple[Value, Value]:
+    """The end and the start of the sorted entries whose buckets hold rows `low` to `high`."""
+    starts = table.starts + example * table.buckets * 8
+    return starts[(high + (I64(1) << table.shift) - 1) >> table.shift], starts[low >> table.shift]
+
+
+def read(
+    table: Fields, run: tuple[Value, Value], real: Type, rank: int
+) -> Iterator[tuple[list[Value], Value]]:
+    """Each sorted entry's (channel, *position) and value."""
+    fields = [table.fields[axis] for axis in range(rank + 2)]
+    masks = [(I64(1) << (fields[a + 1] - fields[a])) - 1 for a in range(rank + 1)]
+    records = table.records
+    for entry in loop(*run):
+        record = records + entry * (8 + real.size)
+        word = record[0]
+        at = [(word >> field) & mask for field, mask in zip(fields, masks, strict=False)]
+        yield at, (record + 8).load(real)
+
+
+def cells(
+    table: Fields,
+    example: Value,
+    rows: tuple[Value, Value],
+    target: Pointer,
+    strides: Sequence[Value],
+    real: Type,
+) -> Iterator[tuple[Value, Pointer, Value]]:
+    """The channel, address and value of each entry in `rows`, the first of which is at `target`."""
+    origin = target + (0 - rows[0] * strides[1])
+    for at, value in read(table, span(table, example, *rows), real, len(strides) - 1):
+        with when(within(at[1], *rows)):
+            yield at[0], origin + _offset(at, strides), value
+
+
+@kernel
+def gather(
+    parameters: Pointer, buffers: Pointer, part: Value, _: Pointer, *, real: Type, axes: int
+) -> None:
+    """Add some rows of some examples to dense memory, from sorted entries."""
+    job = GATHER.read(parameters)
+    table = SORTED.read(job.sorted)
+    strides = [job.strides[axis] for axis in range(1, axes)]
+    rows = job.low, job.high
+    for example in loop(*share(job.examples, job.parts, part)):
+        target = job.target + example * job.strides[0]
+        for _channel, cell, value in cells(table, job.first + example, rows, target, strides, real):
+            cell.store(cell.load(real) + value)
