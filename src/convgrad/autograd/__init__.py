@@ -14,11 +14,13 @@ from convgrad.autograd.checks import check_grads
 from convgrad.autograd.elementwise import (
     abs,
     add,
+    arctan,
     astype,
     clip,
     conj,
     copy,
     cos,
+    cosh,
     divide,
     exp,
     expm1,
@@ -37,15 +39,18 @@ from convgrad.autograd.elementwise import (
     sigmoid,
     sign,
     sin,
+    sinh,
     sqrt,
     square,
     subtract,
+    tan,
     tanh,
     where,
 )
 from convgrad.autograd.mode import is_grad_enabled, no_grad, set_grad_enabled
 from convgrad.autograd.products import dot, matmul
 from convgrad.autograd.reductions import (
+    cumsum,
     log_softmax,
     logsumexp,
     max,
@@ -58,6 +63,7 @@ from convgrad.autograd.reductions import (
 )
 from convgrad.autograd.rules import RULES, Call, Operation, operation
 from convgrad.autograd.shapes import (
+    append,
     broadcast_to,
     concatenate,
     expand_dims,
@@ -83,6 +89,8 @@ __all__ = [
     "Tensor",
     "abs",
     "add",
+    "append",
+    "arctan",
     "as_tensor",
     "astype",
     "broadcast_to",
@@ -92,6 +100,8 @@ __all__ = [
     "conj",
     "copy",
     "cos",
+    "cosh",
+    "cumsum",
     "divide",
     "dot",
     "exp",
@@ -129,6 +139,7 @@ __all__ = [
     "sigmoid",
     "sign",
     "sin",
+    "sinh",
     "softmax",
     "sqrt",
     "square",
@@ -138,6 +149,7 @@ __all__ = [
     "subtract",
     "sum",
     "swapaxes",
+    "tan",
     "tanh",
     "transpose",
     "var",

@@ -22,7 +22,7 @@ def _is_complex(x: Any) -> bool:
     return x.dtype.kind == "c" if isinstance(x, Tensor) else isinstance(x, complex)
 
 
-def bar(x: Any) -> Any:
+def _bar(x: Any) -> Any:
     """Conjugate a saved input, leaving a Python number as one."""
     return conj(x) if isinstance(x, Tensor) else x.conjugate()
 
@@ -65,12 +65,9 @@ def _sigmoid(xp: Any, x: Any) -> Any:
 
 def _base_rule(grad: Tensor, a: Any, b: Any) -> Tensor:
     # An exponent of 0 has the derivative 0 even at a base of 0, where a**-1 is infinite.
-    lowered = b - 1
     if isinstance(b, Tensor):
-        lowered = where((b == 0) & (a == 0), 1, lowered)
-    elif b == 0:
-        return grad * 0
-    return grad * conj(b * (a if b.__class__ is int and b == 2 else a**lowered))
+        return grad * conj(b * a ** where((b == 0) & (a == 0), 0, b - 1))
+    return grad * conj(b * (a if b == 2 else a ** (b - 1 if b else 0)))
 
 
 def _exponent_rule(grad: Tensor, a: Any, b: Any) -> Tensor:
@@ -99,12 +96,12 @@ def sign(x: Any) -> Tensor:
 add = _binary("add", "", lambda g, a, b: g, lambda g, a, b: g, fresh=False)
 subtract = _binary("subtract", "", lambda g, a, b: g, lambda g, a, b: -g)
 multiply = _binary(
-    "multiply", {"a": "b", "b": "a"}, lambda g, a, b: g * bar(b), lambda g, a, b: g * bar(a)
+    "multiply", {"a": "b", "b": "a"}, lambda g, a, b: g * _bar(b), lambda g, a, b: g * _bar(a)
 )
 divide = _binary(
     "divide",
     {"a": "b", "b": "a b"},
-    lambda g, a, b: g / bar(b),
+    lambda g, a, b: g / _bar(b),
     lambda g, a, b: -g * conj(a / b / b),
 )
 power = _binary("power", "a b", _base_rule, _exponent_rule)
@@ -122,6 +119,10 @@ log1p = _unary("log1p", "x", lambda g, x: g / conj(1 + x))
 sin = _unary("sin", "x", lambda g, x: g * conj(cos(x)))
 cos = _unary("cos", "x", lambda g, x: -g * conj(sin(x)))
 tanh = _unary("tanh", "result", lambda g, y: g * conj(1 - y * y))
+tan = _unary("tan", "result", lambda g, y: g * conj(1 + y * y))
+arctan = _unary("arctan", "x", lambda g, x: g / conj(1 + x * x))
+sinh = _unary("sinh", "x", lambda g, x: g * conj(cosh(x)))
+cosh = _unary("cosh", "x", lambda g, x: g * conj(sinh(x)))
 abs = _unary("abs", "x", _abs_rule)
 sigmoid = _unary("sigmoid", "result", lambda g, y: g * y * (1 - y), _sigmoid)
 relu = _unary("relu", "result", lambda g, y: where(y <= 0, 0, g), lambda xp, x: xp.maximum(x, 0))
@@ -147,7 +148,7 @@ def real(x: Any) -> Tensor:
 def imag(x: Any) -> Tensor:
     """Return the imaginary part."""
     tensor = as_tensor(x)
-    return _imag(tensor) if _is_complex(tensor) else _imag(tensor.detach()).copy()
+    return _imag(tensor if _is_complex(tensor) else tensor.detach())
 
 
 def copy(x: Any) -> Tensor:

@@ -28,8 +28,7 @@ def _frozen_part(part: Any) -> Any:
 
 def is_basic(index: tuple[Any, ...]) -> bool:
     """Return whether an index selects a view."""
-    has_arrays = any(not isinstance(part, _BASIC) or isinstance(part, bool) for part in index)
-    return not has_arrays
+    return all(isinstance(part, _BASIC) and not isinstance(part, bool) for part in index)
 
 
 @operation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -53,15 +54,18 @@ def _from_numpy(function: Any, name: str, args: Any, options: dict[str, Any]) ->
         return getattr(ag, name)(*args, **options)
     tensors: list[Tensor] = []
     written: list[Tensor] = []
-    _arrays(args[0] if name in _WRITERS or name.endswith(".at") else options.get("out"), written)
+    writes = name in _WRITERS or name.endswith(".at")
+    _arrays(args[:1] if writes else options.get("out"), written)
     if written:
         raise TypeError(f"numpy's {name} cannot write into a Tensor; assign to it instead")
     args, options = _arrays(args, tensors), {k: _arrays(v, tensors) for k, v in options.items()}
+    tracked = ag.is_grad_enabled() and any(t.requires_grad for t in tensors) and "_like" not in name
+    if tracked and (writes or options.get("out") is not None):
+        raise TypeError(f"numpy's {name} into an array would lose gradients; pass tensor.data")
     result = function(*args, **options)
-    if ag.is_grad_enabled() and any(t.requires_grad for t in tensors) and "_like" not in name:
-        parts = result if isinstance(result, list | tuple) else [result]
-        if any(np.asarray(part).dtype.kind in "fc" for part in parts):
-            raise TypeError(f"numpy's {name} has no gradient rule; pass tensor.data to go without")
+    parts = result if isinstance(result, list | tuple) else [result]
+    if tracked and any(np.asarray(part).dtype.kind in "fc" for part in parts):
+        raise TypeError(f"numpy's {name} has no gradient rule; pass tensor.data to go without")
     return result
 
 
@@ -149,6 +153,9 @@ class Methods:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self._data)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)

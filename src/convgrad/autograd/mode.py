@@ -1,8 +1,11 @@
 """Whether operations are being recorded, kept apart for each thread and asyncio task."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import _GeneratorContextManager, contextmanager
 from contextvars import ContextVar
+from typing import Any, TypeVar, overload
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 recording: ContextVar[bool] = ContextVar("recording", default=True)
 
@@ -22,9 +25,12 @@ def set_grad_enabled(enabled: bool) -> Iterator[None]:
         recording.reset(token)
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
-    """Stop recording in this thread, for a `with` block or, as `@no_grad()`, for a function.
+@overload
+def no_grad() -> _GeneratorContextManager[None]: ...
+@overload
+def no_grad(function: F, /) -> F: ...
+def no_grad(function: Callable[..., Any] | None = None, /) -> Any:
+    """Stop recording in this thread, for a `with` block or, as a decorator, for a function.
 
     >>> from convgrad.autograd import Tensor
     >>> x = Tensor(1.0, requires_grad=True)
@@ -32,5 +38,5 @@ def no_grad() -> Iterator[None]:
     ...     (x * 2).requires_grad
     False
     """
-    with set_grad_enabled(False):
-        yield
+    context = set_grad_enabled(False)
+    return context if function is None else context(function)

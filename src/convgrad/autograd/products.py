@@ -30,7 +30,7 @@ def _matmul_rule(grad: Tensor, call: Call) -> tuple[Any, Any]:
 
 
 def _suits_tile(a: Tensor, b: Tensor) -> bool:
-    native = isinstance(a.data, np.ndarray) and a.dtype.kind == b.dtype.kind == "f"
+    native = isinstance(a.data, np.ndarray) and a.dtype.char in "fd" and b.dtype.char in "fd"
     return b.ndim == 2 and a.size * b.shape[1] >= _LARGE and native
 
 
@@ -42,7 +42,7 @@ def _on_tile(a: Tensor, b: Tensor) -> Tensor:
         weight, layout = reshape(transpose(b), (1, *b.shape[::-1])), "WOI"
     else:
         weight, layout = reshape(b, (1, *b.shape)), "WIO"
-    product = conv(rows, weight, layout="NWC", weight_layout=layout)
+    product = conv(rows, weight, None, layout="NWC", weight_layout=layout)
     return reshape(product, (*a.shape[:-1], b.shape[1]))
 
 

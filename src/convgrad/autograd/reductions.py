@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from convgrad.autograd.elementwise import conj, exp, log, real, sqrt, where
 from convgrad.autograd.memory import namespace
 from convgrad.autograd.rules import Call, Operation
-from convgrad.autograd.shapes import broadcast_to, reshape
+from convgrad.autograd.shapes import broadcast_to, flip, reshape
 from convgrad.autograd.tensor import Tensor, as_tensor
 
 Axes = int | Sequence[int] | None
@@ -96,6 +96,21 @@ def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> 
 def std(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """Return the square root of `var`."""
     return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+
+
+_cumsum = Operation(lambda x, *, axis: x.cumsum(axis), "cumsum")
+
+
+@_cumsum.rule(saves="", fresh=True)
+def _cumsum_rule(grad: Tensor, call: Call) -> Tensor:
+    axis = call.options["axis"]
+    return flip(cumsum(flip(grad, axis), axis), axis)
+
+
+def cumsum(x: Any, axis: int | None = None) -> Tensor:
+    """Return the running sums along `axis`, or along the flattened Tensor."""
+    result: Tensor = _cumsum(reshape(x, -1) if axis is None else x, axis=axis or 0)
+    return result
 
 
 def _peak(x: Any, axis: Axes) -> Any:

@@ -85,6 +85,13 @@ def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
     return concatenate([expand_dims(x, axis) for x in tensors], axis)
 
 
+def append(x: Any, values: Any, axis: int | None = None) -> Tensor:
+    """Join `values` to the end of `x`; without `axis`, both are flattened first."""
+    if axis is None:
+        return concatenate([ravel(x), ravel(values)])
+    return concatenate([x, values], axis)
+
+
 def ravel(x: Any) -> Tensor:
     """Return the elements along one axis."""
     return reshape(x, -1)
@@ -119,7 +126,7 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
 def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
     """Move axes to new places, keeping the others in order."""
     x = as_tensor(x)
-    # Each axis of this empty-handed array has its own number as its length.
+    # Each axis of this array has its own number as its length.
     numbered = np.broadcast_to(False, range(x.ndim))
     return transpose(x, np.moveaxis(numbered, source, destination).shape)
 

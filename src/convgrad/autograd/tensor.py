@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 import convgrad.autograd as ag  # Methods find their functions here, when they are called.
-from convgrad.autograd.memory import recorded_writes, tick, writes
+from convgrad.autograd.memory import owner, recorded_writes, tick, writes
 from convgrad.autograd.methods import Methods
 from convgrad.autograd.mode import recording
 
@@ -23,7 +23,7 @@ def as_array(value: Any) -> Any:
     """Return a Tensor's array, or a value as a numeric array of its own namespace."""
     if isinstance(value, Tensor):
         return value._data
-    if isinstance(value, list | tuple) and recording.get() and _holds_tracked(value):
+    if isinstance(value, list | tuple) and is_tracked(value):
         raise TypeError("a list of Tensors would lose their gradients; join them with stack")
     array = np.asarray(value)
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
@@ -31,10 +31,11 @@ def as_array(value: Any) -> Any:
     return array
 
 
-def _holds_tracked(value: Any) -> bool:
+def is_tracked(value: Any) -> bool:
+    """Return whether using a value, or one in nested lists and tuples, would be recorded."""
     if isinstance(value, list | tuple):
-        return any(map(_holds_tracked, value))
-    return isinstance(value, Tensor) and value._requires_grad
+        return any(map(is_tracked, value))
+    return isinstance(value, Tensor) and value._requires_grad and recording.get()
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -224,7 +225,7 @@ class Tensor(Methods):
 
     def _records(self, other: Any) -> bool:
         """Return whether a change by `other` must be recorded, and refuse it if it cannot be."""
-        if not recording.get() or not (self._requires_grad or _holds_tracked(other)):
+        if not is_tracked((self, other)):
             return False
         if self._requires_grad and self._call is None:
             raise RuntimeError("a leaf that requires gradients can only be changed under no_grad()")
@@ -236,7 +237,8 @@ class Tensor(Methods):
         """Take on the values and history of `new`, and pass them up to what this is a slice of."""
         if self._view_of is not None:
             base, index = self._view_of
-            base[index] = new
+            if owner(base._data) is owner(self._data):  # Its data may have been replaced.
+                base[index] = new
         self._data[...] = new._data
         writes.note(self._data)
         recorded_writes.note(self._data)
