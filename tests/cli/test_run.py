@@ -123,6 +123,7 @@ FORWARD = "forward --input x.npy --weight w.npy"
         (f"{FORWARD} --algorithm magic", "'magic'"),
         (f"{FORWARD} -o y.csv", "must end in"),
         (f"{FORWARD} -o x.npy", "is an operand"),
+        (f"{FORWARD} -o y.npy/z.npy", "y.npy is a file, not a folder"),
     ],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(capsys, flags, message):

@@ -26,14 +26,14 @@ SUFFIXES = (".npy", ".mtx", ".mtx.gz", ".mm", ".mm.gz")
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(subject: Path | str) -> Iterator[None]:
     """Put the file's name before any error."""
     try:
         yield
     except OSError as error:
-        raise ValueError(f"{path}: {error.strerror or error}") from None
+        raise ValueError(f"{subject}: {error.strerror or error}") from None
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{subject}: {error}") from None
 
 
 def read(path: Path, allow_short: bool = False) -> Any:
@@ -92,6 +92,8 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
     with _naming(path):
         if not path.name.lower().endswith(SUFFIXES):
             raise ValueError(f"the output's name must end in one of {', '.join(SUFFIXES)}")
+        if blocker := next(filter(Path.is_file, path.parents), None):
+            raise ValueError(f"{blocker} is a file, not a folder")
         if not path.exists():
             return
         if not path.is_file():
@@ -105,7 +107,7 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
 def write(path: Path, array: Array, row_axis: int) -> None:
     """Save `array` whole in a .npy file, or as a matrix with a row per index of `row_axis`."""
     name = path.name.lower()
-    with _naming(path), _replacing(path) as file:
+    with _naming(f"cannot write {path}"), _replacing(path) as file:
         if name.endswith(".npy"):
             np.save(file, array, allow_pickle=False)
         else:
