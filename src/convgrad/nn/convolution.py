@@ -105,9 +105,8 @@ class _ConvTranspose(_Layer):
         dtype: DTypeLike = "float32",
         rng: Random = None,
     ) -> None:
-        sizes = in_channels, out_channels, kernel_size
-        options = stride, padding, dilation, groups, bias, padding_mode
-        super().__init__(*sizes, *options, algorithm=algorithm, dtype=dtype, rng=rng)
+        common = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        super().__init__(*common, padding_mode, algorithm=algorithm, dtype=dtype, rng=rng)
         self.output_padding = tuple(parse_ints("output_padding", output_padding, self._rank, 0))
 
     def forward(self, x: Input, output_size: Sequence[int] | None = None) -> Tensor:

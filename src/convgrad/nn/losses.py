@@ -87,7 +87,7 @@ class BCEWithLogitsLoss(_PairedLoss):
     """Binary cross-entropy between logits, however large, and probabilities."""
 
     def _each(self, x: Tensor, target: Tensor) -> Tensor:
-        return (1 - target) * softplus(x) + target * softplus(-x)
+        return autograd.add((1 - target) * softplus(x), target * softplus(-x))
 
 
 class CrossEntropyLoss(_Loss):
@@ -140,8 +140,8 @@ class CrossEntropyLoss(_Loss):
         counted = target.numpy() != self.ignore_index
         labels = np.where(counted, target.numpy(), 0)
         _check_labels(labels, classes)
-        batch, *space = np.indices(labels.shape, sparse=True)
-        picked = scores[(batch, labels, *space)]
+        grid = np.indices(labels.shape, sparse=True)
+        picked = scores[(*grid[:1], labels, *grid[1:])]
         if smoothing:
             picked = picked * (1 - smoothing) + scores.sum(1) * (smoothing / classes)
         losses = -picked if counted.all() else autograd.where(counted, -picked, 0.0)

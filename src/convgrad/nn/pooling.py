@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from convgrad.autograd import Tensor, as_tensor
+from convgrad.autograd import Tensor, as_tensor, multiply
 from convgrad.geometry import Ints, Padding
 from convgrad.geometry.options import parse_int, parse_ints, per_axis
 from convgrad.nn.arguments import Input, is_batched
@@ -106,7 +106,7 @@ class _AdaptivePool(Module):
         weights = ((cells < stops) * longest / (stops - starts)).astype(
             np.result_type(x.dtype, 1.0)
         )
-        return spread * weights.reshape(-1, *[1] * (x.ndim - axis - 1))
+        return multiply(spread, weights.reshape(-1, *[1] * (x.ndim - axis - 1)))
 
 
 class MaxPool1d(_MaxPool):

@@ -1,0 +1,141 @@
+"""Time and peak memory of a whole training step, against PyTorch in both of its layouts.
+
+A step is the forward pass, cross-entropy, the backward pass and SGD with momentum, in float32.
+All contestants start from the same weights, and their first losses must agree.
+"""
+
+import argparse
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+BATCH = 64
+CONTESTANTS = ("convgrad", "PyTorch NCHW", "PyTorch NHWC")
+CHECKED_STEPS, ROUNDS, TURN_SECONDS, PAUSE_SECONDS = 3, 5, 0.4, 0.1
+
+
+def vgg(nn):
+    layers, channels = [], 3
+    for width in (64, 128, 256):
+        for _ in range(2):
+            layers += [nn.Conv2d(channels, width, 3, padding=1, bias=False)]
+            layers += [nn.BatchNorm2d(width), nn.ReLU()]
+            channels = width
+        layers.append(nn.MaxPool2d(2))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * 4 * 4, 10))
+
+
+def lenet(nn):
+    return nn.Sequential(
+        *(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+    )
+
+
+NETWORKS = {"VGG": (vgg, (3, 32, 32)), "LeNet": (lenet, (1, 28, 28))}
+
+
+def make_step(network, contestant, threads):
+    """Return a function that trains on one batch and returns the loss."""
+    if contestant == "convgrad":
+        import convgrad as library
+        from convgrad import nn, optim
+
+        tensor = library.Tensor
+    else:
+        import torch as library
+        from torch import nn, optim
+
+        tensor = library.from_numpy
+    library.set_num_threads(threads)
+    build, shape = NETWORKS[network]
+    model, rng = build(nn), np.random.default_rng(0)
+    weights = {}
+    for name, parameter in model.named_parameters():
+        size = tuple(parameter.shape)
+        if len(size) > 1 or name.endswith("bias"):
+            spread = np.prod(size[1:]) ** -0.5 if len(size) > 1 else 0.01
+            weights[name] = tensor(rng.normal(0, spread, size).astype(np.float32))
+    model.load_state_dict(weights, strict=False)
+    x = tensor(rng.standard_normal((BATCH, *shape), np.float32))
+    labels = tensor(rng.integers(10, size=BATCH))
+    if contestant.endswith("NHWC"):
+        model, x = (item.to(memory_format=library.channels_last) for item in (model, x))
+    criterion, optimizer = nn.CrossEntropyLoss(), optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+
+    def step():
+        optimizer.zero_grad()
+        loss = criterion(model(x), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def peak_megabytes():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def report_memory(network, contestant, threads):
+    step = make_step(network, contestant, threads)
+    before = peak_megabytes()
+    for _ in range(CHECKED_STEPS):
+        step()
+    print(peak_megabytes(), peak_megabytes() - before)
+
+
+def measure_memory(network, contestant, threads):
+    """The peak resident size of a fresh process, and how much of it the steps added."""
+    command = [sys.executable, __file__, f"--threads={threads}", "--memory", network, contestant]
+    return [float(word) for word in subprocess.check_output(command, text=True).split()]
+
+
+def measure_times(network, threads):
+    steps = {name: make_step(network, name, threads) for name in CONTESTANTS}
+    ours, *peers = ([step() for _ in range(CHECKED_STEPS)] for step in steps.values())
+    for losses in peers:
+        np.testing.assert_allclose(ours, losses, rtol=2e-3)
+    times = {name: [] for name in steps}
+    for _ in range(ROUNDS):
+        for name, step in steps.items():
+            time.sleep(PAUSE_SECONDS)  # the last contestant's threads are still spinning
+            end = time.perf_counter() + TURN_SECONDS
+            while (start := time.perf_counter()) < end:
+                step()
+                times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, help="default: convgrad's own")
+    parser.add_argument("--memory", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.memory:
+        report_memory(*options.memory, options.threads)
+        return
+    import convgrad
+
+    threads = options.threads or convgrad.get_num_threads()
+    # Memory comes first, because a child's peak starts from its parent's size.
+    memory = {(n, c): measure_memory(n, c, threads) for n in NETWORKS for c in CONTESTANTS}
+    print(f"Batch {BATCH}, float32, {threads} threads\n")
+    print("| Network | Library | Step, ms | Time over ours | Peak, MB | Added by the steps, MB |")
+    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    for network in NETWORKS:
+        times = measure_times(network, threads)
+        for name, seconds in times.items():
+            peak, added = memory[network, name]
+            timing = f"{seconds * 1e3:.2f} | {seconds / times['convgrad']:.2f}"
+            print(f"| {network} | {name} | {timing} | {peak:.0f} | {added:.0f} |")
+
+
+if __name__ == "__main__":
+    main()
