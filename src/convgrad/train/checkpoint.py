@@ -1,0 +1,195 @@
+"""Saving and restoring a training run. docs/training.md defines the format."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convgrad.nn import Module
+from convgrad.optim import Optimizer
+from convgrad.train import files, generators
+from convgrad.train.batches import Batches
+from convgrad.train.files import Arrays
+
+_RESERVED = "convgrad/"
+_BUFFERS = _RESERVED + "optimizer/"
+_REMAINING = _RESERVED + "batches/remaining"
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: Module,
+    optimizer: Optimizer | None = None,
+    batches: Batches | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a checkpoint, replacing any file at `path` only once the new one is complete.
+
+    >>> import tempfile
+    >>> from convgrad import nn
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/run.safetensors", nn.Linear(3, 2), extra={"epoch": 5})
+    ...     load(f"{folder}/run.safetensors", nn.Linear(3, 2))
+    {'epoch': 5}
+
+    With `optimizer` and `batches` it holds all that is needed to resume. `extra` is any JSON data.
+    """
+    _check_arguments(model, optimizer, batches)
+    try:
+        json.dumps(dict(extra or {}))
+    except TypeError as error:
+        raise TypeError(f"extra must be a dict of JSON data: {error}") from None
+    arrays = model.state_dict()
+    if any(name.startswith(_RESERVED) for name in arrays):
+        raise ValueError(f"names in the model may not start with {_RESERVED!r}")
+    record: dict[str, Any] = {
+        "generators": {name: generators.state_of(rng) for name, rng in _generators(model).items()},
+        "extra": dict(extra or {}),
+    }
+    if optimizer is not None:
+        record["optimizer"], buffers = _pack_optimizer(optimizer, model)
+        arrays |= buffers
+    if batches is not None:
+        record["batches"] = batches.state_dict()
+        arrays[_REMAINING] = record["batches"].pop("remaining")
+    files.write(Path(path), arrays, record)
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: Module,
+    optimizer: Optimizer | None = None,
+    batches: Batches | None = None,
+) -> dict[str, Any]:
+    """Restore, in place, the objects given, and return the checkpoint's `extra`.
+
+    >>> import tempfile, safetensors.numpy
+    >>> from convgrad import nn
+    >>> model = nn.Linear(2, 1, bias=False)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     safetensors.numpy.save_file({"weight": np.ones((1, 2))}, f"{folder}/plain")
+    ...     load(f"{folder}/plain", model)
+    {}
+    >>> model.weight.numpy().tolist()
+    [[1.0, 1.0]]
+
+    A safetensors file of a PyTorch `state_dict` loads too. A file that is damaged or does not fit
+    raises `ValueError` with the cause, and nothing is changed.
+    """
+    _check_arguments(model, optimizer, batches)
+    try:
+        arrays, record = files.read(Path(path))
+        _restore(arrays, record, model, optimizer, batches)
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+    return dict(record.get("extra", {}))
+
+
+def _restore(
+    arrays: Arrays,
+    record: Mapping[str, Any],
+    model: Module,
+    optimizer: Optimizer | None,
+    batches: Batches | None,
+) -> None:
+    for name, wanted in (("optimizer", optimizer), ("batches", batches)):
+        if wanted is not None and name not in record:
+            raise ValueError(f"it was saved without {name}; leave that argument out")
+    weights = {name: array for name, array in arrays.items() if not name.startswith(_RESERVED)}
+    states, rngs, before = record.get("generators", {}), _generators(model), model.state_dict()
+
+    # Each part checks its state before it takes it on. A refusal undoes the parts before it.
+    with ExitStack() as undo:
+        model.load_state_dict(weights)
+        undo.callback(model.load_state_dict, before)
+        if optimizer is not None:
+            _check_resumable(weights, before, states, rngs)
+            saved = _unpack_optimizer(record["optimizer"], arrays, optimizer, model)
+            undo.callback(optimizer.load_state_dict, optimizer.state_dict())
+            optimizer.load_state_dict(saved)
+        for name in sorted(rngs.keys() & states.keys()):
+            undo.callback(generators.restore, rngs[name], generators.state_of(rngs[name]), name)
+            generators.restore(rngs[name], states[name], f"layer {name!r}")
+        if batches is not None:
+            batches.load_state_dict({**record["batches"], "remaining": arrays[_REMAINING]})
+        undo.pop_all()
+
+
+def _check_arguments(model: object, optimizer: object, batches: object) -> None:
+    for name, value, kind in (
+        ("model", model, Module),
+        ("optimizer", optimizer, Optimizer),
+        ("batches", batches, Batches),
+    ):
+        if not isinstance(value, kind) and (value is not None or kind is Module):
+            raise TypeError(f"{name} must be a {kind.__name__}, but is {type(value).__name__}")
+
+
+def _generators(model: Module) -> dict[str, np.random.Generator]:
+    found = {name: getattr(module, "rng", None) for name, module in model.named_modules()}
+    return {name: rng for name, rng in found.items() if isinstance(rng, np.random.Generator)}
+
+
+def _check_resumable(
+    saved: Arrays, own: Arrays, states: Mapping[str, Any], rngs: Mapping[str, Any]
+) -> None:
+    """Refuse the differences that are fine for inference but would change a resumed run's bits."""
+    for name, array in own.items():
+        if saved[name].dtype.name != array.dtype.name:
+            raise ValueError(
+                f"{name} is {saved[name].dtype} in the file but {array.dtype} in the model; "
+                "load without the optimizer to convert it"
+            )
+    if states.keys() != rngs.keys():
+        raise ValueError(
+            f"the layers with generators are {list(states)} in the file "
+            f"but {list(rngs)} in the model"
+        )
+
+
+def _group_names(optimizer: Optimizer, model: Module) -> list[list[str]]:
+    """The model's names for the parameters in each of the optimiser's groups."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    groups = [group["params"] for group in optimizer.param_groups]
+    if any(id(parameter) not in names for group in groups for parameter in group):
+        raise ValueError("the optimizer updates a parameter that is not in the model")
+    return [[names[id(parameter)] for parameter in group] for group in groups]
+
+
+def _pack_optimizer(optimizer: Optimizer, model: Module) -> tuple[dict[str, Any], Arrays]:
+    saved, grouped = optimizer.state_dict(), _group_names(optimizer, model)
+    names = [name for group in grouped for name in group]
+    steps, buffers = {}, {}
+    for position, state in saved["state"].items():
+        steps[names[position]] = state.pop("step")
+        buffers |= {f"{_BUFFERS}{names[position]}/{key}": array for key, array in state.items()}
+    groups = [
+        {**options, "params": group}
+        for options, group in zip(saved["param_groups"], grouped, strict=True)
+    ]
+    return {"type": type(optimizer).__name__, "groups": groups, "steps": steps}, buffers
+
+
+def _unpack_optimizer(
+    record: Mapping[str, Any], arrays: Arrays, optimizer: Optimizer, model: Module
+) -> dict[str, Any]:
+    if record["type"] != type(optimizer).__name__:
+        raise ValueError(f"its optimizer is {record['type']}, not {type(optimizer).__name__}")
+    saved, own = [group["params"] for group in record["groups"]], _group_names(optimizer, model)
+    if list(map(sorted, saved)) != list(map(sorted, own)):
+        raise ValueError(f"its optimizer has the parameter groups {saved}, not {own}")
+    state = {name: {"step": step} for name, step in record["steps"].items()}
+    for key, array in arrays.items():
+        if key.startswith(_BUFFERS):
+            name, _, buffer = key.removeprefix(_BUFFERS).rpartition("/")
+            state[name][buffer] = array
+    names = [name for group in own for name in group]
+    positioned = {position: state[name] for position, name in enumerate(names) if name in state}
+    return {"state": positioned, "param_groups": record["groups"]}

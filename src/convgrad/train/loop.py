@@ -1,0 +1,92 @@
+"""The plain training loop, and running a model over a data set."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from tqdm.auto import tqdm
+
+from convgrad.autograd import Tensor, no_grad
+from convgrad.nn import Module
+from convgrad.optim import Optimizer
+from convgrad.train.batches import Batches
+
+
+def fit(
+    model: Module,
+    optimizer: Optimizer,
+    batches: Iterable[Sequence[ArrayLike]],
+    loss: Callable[[Tensor, Any], Tensor],
+    *,
+    epochs: int = 1,
+    progress: bool | None = None,
+) -> list[float]:
+    """Train `model` on `(input, target)` batches, and return each epoch's mean loss per example.
+
+    >>> from convgrad import nn, optim
+    >>> x = np.linspace(-1, 1, 64, dtype=np.float32)[:, None]
+    >>> model, batches = nn.Linear(1, 1), Batches(x, 3 * x + 1, batch_size=8)
+    >>> optimizer = optim.SGD(model.parameters(), lr=0.2)
+    >>> fit(model, optimizer, batches, nn.MSELoss(), epochs=10)[-1] < 1e-6
+    True
+
+    The model is put in training mode. `loss(output, target)` gives a batch's mean loss. One that is
+    not finite raises `FloatingPointError` before the optimiser acts on it. The progress bar goes
+    to standard error, by default only if that is a terminal.
+    """
+    if not isinstance(epochs, Integral) or epochs < 0:
+        raise ValueError(f"epochs must be a count, but is {epochs!r}")
+    model.train()
+    means = []
+    for epoch in range(1, epochs + 1):
+        total, examples = 0.0, 0
+        title = f"epoch {epoch}/{epochs}" if epochs > 1 else None
+        hidden = None if progress is None else not progress
+        with tqdm(batches, title, unit="batch", leave=False, disable=hidden) as bar:
+            for number, batch in enumerate(bar, 1):
+                if len(batch) != 2:
+                    raise ValueError(f"a batch must be (input, target), but has {len(batch)} items")
+                x = Tensor(batch[0])
+                optimizer.zero_grad()
+                value = loss(model(x), batch[1])
+                mean = float(value.item())
+                if not math.isfinite(mean):
+                    raise FloatingPointError(
+                        f"the loss is {mean} in batch {number} of epoch {epoch}: "
+                        "check the data, or lower the learning rate"
+                    )
+                value.backward()
+                optimizer.step()
+                total, examples = total + mean * len(x), examples + len(x)
+                bar.set_postfix(loss=total / examples, refresh=False)
+        if not examples:
+            raise ValueError(f"batches gave nothing in epoch {epoch}: it is empty, or used up")
+        means.append(total / examples)
+    return means
+
+
+def predict(model: Module, x: ArrayLike, *, batch_size: int = 256) -> NDArray[Any]:
+    """The model's outputs for all of `x`, computed in batches, in evaluation mode, with no graph.
+
+    >>> from convgrad import nn
+    >>> predict(nn.Dropout(0.9), [[1.0], [2.0], [3.0]], batch_size=2).tolist()
+    [[1.0], [2.0], [3.0]]
+
+    Every layer is then put back in the mode that it had.
+    """
+    batches = Batches(x, batch_size=batch_size, shuffle=False)
+    if not len(batches):
+        raise ValueError("predict needs at least one example, but x is empty")
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with no_grad():
+            return np.concatenate([model(Tensor(batch)).numpy() for (batch,) in batches])
+    finally:
+        for module, training in modes:
+            module.training = training
