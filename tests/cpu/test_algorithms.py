@@ -232,6 +232,16 @@ class TestInsideFences:
         assert_close(result[0], first, TOLERANCES["float32"])
         assert_close(result.sum(0), expected["dw"], TOLERANCES["float32"])
 
+    @every_algorithm
+    @both_layouts
+    def test_strides_longer_than_the_kernel(self, last, algorithm):
+        for taps, stride, dilation in [(4, 5, 1), (4, 8, 1), (6, 7, 1), (5, 8, 9), (2, 16, 1)]:
+            options = {"stride": (2, stride), "dilation": (1, dilation), "padding": (0, -1)}
+            case = layer((2, 8, 7, 61), (6, 4, 3, taps), {**options, "groups": 2}, last)
+            arrays = case.arrays("float32")
+            served = check(case, arrays, definition(case, arrays), algorithm, "float32")
+            assert served or (algorithm == "winograd" and dilation > 1)
+
     @pytest.mark.parametrize("algorithm", ["auto", "dense", "depthwise", "rows"])
     def test_windows_that_mostly_miss_the_input(self, algorithm):
         # Only the middle tap, or only the middle window, meets the input, however far the rest is.
