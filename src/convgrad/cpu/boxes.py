@@ -50,15 +50,16 @@ class Spread(NamedTuple):
 
 def spread(offsets: Array, advance: int, positions: int, adjacent: bool = False) -> Spread:
     """The most compact way to hold the cells. With `adjacent`, one q follows the next in memory."""
-    each = sorted(set(offsets.tolist()))
-    low, span = each[0], each[-1] - each[0]
-    step = gcd(advance, *(offset - low for offset in each))
+    low = int(offsets.min())
+    shifts = offsets - low
+    span, step = int(shifts.max()), gcd(advance, int(np.gcd.reduce(shifts)))
     whole = Spread((low,), step, advance // step, span // step)
-    residues = sorted({low + (offset - low) % advance for offset in each})
-    options = [
-        (1.5, Spread(tuple(residues), advance, 1, span // advance)),
-        (1.6, Spread(tuple(each), advance, 1, 0)),  # for a wide dilation
-    ]
+    options: list[tuple[float, Spread]] = []
+    if whole.pace > 1:
+        residues = sorted(set((shifts % advance + low).tolist()))
+        options.append((1.5, Spread(tuple(residues), advance, 1, span // advance)))
+    if whole.reach >= 2 * len(offsets):  # a wide dilation
+        options.append((1.6, Spread(tuple(sorted(set(offsets.tolist()))), advance, 1, 0)))
     if whole.pace == 1 or not adjacent:
         options.insert(0, (1, whole))
     return min(options, key=lambda option: option[0] * option[1].cells(positions))[1]

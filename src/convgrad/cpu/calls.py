@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from convgrad.cpu import folding, passes, planner
-from convgrad.cpu.passes import NOTHING, Frame, Prepared, bias_operand, bind
+from convgrad.cpu.passes import NOTHING, Frame, Prepared, bias_operand, bind, bind_apply, mended
 from convgrad.cpu.problem import Array, Operands
 from convgrad.geometry import Convolution
 
@@ -27,7 +28,8 @@ def _fill(conv: Convolution, out: Array, bias: Array | None) -> None:
 
 
 def _cast(array: Array | None, dtype: np.dtype[Any]) -> Array:
-    return NOTHING if array is None else array.astype(dtype, copy=False)
+    with np.errstate(over="ignore"):  # the kernels overflow to infinity silently too
+        return NOTHING if array is None else array.astype(dtype, copy=False)
 
 
 def _real_pass(
@@ -54,7 +56,7 @@ def _real_pass(
     shifts = None if bias is None else bias_operand(shift)
     operands = Operands(frame.data(source), taps, shifts, frame.data(out), accumulate=adds)
     choice = frame.grad_input() if transposed else frame.forward()
-    inner, nbytes = bind(choice, operands, redo=not adds)
+    inner, nbytes = (bind if adds else bind_apply)(choice, operands)
     border = None
     if transposed and frame.folded_axes:
         border = folding.prepare(frame, taps, operands.source, frame.data(out))
@@ -193,13 +195,23 @@ def prepare_gradients(
     """`run(grad, x, weight, dx, dw)`, where the two gradients have one type."""
     planner.check_name(algorithm)
     dtype = arithmetic_type(dx.dtype)
-    if not is_empty(conv) and dx.dtype == weight.dtype == dtype:
-        frame = Frame(conv, dtype, algorithm)
-        if choice := frame.both_gradients():
-            taps, sums = frame.weight(weight).transposed(), frame.weight(dw).transposed()
-            operands = Operands(frame.data(grad), taps, None, frame.data(dx), frame.data(x), sums)
-            inner, nbytes = bind(choice, operands)
-            return Prepared(lambda g, x, w, dx, dw: inner(g, w, NOTHING, dx, x, dw), nbytes)
+    arrays = grad, x, weight, dx, dw
+    frame = None if is_empty(conv) else Frame(conv, dtype, algorithm)
+    choice = frame and dx.dtype == weight.dtype == dtype and frame.both_gradients()
+    if not (frame and choice):
+        return _one_by_one(conv, algorithm, *arrays)
+    taps, sums = frame.weight(weight).transposed(), frame.weight(dw).transposed()
+    operands = Operands(
+        frame.data(grad), taps, None, frame.data(dx), frame.data(x), sums, checked=True
+    )
+    inner, nbytes = bind(choice, operands)
+    together = Prepared(lambda grad, x, w, dx, dw: inner(grad, w, NOTHING, dx, x, dw), nbytes)
+    return mended(together, partial(_one_by_one, conv, "direct"))
+
+
+def _one_by_one(
+    conv: Convolution, algorithm: str, grad: Array, x: Array, weight: Array, dx: Array, dw: Array
+) -> Prepared:
     for_input = prepare_transposed(conv, algorithm, grad, weight, None, dx, conjugate=True)
     for_weight = prepare_grad_weight(conv, algorithm, grad, x, dw)
 

@@ -16,7 +16,7 @@ import numpy as np
 from convgrad.cpu import planner
 from convgrad.cpu.boxes import fit
 from convgrad.cpu.kernels.transfer import REPLICATE, extension
-from convgrad.cpu.passes import NOTHING, Frame, Prepared, bind
+from convgrad.cpu.passes import NOTHING, Frame, Prepared, bind_apply
 from convgrad.cpu.problem import Array, Axis, Operand, Operands
 
 BLOCK_BYTES = 8 << 20
@@ -94,7 +94,9 @@ def prepare(frame: Frame, weight: Operand, grad: Operand, result: Operand) -> Pr
             ]
             work = frame.work(replace(back, batch=shape[0], axes=tuple(axes)), apply=True)
             source, target = (Operand.of(a, range(a.ndim)) for a in (examples, block))
-            plan = bind(planner.require((work,), request), Operands(source, weight, None, target))
+            plan = bind_apply(
+                planner.require((work,), request), Operands(source, weight, None, target)
+            )
             if len(plans) < _KEPT_PLANS:
                 plans[key] = plan
         plan.run(examples, weights, NOTHING, block, NOTHING, NOTHING)

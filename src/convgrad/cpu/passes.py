@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +70,8 @@ class Frame:
 
     def gradient_works(self, per_example: bool) -> tuple[Work, ...]:
         """Either operand can be the source, and the better one depends on the channel counts."""
-        problems = [self.problem] if self.folded_axes else [self.problem, self.backward()]
+        awkward = self.folded_axes or prod(a.stride for a in self.problem.axes) > phases.MANY
+        problems = [self.problem] if awkward else [self.problem, self.backward()]
         return tuple(
             self.work(p, correlate=True)._replace(per_example=per_example)
             for p in dict.fromkeys(problems)
@@ -101,27 +104,31 @@ def _circular(axis: Axis, transposed: Axis) -> Axis | None:
     return transposed._replace(mode="circular") if keeps else None
 
 
-def bind(choice: Choice, operands: Operands, redo: bool = True) -> Prepared:
-    """A run over all six slots. With `redo`, non-finite values send it to a direct sum."""
+def bind(choice: Choice, operands: Operands) -> Prepared:
+    """A run over all six slots, which returns whether non-finite values spoiled its result."""
     runner = _build(choice, operands)
-    if choice.algorithm.local or not redo:
-        return Prepared(runner, runner.nbytes)
-    direct: list[Prepared] = []
+    return Prepared(runner, runner.nbytes)
+
+
+def bind_apply(choice: Choice, operands: Operands) -> Prepared:
+    """As `bind`, but a spoiled target is computed again by a direct sum."""
+    first = bind(choice, operands)
+    if choice.algorithm.local:
+        return first
+    return mended(first, lambda *_: bind(planner.require((choice.work,), "direct"), operands))
+
+
+def mended(first: Prepared, prepare_second: Callable[..., Prepared]) -> Prepared:
+    """Runs `first`, and if that is spoiled a second plan, made from the arrays on first need."""
+    second: list[Prepared] = []
 
     def run(*arrays: Array) -> None:
-        if runner(*arrays):
-            if not direct:
-                direct.extend(_directly(choice.work, operands))
-            for half in direct:
-                half.run(*arrays)
+        if first.run(*arrays):
+            if not second:
+                second.append(prepare_second(*arrays))
+            second[0].run(*arrays)
 
-    return Prepared(run, runner.nbytes)
-
-
-def _directly(work: Work, operands: Operands) -> list[Prepared]:
-    halves = [work._replace(correlate=False)] * work.apply
-    halves += [work._replace(apply=False)] * work.correlate
-    return [bind(planner.require((half,), "direct"), operands) for half in halves]
+    return Prepared(run, first.nbytes)
 
 
 def _build(choice: Choice, operands: Operands) -> Runner:
@@ -168,19 +175,31 @@ def bias_operand(bias: Array | None) -> Operand | None:
     return None if bias is None else Operand.of(bias, (0,))
 
 
-def weight_gradient(frame: Frame, grad: Array, x: Array, out: Array) -> Prepared:
-    """`run(grad, x, out)`."""
+def weight_gradient(
+    frame: Frame, grad: Array, x: Array, out: Array, strict: bool = False
+) -> Prepared:
+    """`run(grad, x, out)`. With `strict`, each result is its defining sum whatever the values.
+
+    With the output gradient as the source, every cell of x meets the zeros around it, so a NaN
+    would reach taps that never read it. That, like a smeared one, calls for the strict way.
+    """
     per_example = out.ndim > x.ndim
-    choice = frame.grad_weight(per_example)
-    out = out[0] if per_example else out
-    straight = choice.work.problem == frame.problem  # if both are equal, either way is right
-    gradient = frame.weight(out) if straight else frame.weight(out).transposed()
+    works = frame.gradient_works(per_example)
+    choice = planner.require(works[:1], "direct") if strict else frame.grad_weight(per_example)
+    straight, one = choice.work == works[0], frame.weight(out[0] if per_example else out)
     source, paired = (x, grad) if straight else (grad, x)
-    operands = Operands(frame.data(source), paired=frame.data(paired), gradient=gradient)
+    operands = Operands(
+        frame.data(source),
+        paired=frame.data(paired),
+        gradient=one if straight else one.transposed(),
+        checked=not straight,
+    )
     inner, nbytes = bind(choice, operands)
 
-    def run(grad: Array, x: Array, out: Array) -> None:
+    def run(grad: Array, x: Array, out: Array) -> object:
         source, paired = (x, grad) if straight else (grad, x)
-        inner(source, NOTHING, NOTHING, NOTHING, paired, out)
+        return inner(source, NOTHING, NOTHING, NOTHING, paired, out)
 
-    return Prepared(run, nbytes)
+    if straight and choice.algorithm.local:
+        return Prepared(run, nbytes)
+    return mended(Prepared(run, nbytes), partial(weight_gradient, frame, strict=True))

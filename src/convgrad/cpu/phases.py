@@ -6,6 +6,7 @@ that land on a real cell. Each residue is a *phase*: an ordinary strided correla
 
 from __future__ import annotations
 
+import functools
 from math import gcd
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from convgrad.cpu.problem import Array, Axis
 # Up to this period, phases without taps are run like the others and so write the bias. Past it
 # there may be very many, and the target is filled beforehand instead.
 _SHORT_PERIOD = 4
+
+MANY = 64
+"""Each phase has its own tables, so past this many a form with fewer is taken if there is one."""
 
 
 class Phase(NamedTuple):
@@ -50,6 +54,7 @@ class Phases(NamedTuple):
         return offsets if len(offsets) else np.zeros(1, np.int64)
 
 
+@functools.lru_cache(maxsize=32)
 def split(axis: Axis) -> Phases:
     if axis.spacing == 1:
         taps = np.arange(axis.taps)

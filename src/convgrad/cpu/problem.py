@@ -197,6 +197,7 @@ class Operands(NamedTuple):
     paired: Operand | None = None
     gradient: Operand | None = None
     accumulate: bool = False  # add to the target
+    checked: bool = False  # even a local algorithm reports a gradient that is not finite
 
     @property
     def arrays(self) -> tuple[Operand | None, ...]:

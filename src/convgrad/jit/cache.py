@@ -31,14 +31,17 @@ def _digest(key: str, code: bytes) -> bytes:
 def read(key: str) -> bytes | None:
     try:
         entry = (cache_dir() / (key + _SUFFIX)).read_bytes()
-    except OSError:
+    except (OSError, RuntimeError):  # the latter for a user with no home folder
         return None
     digest, code = entry[:32], entry[32:]
     return code if digest == _digest(key, code) else None
 
 
 def write(key: str, code: bytes) -> None:
-    folder = cache_dir()
+    try:
+        folder = cache_dir()
+    except RuntimeError:
+        return
     draft = folder / f"{key}.{os.urandom(8).hex()}.draft"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

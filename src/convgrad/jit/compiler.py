@@ -39,6 +39,11 @@ class Kernel:
     def __init__(self, generator: Callable[..., None]) -> None:
         self._generator = generator
         self._addresses: dict[Hashable, int] = {}
+        # Reading our own sources is much quicker than generating the code to see what it is. It is
+        # done on import, so that an upgrade under a running process cannot mislabel old code.
+        package, _, rest = generator.__module__.partition(".")
+        ours = package == _PACKAGE.name and not generator.__closure__
+        self._sources = _sources("jit") + _sources(rest.partition(".")[0]) if ours else ""
 
     def source(self, target: Target, **options: Hashable) -> str:
         """The LLVM assembly for one choice of options."""
@@ -70,10 +75,7 @@ class Kernel:
     def _symbol(self, target: Target, options: dict[str, Hashable]) -> str:
         """A name that changes with anything that could change the code: the disk cache's key."""
         generator = self._generator
-        package, _, rest = generator.__module__.partition(".")
-        # Reading our own sources is much quicker than generating the code to see what it is.
-        ours = package == _PACKAGE.name and not generator.__closure__
-        text = (ours and _sources(rest.partition(".")[0])) or self.source(target, **options)
+        text = self._sources or self.source(target, **options)
         name = generator.__module__, generator.__qualname__
         inputs = repr((text, _sources("jit"), name, options, target, llvm_version()))
         return f"{generator.__name__.strip('_')}_{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"

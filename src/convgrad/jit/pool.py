@@ -212,8 +212,12 @@ class _Pool:
         with self._lock:
             if not self.address:
                 self._allocate()
-            while self.threads < threads and (self._team or self._start(self.threads)):
+            while self.threads < threads:
+                # Counted first: after an interrupt an empty seat is harmless, a shared one is not.
                 self.threads += 1
+                if not self._team and not self._start(self.threads - 1):
+                    self.threads -= 1
+                    break
             return min(threads, self.threads)
 
     def _allocate(self) -> None:

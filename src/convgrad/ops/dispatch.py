@@ -18,6 +18,10 @@ Parameters = ParamSpec("Parameters")
 # (module that defines the types, their names, back end). The earliest match wins.
 _BACK_ENDS = (
     ("convgrad.autograd.tensor", ("Tensor",), "convgrad.autograd.operations"),
+    ("torch", ("Tensor",), "convgrad.torch.operations"),
+    ("jax", ("Array",), "convgrad.jax.operations"),
+    ("dask.array", ("Array",), "convgrad.dask.operations"),
+    ("cupy", ("ndarray",), "convgrad.torch.cupy"),
     ("scipy.sparse", ("sparray", "spmatrix"), "convgrad.ops.sparse"),
 )
 

@@ -14,5 +14,5 @@ def offer(work: Work, lanes: Lanes) -> Offer | str:
         return "there is only one group"
     scheme = choose(work, lanes)
     if scheme is None:
-        return "the weight is too large to share a pass between both gradients"
+        return "the two gradients cannot share their boxes"
     return Offer(scheme.seconds, partial(build, work, scheme))

@@ -46,10 +46,13 @@ class Scheme(NamedTuple):
 def choose(work: Work, lanes: Lanes) -> Scheme | None:
     problem = work.problem
     axes = [Axis(problem.batch, problem.batch), *problem.axes]
-    forms = [[phases.split(axis) for axis in axes]]
+    count = prod(axis.spacing for axis in axes)
     mergeable = all(phases.can_merge(a) and a.taps % a.spacing == 0 for a in axes)
-    narrow = lanes != "groups" and problem.targets < 4 * tiles.lanes_of(work.dtype)
-    if mergeable and narrow and not work.correlate and any(a.spacing > 1 for a in axes):
+    mergeable &= count > 1 and lanes != "groups" and not work.correlate
+    if count > phases.MANY and work.apply and work.correlate:
+        return None
+    forms = [] if mergeable and count > phases.MANY else [[phases.split(axis) for axis in axes]]
+    if mergeable and (not forms or problem.targets < 4 * tiles.lanes_of(work.dtype)):
         forms.append([phases.merge(axis) for axis in axes])
     schemes = [scheme for form in forms for scheme in _schemes(work, lanes, form)]
     return min(schemes, key=lambda scheme: scheme.seconds, default=None)
@@ -142,7 +145,7 @@ def _complete(
         along = list(zip(axes, box, last, strict=True))
         return [spread(a.offsets, a.advance, n, adjacent) for a, n, adjacent in along], [
             spread(a.residues, a.period, n, adjacent)
-            if a.merged is None
+            if a.merged is None and a.complete  # else only the cells of each phase may be written
             else Spread(tuple(a.residues.tolist()), a.period, 1, 0)
             for a, n, adjacent in along
         ]

@@ -339,7 +339,7 @@ class _Correlate:
 
     def __init__(self, grid: _Grid, operands: Operands) -> None:
         assert operands.paired and operands.gradient
-        self.grid = grid
+        self.grid, self.checked = grid, operands.checked
         program, scheme = grid.program, grid.scheme
         self.paired = grid.place_target(PAIRED, operands.paired)
         self.gradient = Gradient(program, grid.work, operands.gradient, scheme.parts)
@@ -424,5 +424,6 @@ class _Correlate:
             count=grid.units_in(len(blocks[0])) * grid.panels_in(len(blocks[1])),
             panel_bytes=self.panel_bytes,
             add=int(again),
+            check=int(self.checked),
         )
         return [op]

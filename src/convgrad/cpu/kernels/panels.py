@@ -94,7 +94,7 @@ def unpack(arguments: Pointer, frame: Pointer, *, unit: Type, sum_lanes: bool) -
         # Columns that do not exist hold whatever was in scratch, and must not raise the flag.
         for j, column in enumerate(columns):
             with when(column.differs(ABSENT)):
-                seen.add(strip_seen[j])
+                seen.add(strip_seen if sum_lanes else strip_seen[j])
     with when(args.check.equals(1)):
         report_non_finite(seen, frame)
 
