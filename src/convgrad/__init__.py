@@ -1,4 +1,4 @@
-"""Convolution with every gradient, on SIMD kernels generated for this CPU.
+"""Convolution and pooling with every gradient, on SIMD kernels generated for this CPU.
 
 >>> import convgrad as cg
 >>> x, weight = [[[1.0, 2.0, 4.0]]], [[[-1.0, 1.0]]]
@@ -8,6 +8,9 @@ array([[[1., 2.]]])
 >>> cg.conv_backward(y, x, weight).weight
 array([[[ 5., 10.]]])
 """
+
+import importlib
+from typing import TYPE_CHECKING
 
 from convgrad import reference
 from convgrad.ops import (
@@ -19,6 +22,7 @@ from convgrad.ops import (
     conv_grad_bias,
     conv_grad_input,
     conv_grad_weight,
+    conv_grad_weight_norms,
     conv_transpose,
     explain,
     get_num_threads,
@@ -30,25 +34,47 @@ from convgrad.ops import (
     set_num_threads,
 )
 
+if TYPE_CHECKING:
+    from convgrad.autograd import Tensor, check_grads, grad, no_grad
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "Tensor",
     "avg_pool",
     "avg_pool_grad",
+    "check_grads",
     "col2im",
     "conv",
     "conv_backward",
     "conv_grad_bias",
     "conv_grad_input",
     "conv_grad_weight",
+    "conv_grad_weight_norms",
     "conv_transpose",
     "explain",
     "get_num_threads",
+    "grad",
     "im2col",
     "max_pool",
     "max_pool_grad",
     "min_pool",
     "min_pool_grad",
+    "no_grad",
     "reference",
     "set_num_threads",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # a type checker would take it as leave to use any name
+
+    def __getattr__(name: str) -> object:
+        """Load autograd on first use, so that users of plain arrays do not wait for it."""
+        if name not in __all__:
+            raise AttributeError(f"module 'convgrad' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module("convgrad.autograd"), name)
+        return value

@@ -9,6 +9,7 @@ from convgrad.ops.convolution import (
     conv_grad_bias,
     conv_grad_input,
     conv_grad_weight,
+    conv_grad_weight_norms,
     conv_transpose,
 )
 from convgrad.ops.explanation import Explanation, explain
@@ -34,6 +35,7 @@ __all__ = [
     "conv_grad_bias",
     "conv_grad_input",
     "conv_grad_weight",
+    "conv_grad_weight_norms",
     "conv_transpose",
     "explain",
     "get_num_threads",

@@ -9,6 +9,7 @@ from convgrad.reference.functions import (
     conv_grad_bias,
     conv_grad_input,
     conv_grad_weight,
+    conv_grad_weight_norms,
     conv_transpose,
 )
 from convgrad.reference.pooling import (
@@ -31,6 +32,7 @@ __all__ = [
     "conv_grad_bias",
     "conv_grad_input",
     "conv_grad_weight",
+    "conv_grad_weight_norms",
     "conv_transpose",
     "im2col",
     "max_pool",

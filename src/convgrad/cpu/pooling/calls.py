@@ -1,0 +1,198 @@
+"""Preparing each pooling call: its results, and the cases that kernels leave to Python.
+
+Each function returns a plan whose `run` takes the same arrays and returns the new result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from convgrad.cpu.calls import arithmetic_type
+from convgrad.cpu.memory import empty
+from convgrad.cpu.passes import NOTHING, Prepared
+from convgrad.cpu.pooling import kernels
+from convgrad.cpu.pooling.kernels import Task
+from convgrad.cpu.pooling.tiling import Tiling, flat_stride
+from convgrad.cpu.pooling.walk import DX, OUT, WINNERS, X
+from convgrad.cpu.problem import Array
+from convgrad.cpu.tiles import scalar_of
+from convgrad.geometry import Axes
+from convgrad.geometry.pooling import Pooling, PoolWindow, check_index_range
+from convgrad.jit.pool import ARRAYS
+
+DType = np.dtype[Any]
+Arrays = dict[int, Array]
+Results = dict[int, tuple[tuple[int, ...], DType]]
+View = Callable[[int, Array], Array]
+
+_LONGEST_FLOAT32_SUM = 1024
+_SLAB_CELLS = 1 << 19
+_INDEX = np.dtype(np.int64)
+
+
+def extreme(pool: Pooling, x: Array, dtype: DType, largest: bool, indices: bool) -> Prepared:
+    results = {OUT: (pool.output_shape, dtype)}
+    if indices:
+        results[WINNERS] = pool.output_shape, _INDEX
+    task = Task(kernels.any_or_all if dtype.kind == "b" else kernels.extreme, largest=largest)
+    return _windowed(task, pool, {X: x}, results)
+
+
+def extreme_grad(pool: Pooling, grad: Array, x: Array, dtype: DType, largest: bool) -> Prepared:
+    task = Task(kernels.extreme_grad, largest=largest)
+    return _windowed(task, pool, {OUT: grad, X: x}, {DX: (pool.input_shape, dtype)})
+
+
+def average(pool: Pooling, x: Array, dtype: DType, count_padding: bool) -> Prepared:
+    sums = scalar_of(_sum_type(dtype, prod(pool.kernel)))
+    task = Task(kernels.average, sums=sums, count_padding=count_padding)
+    return _windowed(task, pool, {X: x}, {OUT: (pool.output_shape, dtype)})
+
+
+def average_grad(pool: Pooling, grad: Array, dtype: DType, count_padding: bool) -> Prepared:
+    task = Task(kernels.average_grad, count_padding=count_padding)
+    return _windowed(task, pool, {OUT: grad}, {DX: (pool.input_shape, dtype)})
+
+
+def im2col(pool: Pooling, x: Array, dtype: DType) -> Prepared:
+    return _windowed(Task(kernels.im2col), pool, {X: x}, {OUT: (pool.columns_shape, dtype)})
+
+
+def col2im(pool: Pooling, columns: Array, dtype: DType) -> Prepared:
+    return _windowed(Task(kernels.col2im), pool, {OUT: columns}, {DX: (pool.input_shape, dtype)})
+
+
+def gather(x: Array, indices: Array, axes: Axes, dtype: DType) -> Prepared:
+    results = {OUT: (indices.shape, dtype)}
+    return _indexed(Task(kernels.gather), axes, {X: x, WINNERS: indices}, results)
+
+
+def scatter(
+    values: Array, indices: Array, shape: tuple[int, ...], axes: Axes, dtype: DType
+) -> Prepared:
+    operands = {OUT: values, WINNERS: indices}
+    return _indexed(Task(kernels.scatter), axes, operands, {DX: (shape, dtype)})
+
+
+def _sum_type(dtype: DType, terms: int) -> DType:
+    return np.dtype(np.float64) if terms > _LONGEST_FLOAT32_SUM else arithmetic_type(dtype)
+
+
+def _windowed(task: Task, pool: Pooling, operands: Arrays, results: Results) -> Prepared:
+    def view(slot: int, array: Array) -> Array:
+        if slot == OUT and task.operation in (kernels.im2col, kernels.col2im):
+            # Splitting axes never copies, whatever the strides.
+            return array.reshape(pool.batch, pool.channels, *pool.kernel, *pool.positions)
+        return array.transpose(pool.data_axes)
+
+    overlap = prod(min(-(-w.extent // w.stride), w.kernel, w.output_size) for w in pool.windows)
+    return _prepare(task, pool.windows, view, operands, results, overlap)
+
+
+def _indexed(task: Task, axes: Axes, operands: Arrays, results: Results) -> Prepared:
+    """A lookup walks over the indices as if each were a window of one tap."""
+    walked = [operands[WINNERS], operands[OUT] if OUT in operands else empty(*results[OUT])]
+    sizes = operands[WINNERS].transpose(axes).shape[2:]
+    flat = all(flat_stride(array.transpose(axes)) is not None for array in walked)
+    if flat:
+        sizes = (prod(sizes),)
+
+    def view(slot: int, array: Array) -> Array:
+        array = array.transpose(axes)
+        return array.reshape(*array.shape[:2], *sizes) if slot in (OUT, WINNERS) else array
+
+    # Any number of indices may meet, but those of a pooling seldom do: float32 is enough.
+    return _prepare(task, [PoolWindow(size, 1) for size in sizes], view, operands, results, 2)
+
+
+def _prepare(
+    task: Task,
+    space: Sequence[PoolWindow],
+    view: View,
+    operands: Arrays,
+    results: Results,
+    overlap: int,
+) -> Prepared:
+    """`view` makes an array (N, C, ...). At most `overlap` terms add up in a cell of a gradient."""
+
+    def views(arrays: Arrays) -> Arrays:
+        return {slot: view(slot, array) for slot, array in arrays.items()}
+
+    sample = views(operands | {slot: empty(*result) for slot, result in results.items()})
+    wide = None
+    if DX in results:
+        sums = _sum_type(results[DX][1], overlap)
+        task = task._replace(sums=scalar_of(sums))
+        if overlap > 1 and sums.itemsize > sample[DX].real.itemsize:
+            wide = sums
+    idle = not sample[OUT].size
+    whole = wide is None and all(array.dtype.kind != "c" for array in sample.values())
+    cells = prod(sample[X if X in sample else DX].shape[2:])
+
+    passes: dict[tuple[int, ...], _Pass] = {}
+    for piece, _ in () if idle else _pieces(sample, wide):
+        if piece[OUT].shape not in passes:
+            passes[piece[OUT].shape] = _Pass(Tiling(task, space, piece))
+    only = next(iter(passes.values()), None) if whole else None
+    slots = tuple(operands)
+
+    def run(*given: Array) -> Array | tuple[Array, ...]:
+        arrays = dict(zip(slots, given, strict=True))
+        for slot, result in results.items():
+            arrays[slot] = empty(*result)
+        refused = False
+        if only is not None:
+            refused = only(arrays)  # a view starts where its array does
+        elif not idle:
+            for piece, target in _pieces(views(arrays), wide):
+                refused |= passes[piece[OUT].shape](piece)
+                if target is not None:
+                    with np.errstate(over="ignore"):
+                        target[...] = piece[DX]
+        elif DX in arrays:
+            arrays[DX].fill(0)
+        if refused:
+            check_index_range(arrays[WINNERS], cells)
+            raise ValueError("indices changed while they were being read")
+        made = [arrays[slot] for slot in results]
+        return made[0] if len(made) == 1 else tuple(made)
+
+    return Prepared(run, sum(one.program.nbytes for one in passes.values()))
+
+
+class _Pass:
+    """A program on real arrays. It returns whether it met an index out of range."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self.program = tiling.build()
+        self._fills = DX in tiling.arrays and not tiling.clears
+
+    def __call__(self, arrays: Arrays) -> bool:
+        if self._fills:
+            arrays[DX].fill(0)
+        return bool(self.program(*[arrays.get(slot, NOTHING) for slot in range(ARRAYS)]))
+
+
+def _pieces(arrays: Arrays, wide: DType | None) -> Iterator[tuple[Arrays, Array | None]]:
+    """The real arrays of each pass, and where its gradient is then to be rounded to.
+
+    Complex numbers take a pass for each part. A gradient that must be summed in a `wide` type
+    is made a few channels at a time.
+    """
+    split = [slot for slot, array in arrays.items() if array.dtype.kind == "c"]
+    for part in ("real", "imag") if split else ("real",):
+        real = arrays | {slot: getattr(arrays[slot], part) for slot in split}
+        if wide is None:
+            yield real, None
+            continue
+        batch, channels, *sizes = real[DX].shape
+        planes = max(_SLAB_CELLS // max(prod(sizes), 1), 1)
+        examples = max(planes // channels, 1)
+        for n, c in product(range(0, batch, examples), range(0, channels, planes)):
+            slab = {slot: array[n : n + examples, c : c + planes] for slot, array in real.items()}
+            yield slab | {DX: np.empty_like(slab[DX], wide)}, slab[DX]

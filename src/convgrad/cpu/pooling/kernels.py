@@ -1,0 +1,187 @@
+"""What each operation does with one vector of windows, and the kernels around that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from convgrad.cpu.kernels.driver import BOX_AXES, FRAME, INDICES, REF_WORDS, SHARED, resolve
+from convgrad.cpu.kernels.formats import Format
+from convgrad.cpu.pooling.lanes import Lanes
+from convgrad.cpu.pooling.walk import CELL, DX, OUT, WINNERS, Walk, Window, X, maximum
+from convgrad.jit import kernel
+from convgrad.jit.control import call, finish, when
+from convgrad.jit.record import Record
+from convgrad.jit.values import BOOL, F32, I32, I64, Pointer, Type, Value, Variable, emit, select
+
+
+class Task(NamedTuple):
+    """All that is compiled in, but for the lanes."""
+
+    operation: Operation
+    forms: tuple[Format | None, ...] = ()  # of each array that is used
+    sums: Type = F32
+    position: Type = I32  # holds a flattened position
+    largest: bool = True
+    count_padding: bool = False
+    lookup_rank: int = 1  # the axes that an index is split into
+
+
+class Run(NamedTuple):
+    """A kernel's call: its task, the space that indices point into, and its error flag."""
+
+    task: Task
+    cells: Value
+    sizes: list[Value]
+    strides: list[Value]
+    flag: Pointer
+
+
+Operation = Callable[[Window, Run], None]
+
+
+def _bits(form: Format) -> Type:
+    return Type(False, 8 * form.size)
+
+
+def _winner(window: Window, task: Task) -> tuple[Value, Value]:
+    """The best value, and its position as if it were in the first lane's window."""
+    form, count = window.ports[X].form, window.lanes.count
+    if form.kind in "iu":
+        scalar = _bits(form)
+        # With the top bit flipped, unsigned numbers are in signed order.
+        top = 1 << scalar.bits - 1
+        shift = -top * (form.kind == "u")
+        worst: float = -top if task.largest else top - 1
+    else:
+        scalar = form.type if form.size > 2 else F32
+        shift, worst = 0, float("-inf" if task.largest else "inf")
+    best = Variable(scalar.times(count)(worst))
+    where = Variable(task.position.times(count)(window.first_tap[CELL].to(task.position)))
+    for tap, value in window.cells(scalar):
+        value, old = value + shift if shift else value, best.get()
+        wins = ~(value <= old if task.largest else value >= old) & old.equals(old)
+        best.set(select(wins, value, old))
+        where.set(select(wins, where.type(tap[CELL].to(task.position)), where))
+    return best + shift if shift else best.get(), where.get()
+
+
+def extreme(window: Window, run: Run) -> None:
+    best, where = _winner(window, run.task)
+    window.ports[OUT].write(window.offsets[OUT], best)
+    if WINNERS in window.ports:
+        last, position = len(window.axes) - 1, run.task.position
+        where += window.lanes.numbers(position, last) * window.axes[-1].pitches[CELL].to(position)
+        window.ports[WINNERS].write(
+            window.offsets[WINNERS], select(window.empty, -1, where).to(I64)
+        )
+
+
+def any_or_all(window: Window, run: Run) -> None:
+    """`extreme` for booleans, which are bytes whose highest value is 1."""
+    extreme(window, run)
+    if not run.task.largest:
+        with when(window.empty):
+            window.ports[OUT].write(window.offsets[OUT], Type(False, 8, window.lanes.count)(1))
+
+
+def extreme_grad(window: Window, run: Run) -> None:
+    _, where = _winner(window, run.task)
+    grad = window.ports[OUT].read(window.offsets[OUT], run.task.sums)
+    window.spread(lambda tap: select(where.equals(tap[CELL].to(run.task.position)), grad, 0))
+
+
+def _per_tap(value: Value, window: Window, task: Task) -> Value:
+    """`value` over the number of taps that count."""
+    total = I64(1).to(task.sums)
+    for axis, span, unrolled in zip(window.axes, window.spans, window.lanes.taps, strict=True):
+        count = span.count
+        if task.count_padding and not unrolled:
+            count = axis.taps_below(span.output, axis.padded_end)
+        total *= maximum(count, 1).to(task.sums)
+    return emit(value.type, f"fdiv {value}, {value.type(total).name}")
+
+
+def average(window: Window, run: Run) -> None:
+    total = Variable(run.task.sums.times(window.lanes.count)(0))
+    for _, value in window.cells(run.task.sums):
+        total.add(value)
+    window.ports[OUT].write(window.offsets[OUT], _per_tap(total, window, run.task))
+
+
+def average_grad(window: Window, run: Run) -> None:
+    grad = window.ports[OUT].read(window.offsets[OUT], run.task.sums)
+    share = _per_tap(grad, window, run.task)
+    window.spread(lambda tap: share)
+
+
+def im2col(window: Window, run: Run) -> None:
+    columns = window.ports[OUT]
+    bits = _bits(columns.form)
+    with when(window.clipped):
+        for tap in window.all_taps():
+            columns.write(tap[OUT], bits.times(window.lanes.count)(0))
+    for tap, value in window.cells(bits):
+        columns.write(tap[OUT], value)
+
+
+def col2im(window: Window, run: Run) -> None:
+    window.spread(lambda tap: window.ports[OUT].read(tap[OUT], run.task.sums))
+
+
+def _look_up(window: Window, run: Run, use: Callable[[Value], None]) -> None:
+    """Call `use(byte offset)` for a good index, and raise the flag for a bad one."""
+    indices = window.ports[WINNERS]
+    index = indices.read(window.offsets[WINNERS], I64)
+    inside = (index >= 0) & (index < run.cells)
+    with when(inside):
+        offset, rest = I64(0), index
+        for size, stride in zip(run.sizes[:0:-1], run.strides[:0:-1], strict=True):
+            offset, rest = offset + rest % size * stride, rest // size
+        use(offset + rest * run.strides[0])
+    with when(~inside), when(index.differs(-1) if indices.form.kind == "i" else BOOL(1)):
+        run.flag[0] = 1
+
+
+def gather(window: Window, run: Run) -> None:
+    x, bits = window.ports[X], _bits(window.ports[X].form)
+    value = Variable(bits(0))
+    _look_up(window, run, lambda offset: value.set(x.read(window.offsets[X] + offset, bits)))
+    window.ports[OUT].write(window.offsets[OUT], value.get())
+
+
+def scatter(window: Window, run: Run) -> None:
+    value = window.ports[OUT].read(window.offsets[OUT], run.task.sums)
+    _look_up(window, run, lambda offset: window.ports[DX].add(window.offsets[DX] + offset, value))
+
+
+@kernel
+def slide(arguments: Pointer, frame: Pointer, *, task: Task, lanes: Lanes) -> None:
+    """Do the task where the chunk's box meets the wanted outputs. `arguments` is a `WALK`."""
+    walk = Walk(arguments, frame, task.forms, lanes)
+    for axis in walk.axes:
+        with when(axis.high <= axis.low):
+            finish()
+    for a, axis in enumerate(walk.axes):
+        if lanes.along(a) > 1:
+            with when(axis.high - axis.low < lanes.along(a)):
+                finish(call(walk.fields.fallback, arguments, frame))
+    fields, rank = walk.fields, range(task.lookup_rank)
+    space = [fields.sizes[a] for a in rank], [fields.strides[a] for a in rank]
+    run = Run(task, fields.cells, *space, Pointer.at(FRAME.read(frame).buffers[SHARED]))
+    for window in walk.windows():
+        task.operation(window, run)
+
+
+CLEAR = Record(f"clear planes:{REF_WORDS} lines:9")
+
+
+@kernel
+def clear_planes(arguments: Pointer, frame: Pointer) -> None:
+    """At a block's first box, zero the channels that it adds to."""
+    fields, index = CLEAR.read(arguments), FRAME.read(frame).index
+    for axis in range(INDICES - BOX_AXES, INDICES):
+        with when(index[axis] > 0):
+            finish()
+    planes = resolve(fields.planes, frame)
+    call(fields.clear, planes, planes, fields.lines)

@@ -1,0 +1,282 @@
+"""Pooling and patches against the reference, which is itself checked against PyTorch."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import convgrad as cg
+from convgrad import reference
+from convgrad.ops.pooling import gather, scatter
+
+BOTH = pytest.mark.parametrize("library", [cg, reference], ids=["kernels", "reference"])
+
+
+def same(actual, expected, tolerance=0.0):
+    assert actual.dtype == expected.dtype
+    assert actual.shape == expected.shape
+    assert actual.flags.c_contiguous
+    if tolerance:
+        assert_allclose(actual.astype(complex), expected.astype(complex), tolerance, tolerance)
+    elif actual.dtype.kind in "biu":
+        assert_array_equal(actual, expected)
+    else:
+        assert_array_equal(actual.astype(complex), expected.astype(complex))
+
+
+def integers(rng, shape, dtype):
+    """Few values, so that ties are common and sums are exact."""
+    values = rng.integers(-4, 5, shape)
+    if np.dtype(dtype).kind == "c":
+        values = values + 1j * rng.integers(-4, 5, shape)
+    return values.astype(dtype)
+
+
+def check_extreme(rng, x, window, name="max_pool", grad_type="f4", **options):
+    y, indices = getattr(reference, name)(x, window, return_indices=True, **options)
+    found = getattr(cg, name)(x, window, return_indices=True, **options)
+    same(found[0], y)
+    same(found[1], indices)
+    grad = integers(rng, y.shape, grad_type)
+    dx = getattr(reference, name + "_grad")(grad, x, window, **options)
+    for given in (None, indices):
+        same(getattr(cg, name + "_grad")(grad, x, window, indices=given, **options), dx)
+
+
+def check_average(rng, x, window, tolerance=1e-6, **options):
+    y = reference.avg_pool(x, window, **options)
+    same(cg.avg_pool(x, window, **options), y, tolerance)
+    grad = integers(rng, y.shape, x.dtype)
+    dx = reference.avg_pool_grad(grad, x.shape, window, **options)
+    same(cg.avg_pool_grad(grad, x.shape, window, **options), dx, tolerance)
+
+
+def check_patches(rng, x, window, **options):
+    columns = reference.im2col(x, window, **options)
+    same(cg.im2col(x, window, **options), columns)
+    columns = integers(rng, columns.shape[::-1], x.dtype).T
+    expected = reference.col2im(columns, x.shape, window, **options)
+    same(cg.col2im(columns, x.shape, window, **options), expected)
+
+
+CASES = [
+    ((2, 9, 18, 18), 2, {"stride": 2}),
+    ((3, 5, 4, 4), 2, {"stride": 2}),
+    ((2, 3, 9, 23), 3, {"stride": 2, "padding": 1}),
+    ((2, 7, 9, 11), 3, {"stride": 2, "padding": 1, "layout": "NHWC"}),
+    ((3, 13, 5), 3, {"stride": 1, "padding": "same", "layout": "NWC"}),
+    ((1, 1, 33001), 3, {"stride": 1, "padding": [(5, -2)], "dilation": 2}),
+    ((9, 1, 7, 7), 7, {"stride": 1}),
+    ((5, 2, 4, 2, 3, 6), 2, {"stride": (1, 2, 1, 3), "padding": 1, "layout": "HNWCTD"}),
+]
+
+
+@pytest.mark.parametrize(("shape", "window", "options"), CASES)
+def test_every_operation_matches_the_reference(shape, window, options):
+    rng = np.random.default_rng(0)
+    x = integers(rng, shape, "f4")
+    check_average(rng, x, window, **options)
+    check_patches(rng, x, window, **options)
+    x[rng.random(shape) < 0.05] = np.nan
+    check_extreme(rng, x, window, **options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_geometry_layout_and_strides(seed):
+    rng = np.random.default_rng(seed)
+    rank = int(rng.integers(1, 4))
+    layout = "".join(rng.permutation(list("NC" + "TDHW"[-rank:])))
+    shape = rng.integers(6, 11, rank + 2)
+    x = integers(rng, shape * 2 if rank < 3 else shape, "f8")
+    if rank < 3:
+        x = x[tuple(slice(None, None, rng.choice([-2, 2])) for _ in shape)]
+    window = rng.integers(1, 3, rank)
+    options = {
+        "stride": rng.integers(1, 4, rank),
+        "dilation": rng.integers(1, 4, rank),
+        "padding": rng.integers(-1, 5, (rank, 2)),
+        "layout": layout,
+        "ceil_mode": bool(seed % 2),
+    }
+    check_extreme(rng, x, window, "min_pool", "f8", **options)
+    check_average(rng, x, window, 1e-14, count_padding=bool(seed % 3), **options)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "u8", ">i8", "f2", ">f4", "bfloat16"])
+def test_extremes_keep_every_type_exactly(dtype):
+    if dtype == "bfloat16":
+        dtype = pytest.importorskip("ml_dtypes").bfloat16
+    rng = np.random.default_rng(1)
+    x = integers(rng, (1, 2, 21), dtype)
+    if x.dtype.kind in "iu":
+        x[0, 0] += np.iinfo(x.dtype).max - 4  # neighbours that float64 cannot tell apart
+    for name in ("max_pool", "min_pool"):
+        options = {"padding": 2, "return_indices": True}
+        found, expected = (getattr(library, name)(x, 2, **options) for library in (cg, reference))
+        same(found[0], expected[0])
+        same(found[1], expected[1])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("i1", 1e-14), ("f2", 1e-3), ("c8", 1e-6)])
+def test_sums_in_other_types(dtype, tolerance):
+    rng = np.random.default_rng(2)
+    x = integers(rng, (2, 2, 20), dtype)
+    check_average(rng, x, 3, tolerance, stride=1)
+    check_patches(rng, x, 3)
+    check_extreme(rng, x.real, 3, grad_type=dtype, stride=1)
+
+
+def test_long_sums_do_not_stall():
+    ones = np.ones((3, 1, 200_000), "f2")
+    dx = cg.col2im(ones[..., :9000].reshape(3, 9000, 1), (3, 1, 9000), 9000)
+    assert (dx == 1).all()
+    dx = scatter(ones[..., :4096], np.zeros((3, 1, 4096), int), ones.shape)
+    assert_array_equal(dx[:, 0, :2], [[4096, 0]] * 3)
+    tenths = np.full((1, 1, 1_000_000), 0.1, "f4")
+    assert cg.avg_pool(tenths, 1_000_000) == tenths[0, 0, 0]
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_the_reference_matches_pytorch(rank, ceil_mode):
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(rank)
+    for size, window, stride, padding in [(8, 3, 2, 1), (5, 2, 2, 1), (7, 4, 3, 0), (6, 3, 1, 1)]:
+        x = integers(rng, (2, 2) + (size,) * rank, "f8")
+        options = {"stride": stride, "padding": padding, "ceil_mode": ceil_mode}
+        tensor = torch.tensor(x, requires_grad=True)
+        pool = getattr(torch.nn.functional, f"max_pool{rank}d")
+        y, indices = pool(tensor, window, return_indices=True, **options)
+        grad = rng.standard_normal(y.shape)
+        (dx,) = torch.autograd.grad(y, tensor, torch.tensor(grad))
+        found = reference.max_pool(x, window, return_indices=True, **options)
+        same(found[0], y.detach().numpy())
+        same(found[1], indices.numpy())
+        same(reference.max_pool_grad(grad, x, window, **options), dx.numpy(), 1e-14)
+        for counted in (False, True):
+            pool = getattr(torch.nn.functional, f"avg_pool{rank}d")
+            y = pool(tensor, window, count_include_pad=counted, **options)
+            (dx,) = torch.autograd.grad(y, tensor, torch.tensor(grad))
+            ours = {"count_padding": counted, **options}
+            same(reference.avg_pool(x, window, **ours), y.detach().numpy(), 1e-14)
+            same(reference.avg_pool_grad(grad, x.shape, window, **ours), dx.numpy(), 1e-14)
+
+
+def test_reference_patches_match_pytorch():
+    torch = pytest.importorskip("torch")
+    x = integers(np.random.default_rng(3), (2, 3, 7, 9), "f8")
+    options = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}
+    columns = torch.nn.functional.unfold(torch.tensor(x), (2, 3), **options)
+    same(reference.im2col(x, (2, 3), **options), columns.numpy())
+    folded = torch.nn.functional.fold(columns, (7, 9), (2, 3), **options)
+    same(reference.col2im(columns.numpy(), x.shape, (2, 3), **options), folded.numpy())
+
+
+@BOTH
+def test_ceil_mode_does_not_count_the_overhang(library):
+    options = {"ceil_mode": True, "count_padding": True}
+    assert library.avg_pool([[[1.0, 2, 3, 4, 5]]], 2, **options).tolist() == [[[1.5, 3.5, 5]]]
+    dx = library.avg_pool_grad(np.ones((1, 1, 3)), (1, 1, 5), 2, **options)
+    assert dx.tolist() == [[[0.5, 0.5, 0.5, 0.5, 1]]]
+
+
+@BOTH
+def test_a_dilated_window_can_miss_the_input(library):
+    x, options = np.ones((1, 1, 2)), {"padding": 1, "dilation": 3}
+    y, indices = library.max_pool(x, 2, return_indices=True, **options)
+    assert (y.tolist(), indices.tolist()) == ([[[-np.inf]]], [[[-1]]])
+    assert library.min_pool(x, 2, **options) == np.inf
+    assert library.avg_pool(x, 2, **options) == 0
+    for given in (None, indices):
+        assert not library.max_pool_grad([[[1.0]]], x, 2, indices=given, **options).any()
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("x", "best", "winner"),
+    [
+        ([[-np.inf, -np.inf], [-np.inf, -np.inf]], -np.inf, 0),
+        ([[0, np.nan, 1]], np.nan, 1),
+        ([[np.nan, 9], [np.nan, 0]], np.nan, 0),
+        ([[1.0, 2], [2, 2]], 2, 1),
+    ],
+)
+def test_the_first_winner_gets_the_gradient(library, x, best, winner):
+    x = np.array(x)
+    for layout, image in (("NCHW", x[None, None]), ("NHWC", x[None, ..., None])):
+        y = library.max_pool(image, x.shape, layout=layout)
+        assert_array_equal(y.ravel(), [best])
+        dx = library.max_pool_grad(np.full_like(y, np.inf), image, x.shape, layout=layout)
+        assert_array_equal(dx.ravel(), np.where(np.arange(x.size) == winner, np.inf, 0))
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 4), (2, 0, 4), (2, 2, 0)])
+def test_empty_inputs(shape):
+    rng, x = np.random.default_rng(4), np.zeros(shape, "f4")
+    check_extreme(rng, x, 2, padding=1)
+    check_average(rng, x, 2, padding=1)
+    check_patches(rng, x, 2, padding=1)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_same_bits_for_any_thread_count(layout):
+    rng = np.random.default_rng(5)
+    x = rng.standard_normal((3, 40, 61, 67), "f4")
+    options = {"stride": 2, "padding": 1, "layout": layout}
+    grad = cg.avg_pool(x, 3, **options)
+    expected = reference.avg_pool_grad(grad, x.shape, 3, **options)
+    before, results = cg.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            cg.set_num_threads(threads)
+            check_extreme(rng, x, 3, **options)
+            results.append(cg.avg_pool_grad(grad, x.shape, 3, **options))
+    finally:
+        cg.set_num_threads(before)
+    same(results[0], results[1])
+    same(results[0], expected, 1e-6)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "HNWC"])
+def test_gather_and_scatter_are_adjoint(layout):
+    rng = np.random.default_rng(6)
+    order = ["NCHW".index(letter) for letter in layout]
+    x, values = integers(rng, (2, 3, 4, 5), "f8"), integers(rng, (2, 3, 6, 2), "f8")
+    indices = rng.integers(-1, 20, values.shape, "i4")
+    picked = np.take_along_axis(x.reshape(2, 3, 20), indices.reshape(2, 3, 12), 2)
+    expected = np.where(indices < 0, 0, picked.reshape(values.shape))
+    x, values, indices, expected = (
+        a.transpose(order).copy() for a in (x, values, indices, expected)
+    )
+    same(gather(x, indices, layout), expected)
+    assert (scatter(values, indices, x.shape, layout) * x).sum() == (expected * values).sum()
+
+
+@pytest.mark.parametrize("index", [4, -2, 2**62, np.uint64(2**64 - 1)])
+def test_indices_out_of_range_are_refused(index):
+    x, indices = np.ones((1, 1, 4)), np.full((1, 1, 2), index)
+    for call in (
+        lambda: gather(x, indices),
+        lambda: cg.max_pool_grad(np.ones((1, 1, 2)), x, 2, indices=indices),
+        lambda: reference.max_pool_grad(np.ones((1, 1, 2)), x, 2, indices=indices),
+    ):
+        with pytest.raises(ValueError, match=f"4 cells.*one is {index}"):
+            call()
+
+
+@BOTH
+def test_bad_arguments_are_named(library):
+    x, y = np.ones((1, 1, 4)), np.ones((1, 1, 2))
+    for error, message, call in [
+        (ValueError, "window must be at least 1", lambda: library.max_pool(x, 0)),
+        (ValueError, "stride must be at least 1", lambda: library.avg_pool(x, 2, stride=0)),
+        (ValueError, "dilation must be at least 1", lambda: library.im2col(x, 2, dilation=0)),
+        (ValueError, "spans 5.*spans 4", lambda: library.min_pool(x, 3, dilation=2)),
+        (TypeError, "window takes integers", lambda: library.max_pool(x, 2.0)),
+        (TypeError, "ceil_mode", lambda: library.max_pool(x, 2, ceil_mode="no")),
+        (TypeError, "no order", lambda: library.max_pool(x * 1j, 2)),
+        (ValueError, r"grad.*\(1, 1, 2\)", lambda: library.avg_pool_grad(x, x.shape, 2)),
+        (ValueError, r"columns.*\(1, 2, 3\)", lambda: library.col2im(x, x.shape, 2)),
+        (TypeError, "hold integers", lambda: library.max_pool_grad(y, x, 2, indices=y)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
