@@ -193,6 +193,8 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
     content = path.read_bytes()
     with pytest.raises(TypeError, match="extra must be"):
         train.save(path, *make_run(1), extra={"data": X})
+    with pytest.raises(ValueError, match="not a regular file"):
+        train.save(path.parent, *make_run(1))
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
         train.save(path, *make_run(1))

@@ -6,7 +6,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,9 @@ class Optimizer(ABC):
             if parameter.grad is None:
                 continue
             buffers = self._buffers(options)
-            state = self._state.setdefault(position, {"step": 0}) if buffers else {"step": 0}
+            state: dict[str, Any] = {"step": 0}
+            if buffers:
+                state = self._state.setdefault(position, state)
             for name, start in buffers.items():
                 if name not in state:
                     state[name] = _filled(parameter.data, start)
@@ -178,7 +180,7 @@ def _filled(like: Array, value: float) -> Array:
 
 def _copied(entry: Mapping[str, Any], parameter: Tensor, position: int) -> dict[str, Any]:
     step = entry.get("step")
-    if not isinstance(step, Integral) or step < 0:
+    if not isinstance(step, int | np.integer) or step < 0:
         raise ValueError(f"the saved step of parameter {position} must be a count, but is {step!r}")
     state: dict[str, Any] = {"step": int(step)}
     for name in entry.keys() - {"step"}:

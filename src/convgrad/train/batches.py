@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -39,9 +38,9 @@ class Batches:
                 f"Batches needs arrays whose first axes are equally long, but got shapes {shapes}"
                 + (" (batch_size is passed by keyword)" if () in shapes else "")
             )
-        if not isinstance(batch_size, Integral) or batch_size < 1:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(f"batch_size must be a positive integer, but is {batch_size!r}")
-        self._examples = shapes[0][0]
+        self._examples: int = shapes[0][0]
         self._batch_size = int(batch_size)
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._rng = np.random.default_rng(rng)

@@ -166,7 +166,8 @@ def _group_names(optimizer: Optimizer, model: Module) -> list[list[str]]:
 def _pack_optimizer(optimizer: Optimizer, model: Module) -> tuple[dict[str, Any], Arrays]:
     saved, grouped = optimizer.state_dict(), _group_names(optimizer, model)
     names = [name for group in grouped for name in group]
-    steps, buffers = {}, {}
+    steps: dict[str, int] = {}
+    buffers: Arrays = {}
     for position, state in saved["state"].items():
         steps[names[position]] = state.pop("step")
         buffers |= {f"{_BUFFERS}{names[position]}/{key}": array for key, array in state.items()}

@@ -47,7 +47,7 @@ def read(path: Path) -> tuple[Arrays, dict[str, Any]]:
     """The verified arrays and record of a file. Another program's record is empty."""
     content = path.read_bytes()  # Once, so that a concurrent `write` cannot mix two files.
     try:
-        entries = safetensors.deserialize(content)
+        entries = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         if content.startswith(b"PK\x03\x04"):
             raise ValueError(
@@ -94,11 +94,13 @@ def _checksum(arrays: Arrays, record: str) -> str:
 
 def _replace(path: Path, content: bytes) -> None:
     path = path.resolve()  # Write through a symbolic link, not over it.
+    if path.exists() and not path.is_file():
+        raise ValueError(f"cannot save to {path}: it exists and is not a regular file")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".checkpoint-{secrets.token_hex(8)}.tmp")
     try:
         with open(draft, "xb") as file:
-            if path.is_file():
+            if path.exists():
                 shutil.copymode(path, draft)
             file.write(content)
             file.flush()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ def fit(
     not finite raises `FloatingPointError` before the optimiser acts on it. The progress bar goes
     to standard error, by default only if that is a terminal.
     """
-    if not isinstance(epochs, Integral) or epochs < 0:
+    if not isinstance(epochs, int | np.integer) or epochs < 0:
         raise ValueError(f"epochs must be a count, but is {epochs!r}")
     model.train()
     means = []
