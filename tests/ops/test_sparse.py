@@ -8,7 +8,7 @@ from scipy.sparse import coo_array, csr_array
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu.sparse import entries, passes, scheme, tiles
+from convgrad.cpu.sparse import passes, scheme, tiles
 from convgrad.geometry import MODES, describe
 
 ROUTES = ["entries", "bands", "dense", "examples", "rows"]
@@ -22,7 +22,6 @@ def route(request, monkeypatch):
     if name == "bands":
         monkeypatch.setattr(scheme, "_BAND_BYTES", 1)
         monkeypatch.setattr(scheme, "_SHORTEST_SUM", 1)
-        monkeypatch.setattr(entries, "_BUCKET_ELEMENTS", 1)
     monkeypatch.setattr(tiles, "TILE_BYTES", {"examples": 4000, "rows": 100}.get(name, 1 << 24))
     scheme.scheme_for.cache_clear()
     yield name

@@ -159,11 +159,7 @@ class _OnTiles:
         result = convolution.conv_grad_weight(
             grad, x, conv.weight_shape, per_example=each, algorithm=self.algorithm, **_options(conv)
         )
-        return _by_example(result if each else result[None], conv)
-
-
-def _by_example(weights: Array, conv: Convolution) -> Array:
-    return weights.transpose(0, *(1 + axis for axis in conv.weight_axes))
+        return sparse.by_example(result if each else result[None], conv)
 
 
 def _parts(data: Data, axes: geometry.Axes, real: np.dtype[Any]) -> list[Data]:
@@ -245,7 +241,7 @@ def _grad_weight(call: SimpleNamespace, conv: Convolution, each: bool) -> Array:
     result = _target(call, (conv.batch,) * each + conv.weight_shape, dtype)
     if each and getattr(call, "out", None) is not None:
         _check(call.grad, call.x)  # before anything is written
-    out = _by_example(result if each else result[None], conv)
+    out = sparse.by_example(result if each else result[None], conv)
     for run, gradients in _weight_gradients(call, conv, dtype, each):
         out[run] = gradients
     return result if getattr(call, "out", None) is None else call.out

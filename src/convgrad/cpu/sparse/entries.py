@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from math import prod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,11 +13,10 @@ from convgrad.cpu.memory import empty
 from convgrad.cpu.problem import Array
 from convgrad.cpu.sparse import sorting
 from convgrad.cpu.sparse.launch import launch
-from convgrad.jit import host
 from convgrad.jit.values import F32, F64, I32, I64, Type
 
 _ENTRIES_A_PART = 8192
-_BUCKET_ELEMENTS = 16384
+_BUCKETS_A_BAND = 3
 _MOST_BUCKETS = 1 << 18
 
 
@@ -78,11 +76,17 @@ class Entries:
         return len(self.values)
 
     def transpose(self, axes: Sequence[int]) -> Entries:
-        shape, coords = [self.shape[a] for a in axes], [self.coords[a] for a in axes]
-        return Entries(self.name, shape, coords, self.values)
+        other = self.with_values(self.values)
+        other.shape = tuple(self.shape[axis] for axis in axes)
+        other.coords = [self.coords[axis] for axis in axes]
+        return other
 
     def with_values(self, values: Array) -> Entries:
-        return Entries(self.name, self.shape, self.coords, values)
+        """The same places with other values, one for each."""
+        other = object.__new__(Entries)
+        vars(other).update(vars(self), _sorted=None, _bounds=None)
+        other.values, other.dtype = np.ascontiguousarray(values), values.dtype
+        return other
 
     def check(self) -> None:
         """Refuse coordinates outside the shape. Kernels do this for themselves."""
@@ -105,15 +109,18 @@ class Entries:
             "values": self.values.ctypes.data,
         }
 
-    def sorted(self) -> Sorted:
-        """The entries by example and row. The sort is stable, so threads do not affect it."""
+    def sorted(self, rows: int) -> Sorted:
+        """The entries by example and row. The first call says how many rows are read at a time.
+
+        The sort is stable, so threads do not affect it.
+        """
         if self._sorted is None:
-            self._sorted = self._sort()
+            self._sorted = self._sort(rows)
         return self._sorted
 
-    def _sort(self) -> Sorted:
-        batch, channels, rows, *rest = self.shape
-        least = max(_BUCKET_ELEMENTS // (channels * prod(rest)), batch * rows // _MOST_BUCKETS, 1)
+    def _sort(self, band_rows: int) -> Sorted:
+        batch, _, rows, *_ = self.shape
+        least = max(band_rows // _BUCKETS_A_BAND, batch * rows // _MOST_BUCKETS, 1)
         shift = least.bit_length() - 1
         buckets = ((rows - 1) >> shift) + 1
         total = batch * buckets
@@ -160,7 +167,7 @@ class Entries:
         parts = _parts(tile)
         job = sorting.GATHER.pack(
             **_target(tile, first),
-            sorted=self.sorted().words.ctypes.data,
+            sorted=self.sorted(tile.shape[2]).words.ctypes.data,
             low=low,
             high=low + tile.shape[2],
             parts=parts,
@@ -177,14 +184,13 @@ class Entries:
             # A stray entry must be found before the tile that it belongs to is used.
             if examples < batch and (self.coords[0][1:] < self.coords[0][:-1]).any():
                 return False
-        example_bytes = tile.nbytes // examples
-        if examples > 1 and tile.strides[0] != example_bytes:
-            parts = 1
+        example_bytes, ahead = tile.nbytes // examples, 1
+        if tile.strides[0] != example_bytes:  # the examples are interleaved
+            parts, ahead = 1, examples
         real = real_type(self.dtype)
-        work = sorting.spread.address(
-            index=self._index, real=real, axes=tile.ndim, lanes=host().vector_bytes // real.size
-        )
-        job = {**_target(tile, first), **self._raw(), "bounds": self._bounds[first:].ctypes.data}
+        work = sorting.spread.address(index=self._index, real=real, axes=tile.ndim)
+        job = {**_target(tile, first), **self._raw(), "ahead": ahead}
+        job["bounds"] = self._bounds[first:].ctypes.data
         return any(
             not launch(work, sorting.SPREAD.pack(**job, example_bytes=example_bytes, parts=n), n)
             for n in dict.fromkeys((parts, 1))

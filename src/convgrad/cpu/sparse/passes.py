@@ -49,14 +49,14 @@ def _dense_seconds(conv: Convolution, dtype: np.dtype[Any], algorithm: str, name
     return float(getattr(Frame(conv, dtype, algorithm), name)().offer.seconds)
 
 
-def by_entries(scheme: Scheme, algorithm: str, *sparse: Entries, tables: int = 1) -> bool:
+def by_entries(scheme: Scheme, algorithm: str, *sparse: Entries) -> bool:
     """Whether to multiply the first operand entry by entry. Only shapes and counts decide."""
     if algorithm not in ("auto", "direct"):
         return False
     name = "grad_weight" if scheme.correlate else "forward" if scheme.from_input else "grad_input"
     writing = sum(prod(a.shape) * a.dtype.itemsize * _CLEAR + len(a) * _WRITE for a in sparse)
     dense = _dense_seconds(scheme.conv, scheme.dtype, algorithm, name)
-    return scheme.seconds(len(sparse[0]), tables) < dense + costs.elapsed(writing, costs.CHUNKS)
+    return scheme.seconds(len(sparse[0])) < dense + costs.elapsed(writing, costs.CHUNKS)
 
 
 def apply(
@@ -93,6 +93,11 @@ def apply(
         np.moveaxis(out, 1, -1)[...] += bias
 
 
+def by_example(weights: Array, conv: Convolution) -> Array:
+    """A stack of weights in their declared layout, as (number, out, in, *kernel)."""
+    return weights.transpose(0, *(1 + axis for axis in conv.weight_axes))
+
+
 class _Correlation:
     """The weight gradient of any run of examples."""
 
@@ -102,7 +107,6 @@ class _Correlation:
         self.conv, self.dense, self.grad, self.x, self.each = conv, dense, grad, x, each
         sparse = [a for a in (x, grad) if isinstance(a, Entries)]
         self.dtype = sparse[0].dtype
-        self.shape = tuple(conv.weight_shape[axis] for axis in conv.weight_axes)
         offers = [(scheme_for(conv, self.dtype, a is x, True), a) for a in sparse]
         self.scheme, self.entries = min(offers, key=lambda pair: pair[0].seconds(len(pair[1])))
         sparse.sort(key=lambda a: a is not self.entries)
@@ -123,7 +127,8 @@ class _Correlation:
             some, part = examples[run.start : run.stop], other
             if not isinstance(other, Entries):
                 part = other[some.start : some.stop].astype(self.dtype, copy=False)
-            out = empty((len(some) if self.each else 1, *self.shape), self.dtype)
+            out = empty((len(some) if self.each else 1, *self.conv.weight_shape), self.dtype)
+            out = by_example(out, self.conv)
             self.scheme.weight_gradient(self.entries, part, some, out)
             yield out
 
@@ -144,7 +149,7 @@ def correlate(
         yield slice(1), correlation.total(range(conv.batch))
         return
     # Within a tile's size, a run of several examples is never cut into more than one term.
-    elements = max(prod(correlation.shape), prod(grad.shape[1:]) + prod(x.shape[1:]))
+    elements = max(prod(conv.weight_shape), prod(grad.shape[1:]) + prod(x.shape[1:]))
     most = tiles.TILE_BYTES // (elements * correlation.dtype.itemsize)
     for examples in tiles.even_runs(conv.batch, most):
         yield slice(examples.start, examples.stop), correlation.total(examples)

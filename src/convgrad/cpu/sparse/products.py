@@ -19,11 +19,11 @@ from typing import NamedTuple
 from convgrad.cpu.sparse import sorting
 from convgrad.cpu.sparse.links import Extent, Link, inputs_of, outputs_of
 from convgrad.cpu.sparse.sorting import AXES, SORTED, within
+from convgrad.cpu.sparse.vectors import add, clear, exchange, pieces
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, when
-from convgrad.jit.machine import prefetch, vector
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import I64, Pointer, Type, Value, Variable, concatenate, minimum, shuffle
+from convgrad.jit.values import I64, Pointer, Type, Value, Variable, concatenate, minimum
 
 PRODUCTS = Record(
     f"entries* first examples parts blocks bands band_rows sources* other* strides:{AXES} "
@@ -31,9 +31,6 @@ PRODUCTS = Record(
     "row_cells tile_bytes table* table_bytes bias* longest_sum"
 )
 """`sources` has, for each band, the first and the end row of the entries that may reach it."""
-
-_UNROLLED_VECTORS = 16
-_PREFETCH_BYTES = 128
 
 
 class Form(NamedTuple):
@@ -54,24 +51,9 @@ class Form(NamedTuple):
     width: int  # of the other side, in a group and block
 
 
-def _pieces(width: int, real: Type) -> Iterator[tuple[Value, Type]]:
-    """The first lane and the type of each vector in a run of `width` numbers."""
-    wide = vector(real)
-    whole = width - width % wide.lanes
-    if whole > _UNROLLED_VECTORS * wide.lanes:
-        for lane in loop(whole, step=wide.lanes):
-            yield lane, wide
-    else:
-        yield from ((I64(lane), wide) for lane in range(0, whole, wide.lanes))
-    for bit in reversed(range(wide.lanes.bit_length() - 1)):
-        if width & (1 << bit):
-            yield I64(whole), real.times(1 << bit)
-            whole += 1 << bit
-
-
 def _multiply(form: Form, value: Value, row: Pointer, cell: Pointer, step: Value) -> None:
     real = form.real
-    for lane, kind in _pieces(form.width, real):
+    for lane, kind in pieces(form.width, real):
         weights = row + lane * real.size
         if form.access == "scalars":
             places = [cell + (lane + n) * step for n in range(kind.lanes)]
@@ -109,70 +91,11 @@ def _meet(
             yield from _meet(form, at, extents, limits, strides, *moved, axis + 1)
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors, transposed by swapping ever larger corners."""
-    lanes, size = len(rows), 1
-    while size < lanes:
-        low = [n + (lanes - size if n & size else 0) for n in range(lanes)]
-        high = [n + (lanes if n & size else size) for n in range(lanes)]
-        rows = [
-            shuffle(rows[n & ~size], rows[n | size], high if n & size else low)
-            for n in range(lanes)
-        ]
-        size *= 2
-    return rows
-
-
-def _exchange(form: Form, planes: Pointer, step: Value, tile: Pointer, cells: Value) -> None:
-    """Copy between channels `step` bytes apart and a channels-last tile."""
-    real, channels = form.real, form.groups * form.width
-    wide = vector(real)
-    lanes, pitch = wide.lanes, channels * real.size
-    squares, whole = channels - channels % lanes, cells - cells % lanes
-
-    def ends(channel: Value, cell: Value) -> tuple[Pointer, Pointer]:
-        return planes + (channel * step + cell * real.size), tile + (
-            cell * pitch + channel * real.size
-        )
-
-    def singly(channel: Value, start: Value | int) -> None:
-        for cell in loop(cells, start):
-            source, target = ends(channel, cell)[:: 1 if form.correlate else -1]
-            target.store(source.load(real))
-
-    for channel in loop(squares, step=lanes):
-        for cell in loop(whole, step=lanes):
-            outer, inner = ends(channel, cell)
-            sides = (
-                [outer + n * step for n in range(lanes)],
-                [inner + n * pitch for n in range(lanes)],
-            )
-            for line in sides[0]:
-                prefetch(line + _PREFETCH_BYTES)
-            sources, targets = sides if form.correlate else sides[::-1]
-            for target, line in zip(
-                targets, _transposed([s.load(wide) for s in sources]), strict=True
-            ):
-                target.store(line)
-    for channel in loop(squares):
-        singly(channel, whole)
-    for channel in loop(channels, squares):
-        singly(channel, 0)
-
-
 def _start_from_bias(form: Form, bias: Pointer, start: Pointer, pitch: Value, cells: Value) -> None:
     for cell in loop(cells):
-        for lane, kind in _pieces(form.groups * form.width, form.real):
+        for lane, kind in pieces(form.groups * form.width, form.real):
             offset = lane * form.real.size
             (start + cell * pitch + offset).store((bias + offset).load(kind))
-
-
-def _flush(form: Form, sums: Pointer, totals: Pointer, size: Value) -> None:
-    """Move running sums to the totals, so that no sum is long. Tables are whole vectors."""
-    wide = vector(form.real)
-    for offset in loop(size, step=wide.size):
-        (totals + offset).store((totals + offset).load(wide) + (sums + offset).load(wide))
-        (sums + offset).store(wide(0))
 
 
 def _write_entries(
@@ -201,7 +124,7 @@ def products(
 ) -> None:
     job = PRODUCTS.read(parameters)
     entries, real, rank = SORTED.read(job.entries), form.real, len(form.links)
-    lanes, in_place = vector(real).lanes, form.access in ("vectors", "scalars")
+    in_place = form.access in ("vectors", "scalars")
     block = chunk % job.blocks
     first_channel = block * form.width
     own = job.strides if in_place else job.tile_strides
@@ -209,14 +132,14 @@ def products(
     extents = [Extent(job.sizes[a], job.befores[a], job.padded[a]) for a in range(rank)]
     inner_limits = [(I64(0), job.lengths[axis]) for axis in range(1, rank)]
     channel_bytes = prod(link.taps for link in form.links) * form.width * real.size
-    totals = job.table + (chunk if form.correlate else block) * job.table_bytes
-    table = scratch + job.tile_bytes if form.correlate else totals
-    summed, longest_sum = Variable(0), job.longest_sum
+    table = job.table + (chunk if form.correlate else block) * job.table_bytes
+    # A long running sum would lose accuracy, so now and then it is moved aside.
+    aside, summed, moves = scratch + job.tile_bytes, Variable(0), Variable(0)
+    longest_sum, channels = job.longest_sum, form.groups * form.width
     if form.correlate:
-        for sums in (table, totals):
-            sorting.clear(sums, job.table_bytes, real, lanes)
+        clear(table, job.table_bytes, real)
     if form.access == "entries":
-        sorting.clear(scratch, job.tile_bytes, real, lanes)
+        clear(scratch, job.tile_bytes, real)
 
     for number in loop(*sorting.share(job.examples * job.bands, job.parts, chunk // job.blocks)):
         local, band = number // job.bands, number % job.bands
@@ -234,7 +157,7 @@ def products(
             if form.access == "entries":
                 _write_entries(form, job, example, rows, tile, first_channel, erase=False)
             elif form.access == "packed" and form.correlate:
-                _exchange(form, home, job.strides[1], tile, cells)
+                exchange(home, job.strides[1], tile, cells, real, channels, inward=form.correlate)
             origin = tile + (0 - low * strides[0])
             for (channel, *at), value in sorting.read(entries, run, real, rank):
                 corner = origin
@@ -247,11 +170,16 @@ def products(
                 if form.correlate:
                     summed.add(1)
                     with when(summed >= longest_sum):
-                        _flush(form, table, totals, job.table_bytes)
+                        with when(moves.equals(0)):
+                            clear(aside, job.table_bytes, real)
+                        add(aside, table, job.table_bytes, real)
+                        clear(table, job.table_bytes, real)
+                        moves.add(1)
                         summed.set(0)
             if form.access == "entries":
                 _write_entries(form, job, example, rows, tile, first_channel, erase=True)
         if form.access == "packed" and not form.correlate:
-            _exchange(form, home, job.strides[1], tile, cells)
+            exchange(home, job.strides[1], tile, cells, real, channels, inward=form.correlate)
     if form.correlate:
-        _flush(form, table, totals, job.table_bytes)
+        with when(moves > 0):
+            add(table, aside, job.table_bytes, real)

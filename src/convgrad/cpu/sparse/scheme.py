@@ -18,6 +18,7 @@ from convgrad.cpu.sparse.entries import Entries, padded, real_type
 from convgrad.cpu.sparse.launch import launch
 from convgrad.cpu.sparse.links import Link
 from convgrad.cpu.sparse.products import PRODUCTS, Form, products
+from convgrad.cpu.sparse.tables import MOVE, move
 from convgrad.geometry import Convolution, Window
 from convgrad.jit import host
 
@@ -25,10 +26,12 @@ _BAND_BYTES = 256 << 10
 _LARGEST_BAND_BYTES = 8 << 20  # a longer row is reached in place
 _BLOCK_BYTES = 256
 _TOTALS_BYTES = 8 << 20
+_MOVED_BYTES = 128 << 10
 _SHORTEST_SUM = 8192
 
 # Cycles, fitted to benchmarks/sparse.py.
-_SORT, _ENTRY, _TAP, _VECTOR, _SCALAR, _PACK, _TABLE = 14, 25, 3, 2.0, 2.0, 0.7, 2.5
+_SORT, _ENTRY, _TAP, _VECTOR, _SCALAR, _PACK, _TABLE = 14, 20, 3, 1.6, 6.0, 0.9, 1.5
+_CALL = 60_000  # more Python than on the dense route
 
 
 def _source_rows(window: Window, from_input: bool, low: Array, high: Array) -> Array:
@@ -64,7 +67,7 @@ class Scheme:
             (conv.in_channels // groups, [w.size for w in windows]),
             (conv.out_channels // groups, [w.output_size for w in windows]),
         ]
-        (self.channels, _), (lanes, self.lengths) = sides if from_input else sides[::-1]
+        (self.channels, own_lengths), (lanes, self.lengths) = sides if from_input else sides[::-1]
         most = _BLOCK_BYTES // dtype.itemsize
         widths = [n for n in range(most // 2, 2 * most) if lanes % n == 0 and groups == 1]
         self.width = min(widths, key=lambda n: (n % 8 > 0, abs(n - most)), default=lanes)
@@ -84,6 +87,8 @@ class Scheme:
         high = np.minimum(low + self.band_rows, rows)
         self.sources = _source_rows(windows[0], from_input, low, high)
 
+        self._entry_rows = self.band_rows * own_lengths[0] // rows
+        self._offsets: dict[tuple[int, ...], tuple[Array, bool]] = {}
         steps = (w.stride if from_input else w.input_dilation for w in windows)
         self._taps_met = prod(self.kernel) / prod(steps)
         self._other_size = conv.batch * groups * lanes * prod(self.lengths)
@@ -106,14 +111,14 @@ class Scheme:
             return min(("packed", "scalars"), key=lambda way: self._product_cycles(count, way))
         return "scalars"
 
-    def seconds(self, count: int, tables: int = 1) -> float:
+    def seconds(self, count: int) -> float:
         """The estimated time for `count` entries, in the convolution's own layout."""
         axes = self.conv.data_axes
         access = self._access(count, axes[1] == len(axes) - 1, True)
         cycles = count * _SORT + self._product_cycles(count, access)
         chunks = self.conv.batch * len(self.sources) * self.blocks
-        serial = tables * self.blocks * self.table_size * _TABLE
-        return costs.elapsed(cycles, chunks) + serial * costs.CYCLE
+        cycles += self.blocks * self.table_size * _TABLE
+        return costs.elapsed(cycles, chunks) + _CALL * costs.CYCLE
 
     def _access_to(self, other: Array | Entries, count: int) -> str:
         if isinstance(other, Entries):
@@ -148,7 +153,7 @@ class Scheme:
             self.width,
         )
         if isinstance(other, Entries):
-            address, strides = other.sorted().words.ctypes.data, []
+            address, strides = other.sorted(self.band_rows).words.ctypes.data, []
         else:
             address, strides = other.ctypes.data, list(other.strides)
             if access == "vectors" and not self.correlate:
@@ -156,7 +161,7 @@ class Scheme:
                 strides[-1] = other.shape[1] * other.itemsize
         tile_bytes = self.tile_bytes if access in ("packed", "entries") else 0
         job = PRODUCTS.pack(
-            entries=entries.sorted().words.ctypes.data,
+            entries=entries.sorted(self._entry_rows).words.ctypes.data,
             first=examples.start,
             examples=len(examples),
             parts=parts,
@@ -184,18 +189,36 @@ class Scheme:
     def _tables(self, count: int) -> Array:
         return empty((count, self.blocks, self.table_bytes // self.dtype.itemsize), self.dtype)
 
-    def _paired(self, tables: Array, weights: Array) -> tuple[Array, Array]:
-        """Views of one shape: (number, block, group, channel, *kernel, lane)."""
-        count, groups = len(tables), self.conv.groups
-        shape = (count, self.blocks, groups, self.channels, *self.kernel, self.width)
-        lanes = (self.blocks, self.width)
-        sides = (*lanes, self.channels) if self.from_input else (self.channels, *lanes)
-        split = weights.reshape(count, groups, *sides, *self.kernel)  # splitting never copies
-        block = 2 if self.from_input else 3
-        return (
-            tables[..., : self.table_size].reshape(shape),
-            np.moveaxis(split, (block, block + 1), (1, -1)),
+    def _move(self, tables: Array, weights: Array, inward: bool) -> None:
+        """Copy between tables and (number, out, in, *kernel) weights, summing surplus tables."""
+        strides = weights.strides[1:]
+        if (offsets := self._offsets.get(strides)) is None:
+            group = strides[0] * (weights.shape[1] // self.conv.groups)
+            steps = (group, strides[1 if self.from_input else 0], *strides[2:])
+            places = np.indices(
+                (self.conv.groups, self.channels, *self.kernel), np.int64, sparse=True
+            )
+            rows = sum(map(np.multiply, places, steps), np.zeros(1, np.int64)).ravel()
+            offsets = rows, bool((np.diff(rows) == self.dtype.itemsize).all())
+            self._offsets = {strides: offsets}
+        rows, adjacent = offsets
+        count = len(weights) * self.blocks
+        parts = min(-(-costs.CHUNKS // count), 1 + tables.nbytes // count // _MOVED_BYTES)
+        job = MOVE.pack(
+            tables=tables.ctypes.data,
+            table_bytes=self.table_bytes,
+            terms=len(tables) // len(weights),
+            blocks=self.blocks,
+            rows=len(rows),
+            parts=parts,
+            weights=weights.ctypes.data,
+            weight_bytes=weights.strides[0],
+            offsets=rows.ctypes.data,
+            step=strides[0 if self.from_input else 1],
         )
+        real = real_type(self.dtype)
+        work = move.address(real=real, width=self.width, inward=inward, adjacent_rows=adjacent)
+        launch(work, job, count * parts)
 
     def _parts(self, count: int, examples: int) -> int:
         by_work = int(self._product_cycles(count, "vectors")) // (4 * costs.CHUNK_CYCLES)
@@ -203,9 +226,9 @@ class Scheme:
 
     def apply(self, entries: Entries, weight: Array, bias: Array, out: Array) -> None:
         """Write the forward pass or its transpose. `bias` is contiguous."""
-        entries.sorted()  # bad coordinates are refused before anything is written
+        entries.sorted(self._entry_rows)  # bad coordinates are refused before anything is written
         table = self._tables(1)
-        np.copyto(*self._paired(table, weight[None]))
+        self._move(table, weight[None], inward=True)
         access = self._access_to(out, len(entries))
         if access == "scalars":
             np.moveaxis(out, 1, -1)[...] = bias
@@ -221,13 +244,14 @@ class Scheme:
         """
         parts = len(out)
         if parts < len(examples) or len(examples) == 1:
-            room = max(1, _TOTALS_BYTES // (self.blocks * self.table_bytes))
+            # Each part has tables to clear and add up, which its products must pay for.
+            size = self.blocks * self.table_bytes
+            paid = int(self._product_cycles(len(entries), "vectors")) // (2 * size)
+            room = max(1, min(_TOTALS_BYTES // size, max(paid, costs.CORES // self.blocks)))
             parts = min(self._parts(len(entries), len(examples)), room)
         totals = self._tables(parts)
         self._run(entries, other, self._access_to(other, len(entries)), examples, parts, totals)
-        if parts > len(out):
-            totals = totals.sum(axis=0, keepdims=True)
-        np.copyto(*self._paired(totals, out)[::-1])
+        self._move(totals, out, inward=False)
 
 
 scheme_for = functools.lru_cache(maxsize=64)(Scheme)

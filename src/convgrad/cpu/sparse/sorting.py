@@ -13,10 +13,11 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from convgrad.cpu.sparse.launch import raise_flag
+from convgrad.cpu.sparse.vectors import clear
 from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import I64, Pointer, Type, Value, minimum, select
+from convgrad.jit.values import I64, Pointer, Type, Value, Variable, minimum, select
 
 AXES = 6
 
@@ -24,7 +25,7 @@ _RAW = f"coords:{AXES} sizes:{AXES} values*"
 _SORTED = f"records* starts* buckets shift fields:{AXES}"
 
 SORT = Record(f"{_RAW} {_SORTED} count parts cursors* ends* table_bytes")
-SPREAD = Record(f"{_RAW} bounds* first target* strides:{AXES} example_bytes examples parts")
+SPREAD = Record(f"{_RAW} bounds* first target* strides:{AXES} example_bytes examples parts ahead")
 SORTED = Record(_SORTED)
 GATHER = Record(f"sorted* first low high target* strides:{AXES} examples parts")
 
@@ -110,30 +111,32 @@ def spread(
     index: Type,
     real: Type,
     axes: int,
-    lanes: int,
 ) -> None:
-    """Write whole examples from unsorted entries, giving up at one from another part's."""
+    """Write whole examples from unsorted entries, giving up at one from another part's.
+
+    Memory is cleared `ahead` examples at a time, so that it is in cache when it is written.
+    """
     job = SPREAD.read(parameters)
     end, start = share(job.examples, job.parts, part)
-    clear(job.target + start * job.example_bytes, (end - start) * job.example_bytes, real, lanes)
+    size, cleared = job.example_bytes, Variable(start)
+
+    def clear_up_to(example: Value) -> None:
+        clear(job.target + cleared * size, (example - cleared) * size, real)
+        cleared.set(example)
+
     strides = [job.strides[axis] for axis in range(axes)]
     origin = job.target + (0 - job.first * strides[0])
     values = Pointer(job.values.name, real)
-    low, high = job.first + start, job.first + end
+    first, ahead = job.first, job.ahead
     run = job.bounds[end], job.bounds[start]
     for entry, at in _checked(job, buffers, run, range(axes), index):
-        _give_up_if(~within(at[0], low, high), buffers)
+        example = at[0] - first
+        with when(~within(example, start, cleared)):
+            _give_up_if(~within(example, start, end), buffers)
+            clear_up_to(minimum(example + ahead, end))
         cell = origin + _offset(at, strides)
         cell.store(cell.load(real) + values[entry])
-
-
-def clear(start: Pointer, size: Value, real: Type, lanes: int) -> None:
-    wide = real.times(lanes)
-    whole = size - size % wide.size
-    for offset in loop(whole, step=wide.size):
-        (start + offset).store(wide(0))
-    for offset in loop(size, whole, real.size):
-        (start + offset).store(real(0))
+    clear_up_to(end)
 
 
 def span(table: Fields, example: Value, low: Value, high: Value) -> tuple[Value, Value]:

@@ -1,0 +1,50 @@
+"""The kernel that moves weights between their own layout and the products' tables.
+
+A table has a *row* of adjacent lanes for each channel of the entries and each tap.
+"""
+
+from __future__ import annotations
+
+from convgrad.cpu.sparse.sorting import share
+from convgrad.cpu.sparse.vectors import add, exchange
+from convgrad.jit import kernel
+from convgrad.jit.control import loop
+from convgrad.jit.record import Record
+from convgrad.jit.values import Pointer, Type, Value
+
+MOVE = Record("tables* table_bytes terms blocks rows parts weights* weight_bytes offsets* step")
+"""`offsets` has each row's place in a weight, where lanes are `step` bytes apart."""
+
+
+@kernel
+def move(
+    parameters: Pointer,
+    buffers: Pointer,
+    chunk: Value,
+    _: Pointer,
+    *,
+    real: Type,
+    width: int,
+    inward: bool,
+    adjacent_rows: bool,
+) -> None:
+    """Fill some rows of a table from a weight, or write the sum of `terms` tables to a weight."""
+    job = MOVE.read(parameters)
+    number, pitch, step = chunk // job.parts, width * real.size, job.step
+    end, start = share(job.rows, job.parts, chunk % job.parts)
+    table = job.tables + number * job.table_bytes
+    weight = job.weights + (
+        number // job.blocks * job.weight_bytes + number % job.blocks * width * step
+    )
+    first = table + start * pitch
+    for term in loop(job.terms, 1):
+        add(first, first + term * job.blocks * job.table_bytes, (end - start) * pitch, real)
+    if adjacent_rows:
+        exchange(weight + start * real.size, step, first, end - start, real, width, inward)
+        return
+    for row in loop(end, start):
+        outer, inner = weight + job.offsets[row], table + row * pitch
+        for lane in loop(width):
+            ends = outer + lane * step, inner + lane * real.size
+            source, target = ends if inward else ends[::-1]
+            target.store(source.load(real))
