@@ -6,7 +6,6 @@ import pytest
 import convgrad as cg
 import convgrad.autograd as ag
 from convgrad.autograd import operations
-from convgrad.ops.convolution import conv_grad_weight_norms
 
 
 def assign(index):
@@ -34,14 +33,13 @@ ODD = {"layout": "WCN", "weight_layout": "WOI", "padding": 3, "padding_mode": "r
 POOL = {"stride": 2, "padding": 1, "ceil_mode": True, "layout": "NWC"}
 X, W, G, M = (2, 2, 7), (3, 2, 3), (2, 3, 5), (2, 3)
 LAST_X, LAST_W, LAST_G = (2, 4, 3, 4), (2, 2, 2, 6), (2, 2, 3, 6)
+ARITHMETIC = "add", "subtract", "multiply", "divide", "power"
 SMOOTH = "negative reciprocal square sqrt exp expm1 log log1p sin cos tan arctan sinh cosh tanh"
 
 # name: (function, the shape of each argument)
 COMPLEX = {
     **{name: (getattr(ag, name), M) for name in f"{SMOOTH} abs conj real imag copy".split()},
-    **{
-        n: (getattr(ag, n), (2, 1, 3), (4, 1)) for n in ["add", "subtract", "multiply", "divide", "power"]
-    },
+    **{n: (getattr(ag, n), (2, 1, 3), (4, 1)) for n in ARITHMETIC},
     "scalars": (lambda x: 2**x + x**2 - x**0 + 3 / x - (1 - x) * x**1.5 / 2, M),
     "where": (lambda a, b: ag.where([True, False, True], a, b), M, ()),
     "astype": (lambda x: x.astype(np.clongdouble).astype(float), M),
@@ -55,6 +53,7 @@ COMPLEX = {
     "stack": (lambda a, b: ag.append(ag.stack([a, b], 1), a), M, M),
     "pad": (lambda x: (ag.pad(x, (1, 2), constant_values=3), ag.pad(x, 4, "reflect")), M),
     "getitem": (lambda x: (x[1, ::-2], x[[0, 0, 1], [2, 2, 1]], x[np.eye(2, 3) > 0], x[0, 1]), M),
+    "loop": (lambda x: sum(row * row[0] for row in x) + x[0, 0], G),
     "set slice": (assign(np.s_[:, 1:]), M, (1, 1, 2)),
     "set twice": (assign(([0, 0, 1], [1, 1, 2])), M, (3,)),
     "in place": (update, M, M),
@@ -73,7 +72,7 @@ COMPLEX = {
         LAST_G,
         LAST_X,
     ),
-    "norms": (lambda g, x: conv_grad_weight_norms(g, x, (3, 3, 2), **ODD), (7, 3, 2), (3, 2, 2)),
+    "norms": (lambda g, x: cg.conv_grad_weight_norms(g, x, (3, 3, 2), **ODD), (7, 3, 2), (3, 2, 2)),
     "transpose": (lambda *a: cg.conv_transpose(*a, stride=2, output_padding=1), G, W, (2,)),
     "transpose same": (lambda *a: cg.conv_transpose(*a, **LAST), LAST_G, LAST_W),
     "transpose sized": (lambda *a: cg.conv_transpose(*a, stride=3, output_size=17), G, W),
@@ -83,10 +82,10 @@ COMPLEX = {
     "col2im": (lambda c: cg.col2im(c, X, 3), (2, 6, 5)),
 }
 REAL = {
-    **{n: (getattr(ag, n), M) for n in ["sigmoid", "softmax", "log_softmax", "logsumexp", "max", "min"]},
+    **{n: (getattr(ag, n), M) for n in ("sigmoid", "softmax", "log_softmax", "logsumexp")},
     **{n: (getattr(ag, n), M, (3,)) for n in ("maximum", "minimum")},
     "kinks": (lambda x: (ag.relu(x - 1), ag.leaky_relu(x - 1), x.clip(0.8, 1.1), abs(x - 1)), G),
-    "max along": (lambda x: x.max((0, 2)), G),
+    "extremes": (lambda x: (x.max((0, 2)), x.min()), G),
     "max_pool": (lambda x: cg.max_pool(x, 3, **POOL), (2, 6, 2)),
     "min_pool": (lambda x: cg.min_pool(x, 2, padding=1, return_indices=True)[0], X),
     "max_pool_grad": (lambda g, x: cg.max_pool_grad(g, x, 3, **POOL), (2, 4, 2), (2, 6, 2)),

@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import convgrad as cg
 import convgrad.autograd as ag
 from convgrad.autograd import Tensor, grad, no_grad
-from convgrad.ops.convolution import conv_grad_weight_norms
 
 
 @pytest.fixture
@@ -87,6 +87,24 @@ def test_no_grad_is_per_thread_and_restored(x):
         raise KeyError
     seen += [no_grad(ag.exp)(x).requires_grad, no_grad()(ag.exp)(x).requires_grad]
     assert [*seen, (x * 2).requires_grad] == [True, False, False, False, True]
+
+
+def test_threads_add_into_one_leaf():
+    x = Tensor(np.zeros(100_000), True)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: (x * 1).sum().backward(), range(100)))
+    assert_array_equal(x.grad, 100)
+
+
+def test_large_results_are_told_apart():
+    x, weight = Tensor(np.ones((1, 1, 50_000)), True), np.ones((1, 1, 1))
+    for _ in range(2):  # The second round reuses the memory that the first one changed.
+        kept, changed = cg.conv(x, weight), cg.conv(x, weight)
+        good, bad = (kept * kept).sum(), (changed * changed).sum()
+        changed[0].detach().copy_(0)
+        assert_array_equal(grad(good, x)[0], 2)
+        with pytest.raises(RuntimeError, match="changed in place"):
+            bad.backward()
 
 
 def test_ten_thousand_steps_deep(x):
@@ -225,6 +243,7 @@ def test_faulty_rules_are_named(x, rule, message):
         (lambda x: grad(x.sum(), x.detach()), ValueError, r"inputs\[0\]"),
         (lambda x: x.__iadd__(1), RuntimeError, "no_grad"),
         (lambda x: x[0].__iadd__(1), RuntimeError, "no_grad"),
+        (lambda x: x.reshape(3, 1).T.copy_(0), RuntimeError, "view of one"),
         (lambda x: Tensor([1, 2, 3]).copy_(x), TypeError, "int64"),
         (lambda x: Tensor("one"), TypeError, "holds numbers"),
         (lambda x: Tensor(1, device="tpu"), ValueError, "device"),
@@ -256,5 +275,5 @@ def test_large_products_run_on_the_tile(transposed):
 def test_empty_windows_and_zero_norms_pass_no_gradient(x):
     pooled = cg.max_pool(x[None, None], 2, padding=2)
     assert grad(pooled, x, np.ones(pooled.shape))[0].tolist() == [0, 1, 1]
-    norms = conv_grad_weight_norms(np.zeros((1, 1, 2)), x[None, None], (1, 1, 2))
+    norms = cg.conv_grad_weight_norms(np.zeros((1, 1, 2)), x[None, None], (1, 1, 2))
     assert grad(norms, x)[0].tolist() == [0, 0, 0]

@@ -20,7 +20,7 @@ from convgrad.geometry.layout import grad_axes
 conv = Operation(ops.conv)
 grad_input = Operation(ops.conv_grad_input)
 grad_weight = Operation(ops.conv_grad_weight)
-grad_weight_norms = Operation(ops.convolution.conv_grad_weight_norms)
+grad_weight_norms = Operation(ops.conv_grad_weight_norms)
 grad_bias = Operation(ops.conv_grad_bias)
 transposed = Operation(ops.conv_transpose)
 

@@ -1,6 +1,6 @@
 """Reading and writing by NumPy's indices."""
 
-from types import EllipsisType, NoneType
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from convgrad.autograd.memory import namespace
 from convgrad.autograd.rules import Call, operation
 from convgrad.autograd.tensor import Tensor
 
-_BASIC = int | np.integer | slice | EllipsisType | NoneType
+_BASIC = int, np.integer, slice, EllipsisType, type(None)
 
 
 def frozen(index: Any) -> tuple[Any, ...]:

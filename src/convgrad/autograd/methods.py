@@ -23,8 +23,12 @@ def _method(name: str) -> Callable[..., Tensor]:
     return method
 
 
-def _reflected(name: str) -> Callable[[Any, Any], Tensor]:
-    return lambda self, other: getattr(ag, name)(other, self)
+def _operators(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
+    """Return a binary operator and its reflection."""
+    return (
+        lambda self, other: getattr(ag, name)(self, other),
+        lambda self, other: getattr(ag, name)(other, self),
+    )
 
 
 def _constant(name: str) -> Callable[..., Any]:
@@ -172,12 +176,12 @@ class Methods:
 
     __hash__ = object.__hash__
 
-    __add__, __radd__ = _method("add"), _reflected("add")
-    __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = _method("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = _method("divide"), _reflected("divide")
-    __pow__, __rpow__ = _method("power"), _reflected("power")
-    __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __pow__, __rpow__ = _operators("power")
+    __matmul__, __rmatmul__ = _operators("matmul")
     __neg__, __abs__ = _method("negative"), _method("abs")
 
     __eq__, __ne__ = _constant("__eq__"), _constant("__ne__")

@@ -74,9 +74,11 @@ def broadcast_to(x: Any, shape: Any) -> Tensor:
     return result
 
 
-def concatenate(tensors: Iterable[Any], axis: int = 0) -> Tensor:
-    """Join Tensors along an existing axis."""
-    result: Tensor = _concatenate(*tensors, axis=axis)
+def concatenate(tensors: Iterable[Any], axis: int | None = 0) -> Tensor:
+    """Join Tensors along an existing axis; with None, flatten them first."""
+    result: Tensor = _concatenate(
+        *(map(ravel, tensors) if axis is None else tensors), axis=axis or 0
+    )
     return result
 
 
@@ -87,8 +89,6 @@ def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
 
 def append(x: Any, values: Any, axis: int | None = None) -> Tensor:
     """Join `values` to the end of `x`; without `axis`, both are flattened first."""
-    if axis is None:
-        return concatenate([ravel(x), ravel(values)])
     return concatenate([x, values], axis)
 
 
@@ -162,8 +162,8 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
         raise ValueError(f"mode must be one of {modes}, not {mode!r}")
     widths = np.broadcast_to(pad_width, (result.ndim, 2)).tolist()
     if mode == "constant":
-        result = _pad(result, widths=widths, value=constant_values)
-        return result
+        padded: Tensor = _pad(result, widths=widths, value=constant_values)
+        return padded
     pad_cells: Any = np.pad
     for axis, width in enumerate(widths):
         if any(width):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Hook = Callable[["Tensor"], Any]
 
+_VIEWS = frozenset({"getitem", "reshape", "transpose", "real", "imag"})
+
 
 def as_array(value: Any) -> Any:
     """Return a Tensor's array, or a value as a numeric array of its own namespace."""
@@ -227,11 +229,23 @@ class Tensor(Methods):
         """Return whether a change by `other` must be recorded, and refuse it if it cannot be."""
         if not is_tracked((self, other)):
             return False
-        if self._requires_grad and self._call is None:
-            raise RuntimeError("a leaf that requires gradients can only be changed under no_grad()")
+        if self._shows_a_variable():
+            raise RuntimeError(
+                "a leaf that requires gradients, or a view of one, "
+                "can only be changed in place under no_grad()"
+            )
         if self.dtype.kind in "biu":
             raise TypeError(f"a Tensor of {self.dtype} cannot hold values that need gradients")
         return True
+
+    def _shows_a_variable(self) -> bool:
+        """Return whether this is a leaf that requires gradients, or a recorded view of one."""
+        node: Any = self._call or self
+        while not isinstance(node, Tensor):
+            if node.operation.name not in _VIEWS:
+                return False
+            node = node.parents[0]
+        return node._requires_grad and owner(node._data) is owner(self._data)
 
     def _take_over(self, new: Tensor) -> None:
         """Take on the values and history of `new`, and pass them up to what this is a slice of."""

@@ -1,9 +1,11 @@
 """The reverse walk over recorded calls."""
 
+import os
+import threading
 from collections.abc import Iterable
 from typing import Any
 
-from convgrad.autograd import elementwise, reductions
+from convgrad.autograd import elementwise, indexing, reductions
 from convgrad.autograd.memory import namespace, owner
 from convgrad.autograd.mode import recording, set_grad_enabled
 from convgrad.autograd.rules import Call
@@ -11,6 +13,15 @@ from convgrad.autograd.tensor import Hook, Tensor, as_array, as_tensor, wrap
 
 Node = Call | Tensor  # Where a gradient goes: the call that made a Tensor, or a leaf.
 Pending = tuple[Tensor, bool]  # A gradient, and whether the walk alone holds its memory.
+
+# Threads may share leaves. A fork waits for the lock, so that the child never inherits it held.
+_accumulating = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_accumulating.acquire,
+        after_in_parent=_accumulating.release,
+        after_in_child=_accumulating.release,
+    )
 
 
 def grad(
@@ -59,7 +70,9 @@ def backward(output: Tensor, seed: Any, create_graph: bool, retain_graph: bool |
     with set_grad_enabled(create_graph):
         for leaf, pending in _walk(output, seed, None, create_graph, retain_graph).items():
             assert isinstance(leaf, Tensor)
-            leaf._grad = _own(pending if leaf._grad is None else _add(pending, (leaf._grad, False)))
+            with _accumulating:
+                old = leaf._grad
+                leaf._grad = _own(pending if old is None else _add(pending, (old, False)))
 
 
 def _walk(
@@ -76,7 +89,7 @@ def _walk(
             incoming = _hooked(call.hooks, pending.pop(call))
             if targets is not None and call in targets:
                 found[call] = incoming = incoming[0], False
-            if any(needs):
+            if any(needs) and not _added_to_slice(call, incoming[0], pending):
                 _run_rule(call, needs, incoming, pending)
             del incoming
         if any(needs) and not (create_graph if retain is None else retain):
@@ -129,6 +142,24 @@ def _steps(root: Node, targets: set[Node] | None) -> list[tuple[Call, tuple[bool
         if call in useful:
             steps.append((call, needs))
     return steps
+
+
+def _added_to_slice(call: Call, gradient: Tensor, pending: dict[Node, Pending]) -> bool:
+    """Add a slice's gradient straight into the total for the whole, if the walk owns one.
+
+    The rule would make an array for each slice, and a loop over a sequence would be quadratic.
+    """
+    if call.operation is not indexing.getitem or recording.get():
+        return False
+    whole, index = call.parents[0], call.options["index"]
+    if (
+        whole is None
+        or whole not in pending
+        or not (pending[whole][1] and indexing.is_basic(index))
+    ):
+        return False
+    pending[whole][0]._data[index] += gradient._data
+    return True
 
 
 def _run_rule(
