@@ -44,9 +44,9 @@ def make_step(network, contestant, threads):
     """Return a function that trains on one batch and returns the loss."""
     if contestant == "convgrad":
         import convgrad as library
-        from convgrad import nn, optim
+        from convgrad import autograd, nn, optim
 
-        tensor = library.Tensor
+        tensor = autograd.Tensor
     else:
         import torch as library
         from torch import nn, optim

@@ -38,6 +38,7 @@ LAYERS = [
     ("Sequential(nn.BatchNorm2d(4, **f64), nn.ReLU())", IMAGES),
     ("Sequential(nn.BatchNorm2d(4, **f64), nn.ReLU()).eval()", IMAGES),
     ("Sequential(nn.Flatten(1, 2), nn.Unflatten(-1, (2, -1)), nn.Identity())", IMAGES),
+    ("Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, ceil_mode=True))", IMAGES),
     ("Dropout().eval()", IMAGES),
     *((f"{name}()", IMAGES) for name in ("ReLU", "ELU", "SiLU", "Softplus", "Sigmoid", "Tanh")),
     ("LeakyReLU(0.2)", IMAGES),
@@ -151,6 +152,23 @@ def test_third_order_through_the_fused_layers():
     rng = np.random.default_rng(2)
     model, _ = pair("Sequential(nn.BatchNorm1d(3, **f64), nn.ReLU())", rng)
     ag.check_grads(model, [rng.standard_normal((6, 3, 2))], order=3)
+
+
+def test_third_order_through_linear_and_cross_entropy():
+    rng = np.random.default_rng(4)
+    layer, loss = nn.Linear(3, 4, dtype="float64", rng=rng), nn.CrossEntropyLoss()
+    ag.check_grads(lambda x: loss(layer(x), [3, 0]), [rng.standard_normal((2, 3))], order=3)
+
+
+def test_empty_batches_and_half_precision():
+    half = {"dtype": "float16"}
+    model = nn.Sequential(nn.Linear(3, 4, **half, rng=0), nn.BatchNorm1d(4, **half), nn.ReLU())
+    assert model(np.ones((0, 3), "float16")).shape == (0, 4)
+    x = np.random.default_rng(5).standard_normal((9, 3)).astype("float16")
+    y = model(x)
+    y.sum().backward()
+    assert y.dtype == model[1].weight.grad.dtype == np.float16
+    np.testing.assert_allclose(y.numpy(), model(x.astype(float)).numpy(), atol=1e-2)
 
 
 def test_rnn_output_layer_and_first_state():

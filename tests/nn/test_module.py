@@ -28,6 +28,7 @@ def test_modes_buffers_slices_and_printing():
     assert all(module.training for module in model.train().modules())
     names = [name for name, _ in model[1:].named_buffers()]
     assert names == ["1.running_mean", "1.running_var", "1.num_batches_tracked"]
+    assert "3.weight" in model[1:].append(nn.Linear(2, 2)).state_dict()
     assert "\n  (2): Linear(in_features=4, out_features=2)\n" in repr(model)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from convgrad.autograd import Tensor, as_tensor
 from convgrad.geometry.options import parse_int
 from convgrad.nn.arguments import Input, Random, fraction, uniform_parameter
+from convgrad.nn.fused import affine
 from convgrad.nn.module import Module
 
 
@@ -20,10 +21,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     if x.shape[-1:] != (inputs,):
         raise ValueError(f"the input's last axis must have {inputs} features, but it is {x.shape}")
-    leading = x.shape[:-1]
-    y = x @ weight.T if x.ndim == 2 else (x.reshape((-1, inputs)) @ weight.T)
-    y = y if bias is None else y + bias
-    return y if x.ndim == 2 else y.reshape((*leading, outputs))
+    if not x.size:  # the convolution inside `affine` needs at least one row
+        return x @ weight.T if bias is None else x @ weight.T + bias
+    y: Tensor = affine(x if x.ndim == 2 else x.reshape(-1, inputs), weight, bias)
+    return y if x.ndim == 2 else y.reshape(*x.shape[:-1], outputs)
 
 
 class Linear(Module):

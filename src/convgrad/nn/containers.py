@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 from typing import Any, Self
 
 from convgrad.nn.activations import ReLU
 from convgrad.nn.module import Module
 from convgrad.nn.normalisation import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from convgrad.nn.pooling import MaxPool1d, MaxPool2d, MaxPool3d
 
 
 class ModuleList(Module):
@@ -30,7 +32,8 @@ class ModuleList(Module):
 
     def append(self, module: Module) -> Self:
         """Add a module at the end."""
-        self._add(str(len(self)), module)
+        free = (str(n) for n in count(len(self)) if not hasattr(self, str(n)))  # slices have gaps
+        self._add(next(free), module)
         return self
 
     def __iter__(self) -> Iterator[Module]:
@@ -51,6 +54,7 @@ class Sequential(ModuleList):
            [1.]])
 
     A BatchNorm layer and a ReLU just after it run as one pass, which stores nothing between them.
+    Any other ReLU just before max pooling runs after it, on fewer cells, with the same result.
     """
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
@@ -70,13 +74,24 @@ class Sequential(ModuleList):
         waiting: list[Any] = list(self)[::-1]
         while waiting:
             layer = waiting.pop()
-            # Exact types only: a subclass may compute something else.
-            if type(layer) in _BATCH_NORMS and waiting and type(waiting[-1]) is ReLU:
+            following = waiting[-1] if waiting else None
+            if type(layer) in _BATCH_NORMS and type(following) is ReLU:
                 waiting.pop()
                 x = layer._normalise(x, rectify=True)
+            elif type(layer) is ReLU and _commutes_with_relu(following):
+                x = layer(waiting.pop()(x))
             else:
                 x = layer(x)
         return x
 
 
+# Exact types only: a subclass may compute something else.
 _BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d)
+_MAX_POOLS = (MaxPool1d, MaxPool2d, MaxPool3d)
+
+
+def _commutes_with_relu(layer: Any) -> bool:
+    # ReLU would change indices, and the -inf of a window that holds only padding.
+    if type(layer) not in _MAX_POOLS or layer.return_indices:
+        return False
+    return isinstance(layer.padding, int) and layer.padding == 0

@@ -1,6 +1,6 @@
-"""Operations that run on the CPU's fused kernels.
+"""Whole layers as single operations, which saves passes over memory and steps in Python.
 
-A first-order backward pass runs on them too. One that is being recorded uses Tensor operations
+A first-order backward pass is fused too. One that is being recorded uses Tensor operations
 instead, so that it can be differentiated in turn.
 """
 
@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad import autograd
+from convgrad import autograd, ops
 from convgrad.autograd import Call, Tensor, is_grad_enabled, operation
 from convgrad.cpu import layers
-from convgrad.geometry import Array
+from convgrad.geometry import GRADIENT_NAMES, Array
+
+# A matrix product is a convolution of one tap along the rows. BLAS's threads would fight ours.
+_AS_ROWS: dict[str, Any] = {"layout": "NWC", "weight_layout": "WOI"}
 
 
 def relu(x: Tensor) -> Tensor:
@@ -31,6 +34,39 @@ def _relu_rule(grad: Tensor, call: Call) -> Any:
     if is_grad_enabled():
         return autograd.where(call.result <= 0, 0, grad)
     return layers.relu_grad(grad.data, call.result.data)
+
+
+@operation
+def affine(x: Array, weight: Array, bias: Array | None) -> Any:
+    """`x @ weight.T + bias` for a matrix `x`."""
+    return ops.conv(x[None], weight[None], bias, **_AS_ROWS)[0]
+
+
+@affine.rule(saves="x weight", fresh=True)
+def _affine_rule(grad: Tensor, call: Call) -> list[Any]:
+    operands = [t if is_grad_enabled() else t.data for t in (grad, *call.inputs[:2])]
+    wrt = tuple(name for name, need in zip(GRADIENT_NAMES, call.needs, strict=True) if need)
+    *matrices, bias = ops.conv_backward(*(a[None] for a in operands), wrt=wrt, **_AS_ROWS)
+    return [*(None if matrix is None else matrix[0] for matrix in matrices), bias]
+
+
+@operation
+def label_losses(x: Array, *, labels: Array) -> tuple[Array, Array]:
+    """`-log(softmax(x))` along axis 1 at `labels`; and the softmax, for the rule."""
+    shifted = x - x.max(1, keepdims=True)
+    powers = np.exp(shifted)
+    total = powers.sum(1, keepdims=True)
+    return (np.log(total) - np.take_along_axis(shifted, labels[:, None], 1))[:, 0], powers / total
+
+
+@label_losses.rule(saves="x", fresh=True)
+def _label_losses_rule(grad: Tensor, call: Call) -> Any:
+    (x,) = call.inputs
+    classes = np.arange(x.shape[1]).reshape(-1, *[1] * (x.ndim - 2))
+    chosen = call.options["labels"][:, None] == classes
+    if is_grad_enabled():
+        return grad[:, None] * (autograd.softmax(x, 1) - chosen)
+    return grad.data[:, None] * (call.extras[0].data - chosen)
 
 
 class Statistics(NamedTuple):

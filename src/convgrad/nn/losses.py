@@ -12,6 +12,7 @@ from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int
 from convgrad.nn.activations import softplus
 from convgrad.nn.arguments import Input, fraction, one_of
+from convgrad.nn.fused import label_losses
 from convgrad.nn.module import Module
 
 
@@ -123,15 +124,14 @@ class CrossEntropyLoss(_Loss):
         if x.ndim == 0 or x.shape[1] == 0:
             raise ValueError(f"the logits need an axis of classes, but their shape is {x.shape}")
         classes, smoothing = x.shape[1], self.label_smoothing
-        scores = autograd.log_softmax(x, 1)
+        x = x.astype(np.result_type(x.dtype, 1.0))
         weight = np.ones(classes) if self.weight is None else self.weight.numpy()
         if weight.shape != (classes,):
             raise ValueError(f"weight must have the shape ({classes},), not {weight.shape}")
-        if self.weight is not None:
-            scores = scores * weight.astype(scores.dtype).reshape(-1, *[1] * (x.ndim - 2))
+        weight = weight.astype(x.dtype)
         if target.shape == x.shape:
-            target = target.astype(scores.dtype) * (1 - smoothing) + smoothing / classes
-            return self._reduce(-(scores * target).sum(1), x.size // classes)
+            shares = target.astype(x.dtype) * (1 - smoothing) + smoothing / classes
+            return self._reduce(_soft_losses(x, shares, weight), x.size // classes)
         if target.shape != (x.shape[0], *x.shape[2:]):
             raise ValueError(
                 f"for logits of shape {x.shape} the target must hold labels of shape "
@@ -140,9 +140,16 @@ class CrossEntropyLoss(_Loss):
         counted = target.numpy() != self.ignore_index
         labels = np.where(counted, target.numpy(), 0)
         _check_labels(labels, classes)
-        grid = np.indices(labels.shape, sparse=True)
-        picked = scores[(*grid[:1], labels, *grid[1:])]
+        losses, _ = label_losses(x, labels=labels)
+        if self.weight is not None:
+            losses = losses * weight[labels]
         if smoothing:
-            picked = picked * (1 - smoothing) + scores.sum(1) * (smoothing / classes)
-        losses = -picked if counted.all() else autograd.where(counted, -picked, 0.0)
-        return self._reduce(losses, float(weight[labels[counted]].sum()))
+            losses = losses * (1 - smoothing) + _soft_losses(x, smoothing / classes, weight)
+        if not counted.all():
+            losses = autograd.where(counted, losses, 0.0)
+        return self._reduce(losses, float(weight[labels[counted]].sum(dtype=float)))
+
+
+def _soft_losses(x: Tensor, shares: Tensor | float, weight: Array) -> Tensor:
+    scores = autograd.log_softmax(x, 1) * -weight.reshape(-1, *[1] * (x.ndim - 2))
+    return (scores * shares).sum(1)
