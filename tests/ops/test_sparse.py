@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from cases import random_case
 from scipy.sparse import coo_array, csr_array
 
 import convgrad as cg
@@ -87,6 +88,13 @@ def test_every_pass_is_exact(route, input_shape, weight_shape, options):
     check_passes(x, integers(rng, weight_shape, np.float64), grad, **options)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_random_options(route, seed):
+    case, rng = random_case(seed, wide=seed % 2 == 1), np.random.default_rng(seed)
+    x, grad = (scattered(rng, s, 0.3, "f4") for s in (case.input_shape, case.conv.output_shape))
+    check_passes(x, integers(rng, case.weight_shape, "f4"), grad, **case.options)
+
+
 @pytest.mark.parametrize(
     ("data", "weight"),
     [("f4", "f4"), ("c8", "c8"), ("f8", "c16"), ("c16", "i2"), ("i1", "f2"), ("?", "f4")],
@@ -166,6 +174,10 @@ def test_bad_calls():
         cg.conv(x, weight, algorithm="best")
     with pytest.raises(ValueError, match="output's shape"):
         cg.conv_grad_weight(x, x, (1, 1, 2))
+    with pytest.raises(TypeError, match="strides"):
+        cg.conv(x, weight, strides=2)
+    with pytest.raises(TypeError, match="weight"):
+        cg.conv(x)
     x.data = x.data[:2]
     with pytest.raises(ValueError, match="coordinate arrays"):
         cg.conv(x, weight)

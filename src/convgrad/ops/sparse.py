@@ -56,21 +56,25 @@ def _serves(public: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callab
 
     If no data is sparse once the weight and bias are dense, `public` takes the call back.
     """
-    signature = inspect.signature(public)
-    defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+    parameters = inspect.signature(public).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    positional = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         def serve(*args: Any, **kwargs: Any) -> Any:
-            given = defaults | signature.bind(*args, **kwargs).arguments
+            named = dict(zip(positional, args, strict=False)) | kwargs
+            given = defaults | named
+            if len(named) < len(args) + len(kwargs) or given.keys() != parameters.keys():
+                return inspect.unwrap(public)(*args, **kwargs)  # Python says what is wrong
             for name, value in given.items():
                 if name in ("x", "grad"):
                     given[name] = _operand(name, value)
                 elif name == "weight" or (name == "bias" and value is not None):
                     given[name] = _dense(name, value)
-                elif scipy.sparse.issparse(value):
-                    raise TypeError(f"{name} cannot be a scipy.sparse array")
+                elif name == "out" and scipy.sparse.issparse(value):
+                    raise TypeError("out cannot be a scipy.sparse array: results are dense")
             if not any(isinstance(value, Entries) for value in given.values()):
-                return public(**given)
+                return inspect.unwrap(public)(**given)
             with np.errstate(all="ignore"):
                 return function(SimpleNamespace(**given))
 
@@ -307,6 +311,7 @@ def conv_backward(call: SimpleNamespace) -> Gradients:
         # The other two need only the input's shape.
         x = np.broadcast_to(np.zeros((), call.x.dtype), call.x.shape)
         rest = {**vars(call), "x": x, "wrt": wanted - {"weight"}}
-        return convolution.conv_backward(**rest)._replace(weight=dw)
+        others: Gradients = convolution.conv_backward(**rest)
+        return others._replace(weight=dw)
     dx = _apply(call, conv, False, call.grad, call.weight.conj()) if "input" in wanted else None
     return Gradients(dx, dw, _grad_bias(call.grad, call.layout) if "bias" in wanted else None)

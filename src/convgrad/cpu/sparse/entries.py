@@ -65,7 +65,7 @@ class Entries:
             raise TypeError(f"{name} must have integer coordinates, not {kinds}")
         index = np.int32 if all(c.dtype == np.int32 for c in coords) else np.int64
         self.name, self.shape = name, tuple(shape)
-        self.coords = [np.ascontiguousarray(c, index) for c in coords]
+        self.coords: list[Array] = [np.ascontiguousarray(c, index) for c in coords]
         self.values = np.ascontiguousarray(values)
         self.dtype = values.dtype
         self._index = I32 if index is np.int32 else I64

@@ -56,7 +56,7 @@ def by_entries(scheme: Scheme, algorithm: str, *sparse: Entries) -> bool:
     name = "grad_weight" if scheme.correlate else "forward" if scheme.from_input else "grad_input"
     writing = sum(prod(a.shape) * a.dtype.itemsize * _CLEAR + len(a) * _WRITE for a in sparse)
     dense = _dense_seconds(scheme.conv, scheme.dtype, algorithm, name)
-    return scheme.seconds(len(sparse[0])) < dense + costs.elapsed(writing, costs.CHUNKS)
+    return scheme.seconds(*map(len, sparse)) < dense + costs.elapsed(writing, costs.CHUNKS)
 
 
 def apply(
@@ -107,9 +107,10 @@ class _Correlation:
         self.conv, self.dense, self.grad, self.x, self.each = conv, dense, grad, x, each
         sparse = [a for a in (x, grad) if isinstance(a, Entries)]
         self.dtype = sparse[0].dtype
-        offers = [(scheme_for(conv, self.dtype, a is x, True), a) for a in sparse]
-        self.scheme, self.entries = min(offers, key=lambda pair: pair[0].seconds(len(pair[1])))
-        sparse.sort(key=lambda a: a is not self.entries)
+        orders = [sparse, sparse[::-1]]
+        offers = [(scheme_for(conv, self.dtype, order[0] is x, True), order) for order in orders]
+        self.scheme, sparse = min(offers, key=lambda pair: pair[0].seconds(*map(len, pair[1])))
+        self.entries = sparse[0]
         # Both routes write a gradient for each example, so those cost neither of them more.
         self.by_entries = by_entries(self.scheme, dense.algorithm, *sparse)
 

@@ -31,7 +31,7 @@ _SHORTEST_SUM = 8192
 
 # Cycles, fitted to benchmarks/sparse.py.
 _SORT, _ENTRY, _TAP, _VECTOR, _SCALAR, _PACK, _TABLE = 14, 20, 3, 1.6, 6.0, 0.9, 1.5
-_CALL = 60_000  # more Python than on the dense route
+_CALL = 200_000  # more Python than on the dense route
 
 
 def _source_rows(window: Window, from_input: bool, low: Array, high: Array) -> Array:
@@ -111,11 +111,12 @@ class Scheme:
             return min(("packed", "scalars"), key=lambda way: self._product_cycles(count, way))
         return "scalars"
 
-    def seconds(self, count: int) -> float:
-        """The estimated time for `count` entries, in the convolution's own layout."""
+    def seconds(self, count: int, others: int | None = None) -> float:
+        """The estimated time for `count` entries, and `others` if the other side is sparse too."""
         axes = self.conv.data_axes
-        access = self._access(count, axes[1] == len(axes) - 1, True)
+        access = self._access(count, axes[1] == len(axes) - 1 or others is not None, True)
         cycles = count * _SORT + self._product_cycles(count, access)
+        cycles += (others or 0) * (_SORT + _ENTRY * self.blocks)
         chunks = self.conv.batch * len(self.sources) * self.blocks
         cycles += self.blocks * self.table_size * _TABLE
         return costs.elapsed(cycles, chunks) + _CALL * costs.CYCLE
@@ -187,7 +188,10 @@ class Scheme:
         launch(products.address(form=form), job, parts * self.blocks, scratch)
 
     def _tables(self, count: int) -> Array:
-        return empty((count, self.blocks, self.table_bytes // self.dtype.itemsize), self.dtype)
+        """Room for `count` sets of tables, on cache lines so that no vector straddles two."""
+        size = count * self.blocks * self.table_bytes
+        room = empty((size + LINE,), np.dtype(np.uint8))
+        return room[-room.ctypes.data % LINE :][:size].reshape(count, -1)
 
     def _move(self, tables: Array, weights: Array, inward: bool) -> None:
         """Copy between tables and (number, out, in, *kernel) weights, summing surplus tables."""

@@ -16,10 +16,12 @@ from convgrad.cpu.sparse.launch import raise_flag
 from convgrad.cpu.sparse.vectors import clear
 from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
+from convgrad.jit.machine import prefetch
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import I64, Pointer, Type, Value, Variable, minimum, select
 
 AXES = 6
+_PREFETCH_BYTES = 1024
 
 _RAW = f"coords:{AXES} sizes:{AXES} values*"
 _SORTED = f"records* starts* buckets shift fields:{AXES}"
@@ -42,7 +44,7 @@ def share(total: Value, parts: Value, part: Value) -> tuple[Value, Value]:
 
 
 def _offset(place: Sequence[Value], strides: Sequence[Value]) -> Value:
-    return functools.reduce(operator.add, map(operator.mul, place, strides))
+    return sum((at * stride for at, stride in zip(place, strides, strict=True)), I64(0))
 
 
 def _checked(
@@ -135,6 +137,7 @@ def spread(
             _give_up_if(~within(example, start, end), buffers)
             clear_up_to(minimum(example + ahead, end))
         cell = origin + _offset(at, strides)
+        prefetch(cell + _PREFETCH_BYTES)
         cell.store(cell.load(real) + values[entry])
     clear_up_to(end)
 

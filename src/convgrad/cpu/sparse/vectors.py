@@ -92,8 +92,8 @@ def exchange(
                 [outer + n * step for n in range(lanes)],
                 [inner + n * pitch for n in range(lanes)],
             )
-            for line in sides[0]:
-                prefetch(line + _PREFETCH_BYTES)
+            for plane in sides[0]:
+                prefetch(plane + _PREFETCH_BYTES)
             sources, targets = sides if inward else sides[::-1]
             for target, line in zip(
                 targets, _transposed([s.load(wide) for s in sources]), strict=True
