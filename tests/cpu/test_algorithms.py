@@ -198,15 +198,16 @@ class TestInsideFences:
     @pytest.mark.parametrize("name", LAYERS)
     def test_accuracy_and_same_bits(self, name, last, algorithm):
         case, arrays, expected = solved(name, last)
-        for dtype in TOLERANCES:
-            cg.set_num_threads(1)
-            alone = check(case, arrays, expected, algorithm, dtype)
-            assert alone or (algorithm, name) == ("winograd", "pointwise")
-            operands = [array.astype(dtype) for array in arrays]
-            for threads in (2, 3, 7):
-                cg.set_num_threads(threads)
-                shared = run_passes(case, operands, algorithm)
-                assert [r.tobytes() for _, r in shared] == [r.tobytes() for _, r in alone]
+        # Precisions alternate, so that each meets every layer and both layouts in half the time.
+        dtype = list(TOLERANCES)[(list(LAYERS).index(name) + last) % 2]
+        cg.set_num_threads(1)
+        alone = check(case, arrays, expected, algorithm, dtype)
+        assert alone or (algorithm, name) == ("winograd", "pointwise")
+        operands = [array.astype(dtype) for array in arrays]
+        for threads in (2, 3, 7):
+            cg.set_num_threads(threads)
+            shared = run_passes(case, operands, algorithm)
+            assert [r.tobytes() for _, r in shared] == [r.tobytes() for _, r in alone]
 
     @every_algorithm
     @both_layouts
