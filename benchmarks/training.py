@@ -15,7 +15,7 @@ import numpy as np
 
 BATCH = 64
 CONTESTANTS = ("convgrad", "PyTorch NCHW", "PyTorch NHWC")
-CHECKED_STEPS, ROUNDS, TURN_SECONDS, PAUSE_SECONDS = 3, 5, 0.4, 0.1
+CHECKED_STEPS, ROUNDS, TURN_SECONDS, PAUSE_SECONDS = 3, 4, 0.3, 0.1
 
 
 def vgg(nn):
