@@ -2,13 +2,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test test-gpu lint format bench clean
 
 demo: .venv/.has-demo
 	$(BIN)/python examples/deblur.py
+	$(BIN)/python examples/digits.py
 
-test: lint
-	$(BIN)/pytest -q
+test: lint test-gpu
+	$(BIN)/pytest -q --ignore tests/gpu
+
+# On the real device if there is one; else on CPU tensors and in Triton's interpreter.
+test-gpu: .venv/.has-dev
+	$(BIN)/pytest -q -rs tests/gpu
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

@@ -69,7 +69,7 @@ def _draw(seed, rng, rank, wide, plain):
     groups = _pick(rng, (1, 1, 1, 2, 3, 9))
     channels = (1, 5, 8, 13, 16, 17, 33) if wide and groups < 9 else (1, 1, 2, 3, 4)
     inputs, outputs = _pick(rng, channels), _pick(rng, channels)
-    options = {"stride": per_axis(1, 1, 1, 2, 2, 3), "dilation": per_axis(1, 1, 1, 2, 3)}
+    options = {"stride": per_axis(1, 1, 1, 1, 2, 2, 2, 3, 6), "dilation": per_axis(1, 1, 1, 2, 3)}
     options["groups"] = groups
 
     space = "TDHW"[-rank:]
@@ -78,7 +78,7 @@ def _draw(seed, rng, rank, wide, plain):
         options["padding"] = per_axis(0, 1, 2, 4)
     else:
         options["padding"] = _draw_padding(rng, rank)
-        spacing = per_axis(1, 2, 3) if rng.random() < 0.3 else (1,) * rank
+        spacing = per_axis(1, 2, 2, 3, 5) if rng.random() < 0.3 else (1,) * rank
         modes = per_axis(*MODES) if rng.random() < 0.5 else ("zeros",) * rank
         options["input_dilation"] = spacing
         options["padding_mode"] = tuple(

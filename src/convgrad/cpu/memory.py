@@ -17,6 +17,7 @@ from convgrad.cpu.problem import Array
 
 LINE = 64
 IDLE_LIMIT_BYTES = 128 << 20
+_KEPT_BYTES = 16 << 20
 _SMALL_BYTES = 64 << 10
 _IDLE_SCRATCH, _SCRATCH_LIMIT_BYTES = 4, 16 << 20
 
@@ -50,12 +51,14 @@ class _Shelf:
     def take(self, size: int) -> Block:
         if self._lock.acquire(blocking=False):
             try:
-                for block in reversed(self._blocks):
-                    if size <= block.size <= size + size // 8:
-                        self._blocks.remove(block)
-                        return block
-                # Make room first, so that keeping blocks does not raise the peak.
-                self._drop_down_to(sum(block.size for block in self._blocks) - size // 2)
+                fitting = [b for b in reversed(self._blocks) if size <= b.size <= size * 3 // 2]
+                if fitting:
+                    block = min(fitting, key=lambda block: block.size)
+                    self._blocks.remove(block)
+                    return block
+                # Make room first, so that keeping blocks hardly raises the peak.
+                idle = sum(block.size for block in self._blocks)
+                self._drop_down_to(max(idle - size // 2, _KEPT_BYTES))
             finally:
                 self._lock.release()
         return Block(size)
