@@ -280,3 +280,12 @@ def test_bad_arguments_are_named(library):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_indices_may_point_outside_their_windows(layout):
+    rng = np.random.default_rng(7)
+    x, grad = np.empty((2, 8, 8, 8), "f4"), integers(rng, (2, 8, 8, 8), "f4")
+    grad = cg.max_pool(grad, 2, layout=layout)
+    options = {"indices": rng.integers(-1, 64, grad.shape), "layout": layout}
+    same(cg.max_pool_grad(grad, x, 2, **options), reference.max_pool_grad(grad, x, 2, **options))

@@ -51,8 +51,8 @@ def indexed_grad(grad: Array, indices: Array, raw: Raw, ceil_mode: bool) -> Any:
     pool = describe_pooling(*(*raw, ceil_mode))
     check_pooled("grad", grad, pool.output_shape)
     check_pooled("indices", indices, pool.output_shape)
-    axes = lookup_axes(pool.input_shape, indices, layout=raw[-1])
-    return _cpu().scatter(grad, indices, pool.input_shape, axes, result_type(grad=grad.dtype))
+    lookup_axes(pool.input_shape, indices, layout=raw[-1])
+    return _cpu().indexed_grad(pool, grad, indices, result_type(grad=grad.dtype))
 
 
 def average(x: Array, raw: Raw, ceil_mode: bool, count_padding: bool) -> Any:

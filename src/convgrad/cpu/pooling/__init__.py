@@ -8,6 +8,7 @@ from convgrad.cpu.pooling.calls import (
     extreme_grad,
     gather,
     im2col,
+    indexed_grad,
     scatter,
 )
 
@@ -19,5 +20,6 @@ __all__ = [
     "extreme_grad",
     "gather",
     "im2col",
+    "indexed_grad",
     "scatter",
 ]

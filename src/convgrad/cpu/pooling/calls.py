@@ -31,8 +31,13 @@ Results = dict[int, tuple[tuple[int, ...], DType]]
 View = Callable[[int, Array], Array]
 
 _LONGEST_FLOAT32_SUM = 1024
+_MOST_COMPARED_TAPS = 9
 _SLAB_CELLS = 1 << 19
 _INDEX = np.dtype(np.int64)
+
+
+class _StrayIndexError(ValueError):
+    """A kernel refused an index that is in range."""
 
 
 def extreme(pool: Pooling, x: Array, dtype: DType, largest: bool, indices: bool) -> Prepared:
@@ -46,6 +51,27 @@ def extreme(pool: Pooling, x: Array, dtype: DType, largest: bool, indices: bool)
 def extreme_grad(pool: Pooling, grad: Array, x: Array, dtype: DType, largest: bool) -> Prepared:
     task = Task(kernels.extreme_grad, largest=largest)
     return _windowed(task, pool, {OUT: grad, X: x}, {DX: (pool.input_shape, dtype)})
+
+
+def indexed_grad(pool: Pooling, grad: Array, indices: Array, dtype: DType) -> Prepared:
+    """In small, separate windows, comparing each tap with the index beats a scatter."""
+
+    def anywhere(grad: Array, indices: Array) -> Prepared:
+        return scatter(grad, indices, pool.input_shape, pool.data_axes, dtype)
+
+    overlapping = any(window.extent > window.stride for window in pool.windows)
+    if overlapping or prod(pool.kernel) > _MOST_COMPARED_TAPS or indices.dtype.kind == "u":
+        return anywhere(grad, indices)
+    results = {DX: (pool.input_shape, dtype)}
+    plan = _windowed(Task(kernels.credit), pool, {OUT: grad, WINNERS: indices}, results)
+
+    def run(grad: Array, indices: Array) -> object:
+        try:
+            return plan.run(grad, indices)
+        except _StrayIndexError:
+            return anywhere(grad, indices).run(grad, indices)
+
+    return Prepared(run, plan.nbytes)
 
 
 def average(pool: Pooling, x: Array, dtype: DType, count_padding: bool) -> Prepared:
@@ -158,7 +184,7 @@ def _prepare(
             arrays[DX].fill(0)
         if refused:
             check_index_range(arrays[WINNERS], cells)
-            raise ValueError("indices changed while they were being read")
+            raise _StrayIndexError("indices changed while they were being read")
         made = [arrays[slot] for slot in results]
         return made[0] if len(made) == 1 else tuple(made)
 
@@ -166,7 +192,7 @@ def _prepare(
 
 
 class _Pass:
-    """A program on real arrays. It returns whether it met an index out of range."""
+    """A program on real arrays. It returns whether it refused an index."""
 
     def __init__(self, tiling: Tiling) -> None:
         self.program = tiling.build()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from convgrad.cpu.kernels.driver import BOX_AXES, FRAME, INDICES, REF_WORDS, SHARED, resolve
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.pooling.lanes import Lanes
-from convgrad.cpu.pooling.walk import CELL, DX, OUT, WINNERS, Walk, Window, X, maximum
+from convgrad.cpu.pooling.walk import CELL, DX, OUT, WINNERS, Offsets, Walk, Window, X, maximum
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, when
 from convgrad.jit.record import Record
@@ -28,13 +28,14 @@ class Task(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A kernel's call: its task, the space that indices point into, and its error flag."""
+    """A kernel's call: its task, and the space that indices point into."""
 
     task: Task
     cells: Value
     sizes: list[Value]
     strides: list[Value]
-    flag: Pointer
+    refused: Variable  # in each lane, whether it met an index that it cannot use
+    pair: int | None = None  # the only pair of taps that this sweep adds
 
 
 Operation = Callable[[Window, Run], None]
@@ -46,7 +47,7 @@ def _bits(form: Format) -> Type:
 
 def _winner(window: Window, task: Task) -> tuple[Value, Value]:
     """The best value, and its position as if it were in the first lane's window."""
-    form, count = window.ports[X].form, window.lanes.count
+    form, count = window.ports[X].form, window.lanes.width
     if form.kind in "iu":
         scalar = _bits(form)
         # With the top bit flipped, unsigned numbers are in signed order.
@@ -70,8 +71,7 @@ def extreme(window: Window, run: Run) -> None:
     best, where = _winner(window, run.task)
     window.ports[OUT].write(window.offsets[OUT], best)
     if WINNERS in window.ports:
-        last, position = len(window.axes) - 1, run.task.position
-        where += window.lanes.numbers(position, last) * window.axes[-1].pitches[CELL].to(position)
+        where += window.lane_positions(run.task.position)
         window.ports[WINNERS].write(
             window.offsets[WINNERS], select(window.empty, -1, where).to(I64)
         )
@@ -82,7 +82,7 @@ def any_or_all(window: Window, run: Run) -> None:
     extreme(window, run)
     if not run.task.largest:
         with when(window.empty):
-            window.ports[OUT].write(window.offsets[OUT], Type(False, 8, window.lanes.count)(1))
+            window.ports[OUT].write(window.offsets[OUT], Type(False, 8, window.lanes.width)(1))
 
 
 def extreme_grad(window: Window, run: Run) -> None:
@@ -91,11 +91,29 @@ def extreme_grad(window: Window, run: Run) -> None:
     window.spread(lambda tap: select(where.equals(tap[CELL].to(run.task.position)), grad, 0))
 
 
+def credit(window: Window, run: Run) -> None:
+    """`scatter` in whole vectors, for indices that each lie in their own window."""
+    position = run.task.position
+    index = window.ports[WINNERS].read(window.offsets[WINNERS], I64)
+    where = index.to(position) - window.lane_positions(position)
+
+    def won(tap: Offsets) -> Value:
+        return where.equals(tap[CELL].to(position))
+
+    found = Variable(index.to(position).equals(-1).to(position))
+    for tap in window.real_taps():
+        found.set(found | won(tap).to(position))
+    refused = found.equals(0) | index.to(position).to(I64).differs(index)
+    run.refused.set(run.refused | refused.to(I32, signed=False))
+    grad = window.ports[OUT].read(window.offsets[OUT], run.task.sums)
+    window.spread(lambda tap: select(won(tap), grad, 0))
+
+
 def _per_tap(value: Value, window: Window, task: Task) -> Value:
     """`value` over the number of taps that count."""
     total = I64(1).to(task.sums)
     for axis, span, unrolled in zip(window.axes, window.spans, window.lanes.taps, strict=True):
-        count = span.count
+        count = span.taps
         if task.count_padding and not unrolled:
             count = axis.taps_below(span.output, axis.padded_end)
         total *= maximum(count, 1).to(task.sums)
@@ -103,7 +121,7 @@ def _per_tap(value: Value, window: Window, task: Task) -> Value:
 
 
 def average(window: Window, run: Run) -> None:
-    total = Variable(run.task.sums.times(window.lanes.count)(0))
+    total = Variable(run.task.sums.times(window.lanes.width)(0))
     for _, value in window.cells(run.task.sums):
         total.add(value)
     window.ports[OUT].write(window.offsets[OUT], _per_tap(total, window, run.task))
@@ -112,7 +130,7 @@ def average(window: Window, run: Run) -> None:
 def average_grad(window: Window, run: Run) -> None:
     grad = window.ports[OUT].read(window.offsets[OUT], run.task.sums)
     share = _per_tap(grad, window, run.task)
-    window.spread(lambda tap: share)
+    window.spread(lambda tap: share, run.pair)
 
 
 def im2col(window: Window, run: Run) -> None:
@@ -120,13 +138,13 @@ def im2col(window: Window, run: Run) -> None:
     bits = _bits(columns.form)
     with when(window.clipped):
         for tap in window.all_taps():
-            columns.write(tap[OUT], bits.times(window.lanes.count)(0))
+            columns.write(tap[OUT], bits.times(window.lanes.width)(0))
     for tap, value in window.cells(bits):
         columns.write(tap[OUT], value)
 
 
 def col2im(window: Window, run: Run) -> None:
-    window.spread(lambda tap: window.ports[OUT].read(tap[OUT], run.task.sums))
+    window.spread(lambda tap: window.ports[OUT].read(tap[OUT], run.task.sums), run.pair)
 
 
 def _look_up(window: Window, run: Run, use: Callable[[Value], None]) -> None:
@@ -140,7 +158,7 @@ def _look_up(window: Window, run: Run, use: Callable[[Value], None]) -> None:
             offset, rest = offset + rest % size * stride, rest // size
         use(offset + rest * run.strides[0])
     with when(~inside), when(index.differs(-1) if indices.form.kind == "i" else BOOL(1)):
-        run.flag[0] = 1
+        run.refused.set(1)
 
 
 def gather(window: Window, run: Run) -> None:
@@ -168,9 +186,16 @@ def slide(arguments: Pointer, frame: Pointer, *, task: Task, lanes: Lanes) -> No
                 finish(call(walk.fields.fallback, arguments, frame))
     fields, rank = walk.fields, range(task.lookup_rank)
     space = [fields.sizes[a] for a in rank], [fields.strides[a] for a in rank]
-    run = Run(task, fields.cells, *space, Pointer.at(FRAME.read(frame).buffers[SHARED]))
-    for window in walk.windows():
-        task.operation(window, run)
+    run = Run(task, fields.cells, *space, Variable(I32.times(lanes.width)(0)))
+    sweeps: Sequence[int | None] = [None]
+    if lanes.paired and task.operation in (average_grad, col2im):
+        # A load that straddles two recent stores stalls, so each pair of taps has its own sweep.
+        sweeps = range(-(-lanes.taps[-1] // 2))
+    for pair in sweeps:
+        for window in walk.windows():
+            task.operation(window, run._replace(pair=pair))
+    with when(run.refused.get().sum().differs(0)):
+        Pointer.at(FRAME.read(frame).buffers[SHARED])[0] = 1
 
 
 CLEAR = Record(f"clear planes:{REF_WORDS} lines:9")

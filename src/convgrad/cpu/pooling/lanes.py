@@ -28,7 +28,7 @@ class Lanes(NamedTuple):
     paired: bool = False  # stride 2 along a run: adjacent cells hold two taps, interleaved
 
     @property
-    def count(self) -> int:
+    def width(self) -> int:
         return self.run * self.groups
 
     def along(self, axis: int) -> int:
@@ -40,7 +40,7 @@ class Lanes(NamedTuple):
         """Each lane's distance from the first, along an axis."""
         by_run = self.run > 1 and axis == self.run_axis
         period = self.along(axis)
-        steps = [(i if by_run else i // self.run) % period for i in range(self.count)]
+        steps = [(i if by_run else i // self.run) % period for i in range(self.width)]
         return concatenate([scalar(step) for step in steps])
 
 
@@ -72,7 +72,7 @@ class Port:
         return even, odd
 
     def add_pair(self, offset: Value, even: Value, odd: Value) -> None:
-        count = self._lanes.count
+        count = self._lanes.width
         both = shuffle(even, odd, [i // 2 + i % 2 * count for i in range(2 * count)])
         old = self._read(offset, self._groups, even.type.times(2 * self._lanes.run))
         self._write(offset, self._groups, old + both)

@@ -44,7 +44,7 @@ class Axis:
         self.taps, self.stride, self.dilation = fields.taps, fields.stride, fields.dilation
         self.before, self.real_end = fields.before, fields.real_end
         self.padded_end = fields.padded_end
-        self.pitches = [fields.pitches[stream] for stream in STREAMS]
+        self.pitches: Offsets = [fields.pitches[stream] for stream in STREAMS]
         self.steps = [fields.steps[stream] for stream in STREAMS]
 
     def taps_below(self, output: Value, end: Value | int) -> Value:
@@ -61,7 +61,7 @@ class Span(NamedTuple):
     output: Value
     repeated: Value  # lanes that the vector before has already done
     first: Value
-    count: Value
+    taps: Value
 
 
 def _moved(offsets: Offsets, steps: Offsets, count: Value | int) -> Offsets:
@@ -124,12 +124,13 @@ class Window:
         self.lanes, self.axes, self.ports = walk.lanes, walk.axes, walk.ports
         self.offsets, self.spans = offsets, spans
         self.first_tap = offsets
+        self._counts = [n or span.taps for n, span in zip(self.lanes.taps, spans, strict=True)]
         self.empty = self.clipped = BOOL(0)
         for axis, span, unrolled in zip(self.axes, spans, self.lanes.taps, strict=True):
             if not unrolled:
                 self.first_tap = _moved(self.first_tap, axis.steps, span.first)
-                self.empty |= span.count.equals(0)
-                self.clipped |= span.count < axis.taps
+                self.empty |= span.taps.equals(0)
+                self.clipped |= span.taps < axis.taps
 
     def cells(self, scalar: Type) -> Iterator[tuple[Offsets, Value]]:
         """Each real tap in row-major order, with the input's values there."""
@@ -142,13 +143,21 @@ class Window:
                 yield even, values[0]
             yield odd, values[1]
 
-    def spread(self, share: Callable[[Offsets], Value]) -> None:
-        """Add `share(tap)` to the input's gradient at each real tap."""
-        new = BOOL.times(self.lanes.count)(1)
+    def lane_positions(self, scalar: Type) -> Value:
+        """How far each lane's window is from the first lane's, in flattened positions."""
+        last = len(self.axes) - 1
+        return self.lanes.numbers(scalar, last) * self.axes[last].pitches[CELL].to(scalar)
+
+    def real_taps(self) -> Iterator[Offsets]:
+        return self._taps(self.first_tap, self._counts, 2)
+
+    def spread(self, share: Callable[[Offsets], Value], only_pair: int | None = None) -> None:
+        """Add `share(tap)` to the input's gradient at each real tap, or at one pair of each row."""
+        new = BOOL.times(self.lanes.width)(1)
         for a, span in enumerate(self.spans):
             if self.lanes.along(a) > 1:
                 new &= self.lanes.numbers(I32, a) >= span.repeated.to(I32)
-        for even, odd, fresh in self._pairs():
+        for even, odd, fresh in self._pairs(only_pair):
             if odd is None:
                 self.ports[DX].add(even[DX], select(new, share(even), 0))
                 continue
@@ -160,16 +169,15 @@ class Window:
         """Each tap, padding included."""
         return self._taps(self.offsets, [axis.taps for axis in self.axes], 2)
 
-    def _pairs(self) -> Iterator[tuple[Offsets, Offsets | None, bool]]:
+    def _pairs(self, only: int | None = None) -> Iterator[tuple[Offsets, Offsets | None, bool]]:
         """(tap, the next tap if paired, whether the first of them is yet to be visited)."""
-        counts = [n or span.count for n, span in zip(self.lanes.taps, self.spans, strict=True)]
         if not self.lanes.paired:
-            for tap in self._taps(self.first_tap, counts, 2):
+            for tap in self.real_taps():
                 yield tap, None, True
             return
         width, steps = self.lanes.taps[-1], self.axes[-1].steps
-        for row in self._taps(self.first_tap, counts[:-1], 2):
-            for k in range(0, width, 2):
+        for row in self._taps(self.first_tap, self._counts[:-1], 2):
+            for k in range(0, width, 2) if only is None else [2 * only]:
                 # An odd tap pairs with the one before it, so nothing past the window is touched.
                 at = min(k, width - 2)
                 yield _moved(row, steps, at), _moved(row, steps, at + 1), at == k
