@@ -1,0 +1,146 @@
+"""What we borrow from PyTorch: its tensors' memory and its threads."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from convgrad.geometry import Array
+from convgrad.jit.threads import borrowing
+
+Tensor: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The adapter leans on private parts of PyTorch, so it trusts only the series it is tested with.
+SERIES = "2.13"
+
+
+def _is_supported() -> bool:
+    return str(torch.__version__).startswith(SERIES + ".")
+
+
+def check_version() -> None:
+    if not _is_supported():
+        raise RuntimeError(
+            f"convgrad supports PyTorch {SERIES}.x, but {torch.__version__} is installed; "
+            f"run pip install 'convgrad[torch]', or pass NumPy arrays"
+        )
+
+
+def untraced(function: Function) -> Function:
+    """Keep `torch.compile` out of a function and of all that it calls.
+
+    Unlike `torch.compiler.disable`, this costs nothing per call and does not import the compiler.
+    """
+    if _is_supported():
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        function.__dict__["_torchdynamo_disable"] = True
+    return function
+
+
+def _find_team() -> int:
+    """Return the address of `GOMP_parallel` in PyTorch's OpenMP runtime, or 0 without one."""
+    if not torch.backends.openmp.is_available():
+        return 0
+    try:
+        # A library's handle also finds the symbols of the libraries that it depends on.
+        start = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return 0
+    return ctypes.cast(start, ctypes.c_void_p).value or 0
+
+
+_team = _find_team()
+
+
+def _leave_team() -> None:
+    global _team
+    _team = 0  # After a fork, libgomp would wait for ever on threads that stayed behind.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_team)
+
+
+def threads() -> AbstractContextManager[None]:
+    """Run the block's kernels on PyTorch's threads, which would otherwise spin beside ours."""
+    return borrowing(torch.get_num_threads(), _team)
+
+
+@functools.cache
+def numpy_type(dtype: Any) -> np.dtype[Any]:
+    if dtype == torch.bfloat16:
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    try:
+        return np.dtype(str(dtype).removeprefix("torch."))
+    except TypeError:
+        raise TypeError(f"tensors of {dtype} are not supported; convert with .float()") from None
+
+
+class _Memory:
+    """The base of an array over a tensor's memory, which it keeps alive."""
+
+    __slots__ = ("__array_interface__", "_owner")
+
+    def __init__(self, owner: Tensor, interface: dict[str, Any]) -> None:
+        self._owner = owner
+        self.__array_interface__ = interface
+
+
+class View:
+    """Shows tensors of one shape, strides and type as arrays, with their axes in `order`.
+
+    `Tensor.numpy` will not do: it has no bfloat16, and it forbids ever resizing the storage.
+    """
+
+    def __init__(self, like: Tensor, order: Sequence[int] | None = None) -> None:
+        order = range(like.ndim) if order is None else order
+        shape, strides = like.shape, like.stride()
+        self._dtype = numpy_type(like.dtype)
+        self.shape = tuple([shape[axis] for axis in order])
+        self._interface = {
+            "shape": self.shape,
+            "strides": tuple([strides[axis] * self._dtype.itemsize for axis in order]),
+            "typestr": self._dtype.str,
+            "version": 3,
+        }
+        last = sum([(size - 1) * step for size, step in zip(shape, strides, strict=True)])
+        self._cells = 0 if 0 in shape else last + 1
+
+    def __call__(self, tensor: Tensor) -> Array:
+        if not self._cells:
+            return np.empty(self.shape, self._dtype)
+        needed = (tensor.storage_offset() + self._cells) * self._dtype.itemsize
+        if (held := tensor.untyped_storage().nbytes()) < needed:
+            raise ValueError(
+                f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes, but its storage "
+                f"has been resized to {held}"
+            )
+        interface = {**self._interface, "data": (tensor.data_ptr(), False)}
+        array = np.asarray(_Memory(tensor, interface))
+        return array.view(self._dtype) if array.dtype.kind == "V" else array
+
+
+def to_array(tensor: Tensor) -> Array:
+    """View a CPU tensor as an array, copying only what PyTorch has left unevaluated."""
+    # The function that `vjp` returns holds tensors wrapped by transforms that have ended.
+    while (inner := torch._C._functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return View(tensor)(tensor)
+
+
+def to_tensor(array: Array) -> Tensor:
+    if array.dtype.kind == "V":  # bfloat16
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).detach()
+    return torch.from_numpy(array)

@@ -1,0 +1,151 @@
+"""Standing in for PyTorch's two CPU convolution kernels.
+
+They sit below autograd, autocast, `torch.func` and the compiler, so all of those keep their own
+rules and reach us only with plain tensors.
+"""
+
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from convgrad import geometry
+from convgrad.ops.cache import Cache
+from convgrad.torch import plans
+from convgrad.torch.host import Tensor, check_version, untraced
+from convgrad.torch.plans import Options, Plan, Settings
+from convgrad.torch.routes import Report, Tally
+
+_plans: Cache[Plan] = Cache(max_entries=1024, max_bytes=64 << 20)
+
+
+def _form(tensor: Tensor) -> Hashable:
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype)
+
+
+class _Override:
+    def __init__(self) -> None:
+        self.settings: Settings | None = None
+        self.tally = Tally()
+        self._lock = threading.Lock()
+        self._library: Any = None
+
+    def switch(self, settings: Settings | None) -> Settings | None:
+        """Adopt `settings`, where None is off, and return those that held before."""
+        with self._lock:
+            previous = self.settings
+            if settings is not None:
+                self._latest = settings  # A call in flight on another thread may outlast `disable`.
+                if previous is None:
+                    self._install()
+            elif previous is not None:
+                self._library._destroy()
+            self.settings = settings
+            return previous
+
+    def _install(self) -> None:
+        self.tally = Tally()
+        self._original_forward = torch.library.get_kernel("aten::convolution", "CPU")
+        self._original_backward = torch.library.get_kernel("aten::convolution_backward", "CPU")
+        self._library = torch.library.Library("aten", "IMPL")
+        self._library.impl("convolution", self._forward, "CPU", with_keyset=True)
+        self._library.impl("convolution_backward", self._backward, "CPU", with_keyset=True)
+
+    def _key(self, first: Tensor, second: Tensor, third: Tensor, options: Any) -> Hashable:
+        stride, padding, dilation, transposed, extra, groups = options
+        return (
+            (_form(first), _form(second), _form(third)),
+            (tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups),
+            # These two sway PyTorch's choice of kernel, and with it the results' memory format.
+            (torch.get_num_threads() > 1, torch._C._get_mkldnn_enabled()),
+            self._latest,
+        )
+
+    @untraced
+    def _forward(self, keys: Any, x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Any:
+        key = self._key(x, weight, bias, options)
+        plan = _plans.get(key) or _plans.add(
+            key, plans.forward(x, weight, bias, Options(*options), self._latest)
+        )
+        self.tally.add("forward", plan.layer, plan.reason)
+        if plan.run is None:
+            return self._original_forward.call_boxed(keys, x, weight, bias, *options)
+        return plan.run(x, weight, bias)
+
+    @untraced
+    def _backward(self, keys: Any, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
+        _bias_shape, *options, wanted = rest
+        key = self._key(grad, x, weight, options), *wanted
+        plan = _plans.get(key) or _plans.add(
+            key, plans.backward(grad, x, weight, Options(*options), wanted, self._latest)
+        )
+        self.tally.add("backward", plan.layer, plan.reason)
+        if plan.run is None:
+            return self._original_backward.call_boxed(keys, grad, x, weight, *rest)
+        return plan.run(grad, x, weight)
+
+
+_override = _Override()
+
+
+def _settings(algorithm: str, always: bool) -> Settings:
+    check_version()
+    algorithm = geometry.parse_algorithm(algorithm)
+    if algorithm not in ("auto", "direct"):
+        raise ValueError(
+            f"algorithm must be 'auto' or 'direct', which serve every layer, not {algorithm!r}"
+        )
+    if not isinstance(always, bool):
+        raise TypeError(f"always must be True or False, not {always!r}")
+    return Settings(algorithm, always)
+
+
+def enable(*, algorithm: str = "auto", always: bool = False) -> None:
+    """Run PyTorch's CPU convolutions and their gradients on convgrad, in the whole process.
+
+    >>> enable()
+    >>> torch.nn.Conv2d(16, 32, 3)(torch.randn(4, 16, 32, 32)).shape
+    torch.Size([4, 32, 30, 30])
+    >>> disable()
+
+    Args:
+        algorithm: "direct" rules out Winograd and FFT, so each result is its defining sum.
+        always: Also serve the calls on which PyTorch's own kernel is expected to be faster.
+    """
+    _override.switch(_settings(algorithm, always))
+
+
+def disable() -> None:
+    """Give PyTorch its own kernels back. It does nothing if it has them already."""
+    _override.switch(None)
+
+
+@contextmanager
+def enabled(*, algorithm: str = "auto", always: bool = False) -> Iterator[None]:
+    """`enable` for the length of a block, and then restore what held before.
+
+    >>> with enabled(algorithm="direct", always=True):
+    ...     torch.conv1d(torch.tensor([[[1.0, 2.0, 4.0]]]), torch.tensor([[[-1.0, 1.0]]]))
+    tensor([[[1., 2.]]])
+
+    A backward pass uses the kernels that are in place when it runs, so put it in the block too.
+    """
+    previous = _override.switch(_settings(algorithm, always))
+    try:
+        yield
+    finally:
+        _override.switch(previous)
+
+
+def report() -> Report:
+    """Say which calls went to which kernel, and why, since the override was last turned on.
+
+    >>> with enabled():
+    ...     _ = torch.conv1d(torch.ones(1, 1, 4), torch.ones(1, 1, 2))
+    >>> print(report())
+    0 calls on convgrad, 1 on PyTorch
+          1  pytorch   forward   float32 [1, 1, 4] * [1, 1, 2] (too small to gain)
+    """
+    return _override.tally.report()
