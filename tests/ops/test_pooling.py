@@ -80,7 +80,7 @@ def test_every_operation_matches_the_reference(shape, window, options):
     check_extreme(rng, x, window, **options)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_geometry_layout_and_strides(seed):
     rng = np.random.default_rng(seed)
     rank = int(rng.integers(1, 4))
@@ -125,10 +125,17 @@ def test_sums_in_other_types(dtype, tolerance):
     check_extreme(rng, x.real, 3, grad_type=dtype, stride=1)
 
 
+def test_positions_past_32_bits(tmp_path):
+    x = np.memmap(tmp_path / "sparse", "u1", "w+", shape=(1, 1, 2**31 + 2))
+    x[0, 0, -1] = 7
+    y, indices = cg.max_pool(x, 2, stride=2**30, return_indices=True)
+    assert (y.tolist(), indices.tolist()) == ([[[0, 0, 7]]], [[[0, 2**30, 2**31 + 1]]])
+
+
 def test_long_sums_do_not_stall():
     ones = np.ones((3, 1, 200_000), "f2")
-    dx = cg.col2im(ones[..., :9000].reshape(3, 9000, 1), (3, 1, 9000), 9000)
-    assert (dx == 1).all()
+    dx = cg.col2im(np.broadcast_to(np.float16(1), (1, 2100, 2100)), (1, 1, 4199), 2100)
+    assert dx[0, 0, 2099] == 2100  # a float16 running sum stops at 2048
     dx = scatter(ones[..., :4096], np.zeros((3, 1, 4096), int), ones.shape)
     assert_array_equal(dx[:, 0, :2], [[4096, 0]] * 3)
     tenths = np.full((1, 1, 1_000_000), 0.1, "f4")

@@ -26,6 +26,10 @@ class Task(NamedTuple):
     count_padding: bool = False
     lookup_rank: int = 1  # the axes that an index is split into
 
+    def __repr__(self) -> str:
+        """The disk cache keys on this, and a function's own repr holds its address."""
+        return repr((self.operation.__name__, *self[1:]))
+
 
 class Run(NamedTuple):
     """A kernel's call: its task, and the space that indices point into."""
