@@ -149,7 +149,7 @@ def test_changed_coordinates_are_refused(route, axis, bad):
     x = scattered(np.random.default_rng(4), (12, 12, 12))
     x.sum_duplicates()
     x.coords = tuple(c.astype(np.int64) for c in x.coords)
-    x.coords[axis][-1] = bad
+    x.coords[axis][(-1, 100, 200)[axis]] = bad
     ones, out = np.ones((12, 12, 12)), np.full((12, 12, 1), 7.0)
     for call in (
         lambda: cg.conv(x, ones, out=out),

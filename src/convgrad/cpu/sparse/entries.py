@@ -158,6 +158,7 @@ class Entries:
     def write(self, tile: Array, first: int, low: int = 0) -> None:
         """Fill `tile`, a block of memory, with the examples from `first` and rows from `low`."""
         whole = tile.shape[2] == self.shape[2]
+        whole &= max(tile.nbytes, self.shape[0]) <= sorting.LARGEST_SPREAD
         if not (whole and self._sorted is None and self._spread(tile, first)):
             self.write_rows(tile, first, low)
 

@@ -98,7 +98,8 @@ class Scheme:
         vectors = self.width // lanes + (self.width % lanes).bit_count()
         tap = _TAP + (self.width * _SCALAR if access == "scalars" else vectors * _VECTOR)
         cycles = count * self.blocks * (_ENTRY + self._taps_met * tap)
-        if access == "packed":
+        # In place, a result is first filled with its bias, which is no quicker than unpacking.
+        if access == "packed" or (access == "scalars" and not self.correlate):
             cycles += self._other_size * _PACK * self.dtype.itemsize / 4
         elif not self.correlate:
             cycles += self._other_size * self.dtype.itemsize * costs.MEMORY

@@ -18,9 +18,11 @@ from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
 from convgrad.jit.machine import prefetch
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import I64, Pointer, Type, Value, Variable, minimum, select
+from convgrad.jit.values import I32, I64, Pointer, Type, Value, Variable, minimum, select, stack
 
 AXES = 6
+LARGEST_SPREAD = 2**31 - 1  # `spread` has 32-bit offsets, and may have 32-bit sizes
+_BLOCK = 8
 _PREFETCH_BYTES = 1024
 
 _RAW = f"coords:{AXES} sizes:{AXES} values*"
@@ -130,15 +132,41 @@ def spread(
     origin = job.target + (0 - job.first * strides[0])
     values = Pointer(job.values.name, real)
     first, ahead = job.first, job.ahead
-    run = job.bounds[end], job.bounds[start]
-    for entry, at in _checked(job, buffers, run, range(axes), index):
-        example = at[0] - first
-        with when(~within(example, start, cleared)):
-            _give_up_if(~within(example, start, end), buffers)
-            clear_up_to(minimum(example + ahead, end))
-        cell = origin + _offset(at, strides)
-        prefetch(cell + _PREFETCH_BYTES)
+    stop, narrow = job.bounds[end], I32.times(_BLOCK)
+    columns = [Pointer.at(job.coords[axis]) for axis in range(axes)]
+    lasts = [job.sizes[axis] - 1 for axis in range(axes)]
+    target, offsets = job.target, stack(I32, _BLOCK)
+
+    def add(cell: Pointer, entry: Value) -> None:
         cell.store(cell.load(real) + values[entry])
+
+    for block in loop(stop, job.bounds[start], _BLOCK):
+        done = Variable(block)
+        # Most blocks lie in range and in cleared examples, which vectors can tell at once.
+        with when(block + _BLOCK <= stop):
+            place = [(c + block * index.size).load(index.times(_BLOCK)) for c in columns]
+            lows = [first + start, *[I64(0)] * (axes - 1)]
+            highs = [first + cleared - 1, *lasts[1:]]
+            signs = [
+                at | (at - low.to(index)) | (high.to(index).splat(_BLOCK) - at)
+                for at, low, high in zip(place, lows, highs, strict=True)
+            ]
+            strays = (functools.reduce(operator.or_, signs) < 0).to(I32).sum()
+            with when(strays.equals(0)):
+                place[0] -= first.to(index)
+                terms = (at.to(I32) * s.to(I32) for at, s in zip(place, strides, strict=True))
+                offsets.store(sum(terms, narrow(0)))
+                prefetch(target + offsets[0].to(I64) + _PREFETCH_BYTES)
+                for lane in range(_BLOCK):
+                    add(target + offsets[lane].to(I64), block + lane)
+                done.add(_BLOCK)
+        rest = minimum(block + _BLOCK, stop), done.get()
+        for entry, at in _checked(job, buffers, rest, range(axes), index):
+            example = at[0] - first
+            with when(~within(example, start, cleared)):
+                _give_up_if(~within(example, start, end), buffers)
+                clear_up_to(minimum(example + ahead, end))
+            add(origin + _offset(at, strides), entry)
     clear_up_to(end)
 
 
