@@ -1,0 +1,17 @@
+"""Convolution for JAX: `jax.lax.conv_general_dilated` on convgrad's kernels.
+
+>>> import jax.numpy as jnp
+>>> x, weight = jnp.array([[[1.0, 2.0, 4.0]]]), jnp.array([[[-1.0, 1.0]]])
+>>> conv_general_dilated(x, weight, (1,), "VALID")
+Array([[[1., 2.]]], dtype=float32)
+
+`convgrad.conv` and the other public functions take JAX arrays without this import.
+"""
+
+from convgrad.jax.version import require_jax
+
+require_jax()
+
+from convgrad.jax.drop_in import conv_general_dilated  # noqa: E402
+
+__all__ = ["conv_general_dilated"]

@@ -1,0 +1,117 @@
+"""`jax.lax.conv_general_dilated`, with JAX itself left to check and normalise the arguments."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from convgrad import geometry
+from convgrad.geometry import Axes, Convolution, Window
+from convgrad.geometry.layout import declared_order
+from convgrad.jax import host, primitive
+from convgrad.jax.passes import Pass, options_of
+
+
+class _Translation(NamedTuple):
+    task: Pass
+    batch_groups: int
+    output_order: Axes
+    dtype: Any
+
+
+def conv_general_dilated(
+    lhs: Any,
+    rhs: Any,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    out_sharding: Any = None,
+) -> Any:
+    """Convolve as `jax.lax.conv_general_dilated` does, on convgrad's kernels if on a CPU.
+
+    >>> x, weight = jnp.array([[[1.0, 2.0, 4.0]]]), jnp.ones((1, 1, 2))
+    >>> jax.grad(lambda w: conv_general_dilated(x, w, (1,), "VALID").sum())(weight)
+    Array([[[3., 6.]]], dtype=float32)
+
+    The arguments, results and errors are JAX's. What the kernels do not serve goes to JAX's own
+    operation: other platforms, integers, 8-bit floats, empty arrays, symbolic shapes, arrays on a
+    mesh, and no or more than four spatial axes.
+    """
+    arguments = (
+        *(window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers),
+        *(feature_group_count, batch_group_count, precision, preferred_element_type),
+    )
+    translation = None
+    if out_sharding is None and _is_served(lhs) and _is_served(rhs) and not host.on_mesh(lhs, rhs):
+        translation = _translate(jax.typeof(lhs), jax.typeof(rhs), _hashable(arguments))
+    if translation is None:
+        return lax.conv_general_dilated(lhs, rhs, *arguments, out_sharding)
+    return _convolve(translation, lhs, rhs)
+
+
+def _is_served(array: Any) -> bool:
+    return (
+        isinstance(array, jax.Array | np.ndarray)
+        and array.dtype.name in host.NATIVE_TYPES
+        and 3 <= array.ndim <= 6
+        and all(isinstance(size, int) and size > 0 for size in array.shape)
+    )
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    if isinstance(value, lax.ConvDimensionNumbers):
+        return lax.ConvDimensionNumbers(*map(_hashable, value))
+    return tuple(map(_hashable, value)) if type(value) in (list, tuple) else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _translate(x: Any, weight: Any, arguments: tuple[Hashable, ...]) -> _Translation | None:
+    """Describe the call in our terms, or return None if only JAX can serve it."""
+    traced = jax.make_jaxpr(lambda *arrays: lax.conv_general_dilated(*arrays, *arguments))
+    program = traced(x, weight)
+    given, dtype = program.eqns[-1].params, program.out_avals[0].dtype
+    if dtype.name not in host.NATIVE_TYPES:
+        return None
+    data_axes, weight_axes, output_axes = (tuple(map(int, s)) for s in given["dimension_numbers"])
+    batch, channels, *sizes = (x.shape[axis] for axis in data_axes)
+    outputs, _, *kernel = (weight.shape[axis] for axis in weight_axes)
+    steps = given["window_strides"], given["rhs_dilation"], given["lhs_dilation"]
+    axes = zip(sizes, kernel, *steps, *zip(*given["padding"], strict=True), strict=True)
+    windows = tuple(Window(*map(int, axis)) for axis in axes)  # type: ignore[arg-type]
+    # Batch groups become feature groups once their examples are moved to the channels.
+    split = int(given["batch_group_count"])
+    groups = int(given["feature_group_count"]) * split
+    conv = Convolution(
+        batch // split, channels * split, outputs, groups, windows, data_axes, weight_axes
+    )
+    try:
+        geometry.describe(conv.input_shape, conv.weight_shape, **options_of(conv))
+    except ValueError:
+        return None  # Such as a kernel that fits nowhere, for which JAX has an empty result.
+    task = Pass("output", conv, precision=given["precision"])
+    return _Translation(task, split, declared_order(data_axes, output_axes), dtype)
+
+
+def _convolve_arrays(translation: _Translation, x: Any, weight: Any) -> Any:
+    task, split, output_order, dtype = translation
+    if split > 1:
+        batch, channels = task.conv.data_axes[:2]
+        x = x.reshape(*x.shape[:batch], split, task.conv.batch, *x.shape[batch + 1 :])
+        x = primitive.fold(x, batch, channels)
+    result = primitive.run(task, input=x.astype(dtype), weight=weight.astype(dtype))
+    return jnp.transpose(result, output_order)
+
+
+_convolve = jax.jit(_convolve_arrays, static_argnums=0, inline=True)

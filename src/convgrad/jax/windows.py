@@ -1,0 +1,103 @@
+"""Pooling and patches defined by lookups, which JAX can differentiate, map and run anywhere.
+
+An index is a position in the flattened spatial axes, or -1 for no cell.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from convgrad.geometry.pooling import Pooling, worst_value
+
+
+def planes(pool: Pooling, array: Any) -> Any:
+    """Return the array as (N, C, flattened space)."""
+    array = array.transpose(pool.data_axes)
+    return array.reshape(*array.shape[:2], math.prod(array.shape[2:]))
+
+
+def declared(pool: Pooling, flat: Any, shape: tuple[int, ...]) -> Any:
+    """Undo `planes`."""
+    return flat.reshape([shape[a] for a in pool.data_axes]).transpose(np.argsort(pool.data_axes))
+
+
+def gather(pool: Pooling, x: Any, indices: Any, fill: float = 0) -> Any:
+    """Look up `indices`, which broadcast to (N, C, count), in each plane of `x`."""
+    flat = planes(pool, x)
+    # Index -1 reads this extra cell.
+    flat = jnp.concatenate([flat, jnp.full((*flat.shape[:2], 1), np.array(fill, x.dtype))], 2)
+    return jnp.take_along_axis(flat, indices, 2)
+
+
+def scatter(pool: Pooling, values: Any, indices: Any) -> Any:
+    """Sum (N, C, count) values into an input at `indices`: the transpose of `gather`."""
+    cells = math.prod(window.size for window in pool.windows)
+    batch, channels = np.ogrid[: pool.batch, : pool.channels]
+    sums = jnp.zeros((pool.batch, pool.channels, cells), _wide(values))
+    place = sums.at[batch[..., None], channels[..., None], indices]
+    sums = place.add(values.astype(sums.dtype), mode="drop", wrap_negative_indices=False)
+    return declared(pool, sums.astype(values.dtype), pool.input_shape)
+
+
+def columns(pool: Pooling, x: Any) -> Any:
+    return gather(pool, x, _cells(pool).reshape(1, 1, -1)).reshape(pool.columns_shape)
+
+
+def column_sums(pool: Pooling, values: Any) -> Any:
+    cells = _cells(pool).reshape(1, 1, -1)
+    return scatter(pool, values.reshape(pool.batch, pool.channels, cells.size), cells)
+
+
+def winners(pool: Pooling, x: Any, largest: bool) -> Any:
+    """Return the index of each window's first extreme cell, where NaN beats every number."""
+    cells = _cells(pool)
+    values = gather(pool, x, cells.reshape(1, 1, -1), worst_value(x.dtype, largest))
+    values = values.reshape(pool.batch, pool.channels, *cells.shape)
+    best = (jnp.max if largest else jnp.min)(values, 2, keepdims=True)
+    taps = jnp.argmax(((values == best) | (values != values)) & (cells >= 0), 2)
+    return declared(pool, cells[taps, jnp.arange(cells.shape[1])], pool.output_shape)
+
+
+def means(pool: Pooling, x: Any, count_padding: bool) -> Any:
+    values = columns(pool, x).reshape(pool.batch, pool.channels, *_cells(pool).shape)
+    result = values.sum(2, _wide(x)) / _divisors(pool, count_padding).astype(_wide(x))
+    return declared(pool, result.astype(x.dtype), pool.output_shape)
+
+
+def shares(pool: Pooling, grad: Any, count_padding: bool) -> Any:
+    """The transpose of `means`."""
+    share = planes(pool, grad) / _divisors(pool, count_padding).astype(_wide(grad))
+    return column_sums(pool, jnp.tile(share, (1, 1, math.prod(pool.kernel)))).astype(grad.dtype)
+
+
+def _places(pool: Pooling) -> list[Any]:
+    """Return, for each axis, where every tap of every window lies on it, as (taps, positions)."""
+    rank = len(pool.windows)
+    taps = jnp.indices(pool.kernel, int).reshape(rank, -1, 1)
+    outputs = jnp.indices(pool.positions, int).reshape(rank, 1, -1)
+    return [
+        outputs[a] * w.stride + taps[a] * w.dilation - w.before for a, w in enumerate(pool.windows)
+    ]
+
+
+def _cells(pool: Pooling) -> Any:
+    real, cells = True, 0
+    for place, window in zip(_places(pool), pool.windows, strict=True):
+        real &= (place >= 0) & (place < window.real_end)
+        cells = cells * window.size + place
+    return jnp.where(real, cells, -1)
+
+
+def _divisors(pool: Pooling, count_padding: bool) -> Any:
+    if count_padding:
+        ends = np.array([window.size + window.after for window in pool.windows])
+        counted = (jnp.stack(_places(pool), -1) < ends).all(-1)
+    else:
+        counted = _cells(pool) >= 0
+    return jnp.maximum(counted.sum(0), 1)
+
+
+def _wide(array: Any) -> Any:
+    return np.float32 if array.dtype.itemsize < 4 else array.dtype

@@ -1,0 +1,153 @@
+"""The public functions on JAX arrays, against the reference and finite differences."""
+
+import numpy as np
+import pytest
+
+import convgrad as cg
+from convgrad import reference
+from convgrad.ops import conv_grad_weight_norms
+
+jax = pytest.importorskip("jax")
+
+from jax.test_util import check_grads  # noqa: E402
+
+X, WEIGHT = (2, 5, 4, 4), (4, 3, 2, 2)
+OPTIONS = {
+    "layout": "NWCH",
+    "weight_layout": "OHIW",
+    "stride": (2, 1),
+    "padding": [(7, -1), "causal"],
+    "padding_mode": ("circular", "reflect"),
+    "groups": 2,
+}
+POOL = {"layout": "NWHC", "stride": 2, "padding": [(3, 1), (0, -1)]}
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+def normal(*shapes, unit=0):
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=shape) + unit * rng.normal(size=shape) for shape in shapes]
+
+
+def convolutions(module, x, weight, grad, bias):
+    return (
+        module.conv(x, weight, bias, **OPTIONS),
+        module.conv_backward(grad, x, weight, **OPTIONS),
+        module.conv_grad_weight(grad, x, WEIGHT, per_example=True, **OPTIONS),
+        module.conv_transpose(
+            x,
+            weight,
+            bias,
+            stride=2,
+            output_padding=1,
+            layout="NWCH",
+            weight_layout="OHIW",
+            groups=2,
+        ),
+    )
+
+
+def convolution_operands(unit=0):
+    return normal(X, WEIGHT, reference.conv(*normal(X, WEIGHT), **OPTIONS).shape, 4, unit=unit)
+
+
+def poolings(module, x):
+    results = [module.im2col(x, 2, **POOL)]
+    results.append(module.col2im(results[0], X, 2, **POOL))
+    options = {**POOL, "ceil_mode": True}
+    for count_padding in (False, True):
+        means = module.avg_pool(x, 3, count_padding=count_padding, **options)
+        results += means, module.avg_pool_grad(means, X, 3, count_padding=count_padding, **options)
+    best, indices = module.max_pool(x, 3, return_indices=True, **options)
+    results += best, indices, module.min_pool(x, 3, **options)
+    results.append(module.max_pool_grad(means, x, 3, indices=indices, **options))
+    return [*results, module.min_pool_grad(means, x, 3, **options)]
+
+
+def assert_same(ours, expected):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
+        assert isinstance(a, jax.Array)
+        np.testing.assert_allclose(a, b, rtol=1e-11, atol=1e-11, strict=True)
+
+
+def assert_same_on_both_routes(function, expected, *arrays):
+    """An exported program takes the route of other platforms."""
+    function = jax.jit(function)
+    assert "python_cpu_callback" in function.lower(*arrays).as_text()
+    assert_same(function(*arrays), expected)
+    assert_same(jax.export.export(function)(*arrays).call(*arrays), expected)
+
+
+@pytest.mark.parametrize("unit", [0, 1j])
+def test_convolutions(unit):
+    def function(x, weight, grad, bias):
+        norms = conv_grad_weight_norms(grad, x, WEIGHT, **OPTIONS)
+        return jax.tree.leaves((convolutions(cg, x, weight, grad, bias), norms))
+
+    arrays = convolution_operands(unit)
+    expected = convolutions(reference, *arrays)
+    norms = np.linalg.norm(expected[2].reshape(2, -1), axis=1)
+    assert_same_on_both_routes(function, (expected, norms), *arrays)
+
+
+def test_derivatives_of_gradient_functions():
+    def function(x, weight, grad):
+        norms = conv_grad_weight_norms(grad, x, WEIGHT, **OPTIONS)
+        return norms, cg.conv_grad_input(grad, weight, X, **OPTIONS)
+
+    check_grads(jax.jit(function), convolution_operands()[:3], order=2, modes=["rev"], eps=1e-6)
+
+
+def test_norm_of_no_gradient_has_a_finite_derivative():
+    x = jax.numpy.ones((1, 1, 3))
+    slope = jax.grad(lambda g: conv_grad_weight_norms(g, x, (1, 1, 1)).sum())(0 * x)
+    assert not slope.any()
+
+
+def test_pooling_with_ties_and_nan():
+    x = normal(X)[0].round()
+    x[0, 1, 1, 0], x[1, :, :, 1] = np.nan, -np.inf
+    assert_same_on_both_routes(lambda x: poolings(cg, x), poolings(reference, x), x)
+
+
+def test_pooling_derivatives():
+    def function(x):
+        return cg.max_pool(x, 2), cg.avg_pool(x, 3, **POOL), cg.im2col(x, 2, **POOL)
+
+    check_grads(jax.jit(function), normal(X), order=1, eps=1e-6)
+
+
+def test_operands_of_other_kinds_and_empty_batches():
+    x = jax.numpy.array([[[1, 2, 4]]])
+    assert_same(cg.conv(x, [[[-1, 1]]]), np.array([[[1.0, 2.0]]]))
+    assert_same(cg.conv_grad_weight(x[:0], x[:0], (1, 1, 1)), np.zeros((1, 1, 1)))
+
+
+def test_transpose_under_shard_map():
+    mesh, spec = jax.make_mesh((1,), ("data",)), jax.P("data")
+    x, weight = normal((2, 2, 6), (2, 4, 3))
+    mapped = jax.shard_map(cg.conv_transpose, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec)
+    result = jax.jit(mapped)(jax.device_put(x, jax.NamedSharding(mesh, spec)), weight)
+    assert_same(result, reference.conv_transpose(x, weight))
+
+
+def test_bad_calls():
+    x, weight = jax.numpy.ones((1, 2, 5)), jax.numpy.ones((1, 2, 2))
+    with pytest.raises(ValueError, match="the input has 1 channels"):
+        jax.jit(cg.conv)(x[:, :1], weight)
+    with pytest.raises(TypeError, match="out= cannot be used with JAX"):
+        cg.conv(x, weight, out=np.empty((1, 1, 4)))
+    with pytest.raises(ValueError, match="grad must have the output's shape"):
+        cg.conv_backward(x, x, weight, wrt="bias")
+
+
+def test_failure_inside_a_program_is_an_exception():
+    x, weight = jax.numpy.ones((1, 2, 5)), jax.numpy.ones((1, 2, 2))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="guesswork"):
+        cg.conv(x, weight, algorithm="guesswork").block_until_ready()
+    assert_same(cg.conv(x, weight), np.full((1, 1, 4), 4.0))
