@@ -1,0 +1,219 @@
+"""Convolution, its gradients and its transpose on tensors. `convgrad.conv` has the options."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from math import prod
+from typing import Unpack
+
+import torch
+from torch import Tensor
+
+from convgrad import geometry
+from convgrad.geometry import Convolution, Gradients, Ints, Options, Shape
+from convgrad.geometry.pooling import parse_flag
+from convgrad.gpu import planner
+from convgrad.gpu.lowering import extend, fold, plain
+from convgrad.gpu.operands import (
+    check_out,
+    check_tensors,
+    declared,
+    deliver,
+    outline,
+    result_type,
+    widened,
+)
+from convgrad.gpu.passes import compute, side_by_side
+from convgrad.gpu.planner import Slot
+
+# The elements of per-example gradients that exist at a time while their norms are taken.
+NORM_ELEMENTS = 1 << 24
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Tensor:
+    """Slide `weight` over `x`, as `convgrad.conv` does.
+
+    >>> conv(torch.tensor([[[1.0, 2.0, 4.0]]]), torch.tensor([[[-1.0, 1.0]]]), padding="causal")
+    tensor([[[1., 1., 2.]]])
+    """
+    check_tensors(x=x, weight=weight, bias=bias, out=out)
+    spec, dtype = geometry.describe(x.shape, weight.shape, **options), result_type(x, weight)
+    _check_bias(bias, spec.out_channels, dtype)
+    check_out(out, spec.output_shape, dtype, x, weight, bias)
+    lowered = extend(_data(x, spec, dtype), spec)
+    y = compute(plain(spec), Slot.OUTPUT, lowered, _taps(weight, spec, dtype), _name(algorithm))
+    return deliver(declared(_add_bias(y, bias), spec.data_axes), out)
+
+
+def conv_grad_input(
+    grad: Tensor,
+    weight: Tensor,
+    input_shape: Shape,
+    *,
+    out: Tensor | None = None,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Tensor:
+    """Return the gradient with respect to the input, as `convgrad.conv_grad_input` does."""
+    check_tensors(grad=grad, weight=weight, out=out)
+    spec = geometry.describe(input_shape, weight.shape, **options)
+    geometry.check_grad(outline(grad), spec)
+    check_out(out, spec.input_shape, result_type(grad, weight), grad, weight)
+    return deliver(declared(_spread(grad, weight.conj(), spec, algorithm), spec.data_axes), out)
+
+
+def conv_grad_weight(
+    grad: Tensor,
+    x: Tensor,
+    weight_shape: Shape,
+    *,
+    per_example: bool = False,
+    out: Tensor | None = None,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Tensor:
+    """Return the gradient with respect to the weight, as `convgrad.conv_grad_weight` does."""
+    check_tensors(grad=grad, x=x, out=out)
+    spec, dtype = geometry.describe(x.shape, weight_shape, **options), result_type(grad, x)
+    geometry.check_grad(outline(grad), spec)
+    batch = (spec.batch,) if parse_flag("per_example", per_example) else ()
+    check_out(out, (*batch, *spec.weight_shape), dtype, grad, x)
+    core, request = plain(spec), _name(algorithm)
+    grad, x = _data(grad, spec, dtype), extend(_data(x.conj(), spec, dtype), spec)
+    if not per_example:
+        dw = compute(core, Slot.WEIGHT, grad, x, request)
+        return deliver(declared(dw, spec.weight_axes), out)
+    each = _per_example(core, grad, x, request)
+    return deliver(declared(each, (0, *(axis + 1 for axis in spec.weight_axes))), out)
+
+
+def conv_grad_weight_norms(
+    grad: Tensor,
+    x: Tensor,
+    weight_shape: Shape,
+    *,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Tensor:
+    """Return each example's gradient norm, as `convgrad.conv_grad_weight_norms` does."""
+    check_tensors(grad=grad, x=x)
+    spec, dtype = geometry.describe(x.shape, weight_shape, **options), result_type(grad, x)
+    geometry.check_grad(outline(grad), spec)
+    core, request = plain(spec), _name(algorithm)
+    grad, x = _data(grad, spec, dtype), extend(_data(x.conj(), spec, dtype), spec)
+    if request == planner.EXAMPLES and _is_bare(grad) and _is_bare(x):
+        from convgrad.gpu import launch
+
+        planner.choose(core, Slot.WEIGHT, request)
+        return launch.norms(core, grad, x)
+    step = max(1, NORM_ELEMENTS // max(prod(spec.weight_shape), 1))
+    norms = []
+    for grads, inputs in zip(grad.split(step), x.split(step), strict=True):
+        each = _per_example(replace(core, batch=len(grads)), grads, inputs, request)
+        norms.append(torch.linalg.vector_norm(widened(each).flatten(1), dim=1))
+    return torch.cat(norms).to(dtype.to_real())
+
+
+def conv_grad_bias(grad: Tensor, *, layout: str | None = None) -> Tensor:
+    """Return the gradient with respect to the bias, as `convgrad.conv_grad_bias` does."""
+    check_tensors(grad=grad)
+    batch, _, *space = geometry.grad_axes(grad.shape, layout)
+    return grad.to(result_type(grad)).sum((batch, *space))
+
+
+def conv_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    *,
+    wrt: str | Collection[str] = geometry.GRADIENT_NAMES,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Gradients:
+    """Return the gradients that `wrt` names, as `convgrad.conv_backward` does."""
+    check_tensors(grad=grad, x=x, weight=weight)
+    wanted, request = geometry.parse_wrt(wrt), _name(algorithm)
+    geometry.check_grad(outline(grad), geometry.describe(x.shape, weight.shape, **options))
+    dx = dw = db = None
+    if "input" in wanted:
+        dx = conv_grad_input(grad, weight, x.shape, algorithm=request, **options)
+    if "weight" in wanted:
+        dw = conv_grad_weight(grad, x, weight.shape, algorithm=request, **options)
+    if "bias" in wanted:
+        db = conv_grad_bias(grad, layout=options.get("layout"))
+    return Gradients(dx, dw, db)
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    output_padding: Ints = 0,
+    output_size: Ints | None = None,
+    algorithm: str = "auto",
+    **options: Unpack[Options],
+) -> Tensor:
+    """Apply the transpose of a convolution, as `convgrad.conv_transpose` does."""
+    check_tensors(x=x, weight=weight, bias=bias)
+    spec = geometry.describe_transposed(
+        x.shape, weight.shape, output_padding=output_padding, output_size=output_size, **options
+    )
+    _check_bias(bias, spec.in_channels, result_type(x, weight))
+    return declared(_add_bias(_spread(x, weight, spec, algorithm), bias), spec.data_axes)
+
+
+def _name(algorithm: str) -> str:
+    request = geometry.parse_algorithm(algorithm)
+    planner.check_name(request)
+    return request
+
+
+def _data(tensor: Tensor, spec: Convolution, dtype: torch.dtype) -> Tensor:
+    # For channels last this view is PyTorch's channels_last format, so nothing is copied.
+    return tensor.permute(spec.data_axes).to(dtype)
+
+
+def _taps(weight: Tensor, spec: Convolution, dtype: torch.dtype) -> Tensor:
+    return weight.permute(spec.weight_axes).to(dtype)
+
+
+def _spread(grad: Tensor, weight: Tensor, spec: Convolution, algorithm: str) -> Tensor:
+    dtype = result_type(grad, weight)
+    grad, weight = _data(grad, spec, dtype), _taps(weight, spec, dtype)
+    return fold(compute(plain(spec), Slot.INPUT, grad, weight, _name(algorithm)), spec)
+
+
+def _per_example(core: Convolution, grad: Tensor, x: Tensor, request: str) -> Tensor:
+    """Make each example a set of groups, so that the weight gradient sums over none of them."""
+    if not core.batch:
+        return grad.new_zeros(0, *core.weight_shape)
+    apart = side_by_side(replace(core, batch=1), core.batch)
+    each = compute(apart, Slot.WEIGHT, grad.flatten(0, 1)[None], x.flatten(0, 1)[None], request)
+    return each.unflatten(0, (core.batch, core.out_channels))
+
+
+def _is_bare(tensor: Tensor) -> bool:
+    """Say whether a kernel may read the tensor behind autograd's back."""
+    tracked = (
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    )
+    return not tracked and not tensor.is_complex() and tensor.numel() > 0
+
+
+def _check_bias(bias: Tensor | None, channels: int, dtype: torch.dtype) -> None:
+    if bias is not None:
+        geometry.check_bias(outline(bias), channels, outline(torch.empty(0, dtype=dtype)).dtype)
+
+
+def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.to(y.dtype).reshape(len(bias), *[1] * (y.ndim - 2))

@@ -1,0 +1,95 @@
+"""The three passes of a plain convolution through PyTorch, which calls cuDNN on a GPU."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from convgrad.geometry import Convolution
+from convgrad.gpu.lowering import every, pad
+from convgrad.gpu.operands import widened
+from convgrad.gpu.planner import Slot
+
+# PyTorch's switches are process-wide. The lock is held only while work is being queued.
+_switches = threading.RLock()
+
+
+def tf32_allowed() -> bool:
+    """Follow PyTorch's switch for matrix products, since that for cuDNN is on unless turned off."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@contextmanager
+def settings(direct: bool) -> Iterator[None]:
+    """Keep float32 exact, and with `direct` avoid cuDNN, which may pick Winograd or FFT."""
+    cudnn = torch.backends.cudnn
+    with _switches:
+        precision, enabled = cudnn.conv.fp32_precision, cudnn.enabled
+        try:
+            if not tf32_allowed():
+                cudnn.conv.fp32_precision = "ieee"
+            cudnn.enabled = enabled and not direct
+            yield
+        finally:
+            cudnn.conv.fp32_precision, cudnn.enabled = precision, enabled
+
+
+def run(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, direct: bool) -> Tensor:
+    """Compute one slot from the other two, which come in the order of `Slot`."""
+    if not first.is_cuda:
+        return _pass(conv, slot, first, second)
+    with settings(direct), torch.autocast("cuda", enabled=False):
+        return _pass(conv, slot, first, second)
+
+
+def _pass(conv: Convolution, slot: Slot, first: Tensor, second: Tensor) -> Tensor:
+    windows = conv.windows
+    if len(windows) == 4:
+        return _four_axes(conv, slot, widened(first), widened(second)).to(first.dtype)
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    options = strides, [w.before for w in windows], dilations, False, [0] * len(windows)
+    if slot == Slot.OUTPUT:
+        return torch.convolution(first, second, None, *options, conv.groups)
+    # The operand whose gradient is wanted is read only for its shape.
+    if slot == Slot.INPUT:
+        x, weight = second.new_empty(1).expand(conv.input_shape), second
+    else:
+        x, weight = second, second.new_empty(1).expand(conv.weight_shape)
+    wanted = slot == Slot.INPUT, slot == Slot.WEIGHT, False
+    backward = torch.ops.aten.convolution_backward.default
+    return backward(first, x, weight, None, *options, conv.groups, wanted)[slot - 1]
+
+
+def _four_axes(conv: Convolution, slot: Slot, first: Tensor, second: Tensor) -> Tensor:
+    """Each tap of the first axis is a 3-D convolution, with that axis merged into the batch."""
+    outer = conv.windows[0]
+    steps, axes = outer.output_size, tuple(range(5))
+    inner = replace(
+        conv, batch=conv.batch * steps, windows=conv.windows[1:], data_axes=axes, weight_axes=axes
+    )
+    taps = range(outer.kernel)
+
+    def met(padded: Tensor, tap: int) -> Tensor:
+        return every(padded, 2, tap * outer.dilation, steps, outer.stride)
+
+    def merged(data: Tensor) -> Tensor:
+        return data.transpose(1, 2).flatten(0, 1)
+
+    def parted(data: Tensor) -> Tensor:
+        return data.unflatten(0, (conv.batch, steps)).transpose(1, 2)
+
+    if slot == Slot.OUTPUT:
+        x = pad(first, 2, outer.before, outer.after)
+        return parted(sum(_pass(inner, slot, merged(met(x, k)), second[:, :, k]) for k in taps))
+    grad = merged(first)
+    if slot == Slot.WEIGHT:
+        x = pad(second, 2, outer.before, outer.after)
+        return torch.stack([_pass(inner, slot, grad, merged(met(x, k))) for k in taps], 2)
+    batch, channels, _, *space = conv.input_shape
+    dx = grad.new_zeros(batch, channels, outer.padded_size, *space)
+    for k in taps:
+        met(dx, k).add_(parted(_pass(inner, slot, grad, second[:, :, k])))
+    return pad(dx, 2, -outer.before, -outer.after).contiguous()

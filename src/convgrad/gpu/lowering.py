@@ -1,0 +1,125 @@
+"""From any convolution to a plain one: (N, C, *space) with even zero padding, as cuDNN takes.
+
+What cuDNN lacks is done to the input beforehand by `extend`, and undone on the input's gradient
+by its adjoint `fold`. Both only slice, join and add, so the order of their sums is fixed.
+"""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from convgrad.geometry import Convolution, Window
+
+
+class _Run(NamedTuple):
+    """`length` padded cells that read the input from `first` on, `step` (1, 0 or -1) apart."""
+
+    first: int
+    length: int
+    step: int
+
+    def cells(self, tensor: Tensor, axis: int) -> Tensor:
+        start = self.first - self.length + 1 if self.step < 0 else self.first
+        return tensor.narrow(axis, start, self.length if self.step else 1)
+
+
+@functools.lru_cache(maxsize=256)
+def plain(conv: Convolution) -> Convolution:
+    """Return the convolution that is left to do on the result of `extend`."""
+    windows = []
+    for w in conv.windows:
+        kept = _kept(w)
+        windows.append(
+            Window(w.padded_size - 2 * kept, w.kernel, w.stride, w.dilation, 1, kept, kept)
+        )
+    axes = tuple(range(len(windows) + 2))
+    return replace(conv, windows=tuple(windows), data_axes=axes, weight_axes=axes)
+
+
+def extend(x: Tensor, conv: Convolution) -> Tensor:
+    """Dilate, pad and crop an (N, C, *space) input, leaving even zero padding to the passes."""
+    for axis, window in enumerate(conv.windows, 2):
+        before, after = window.before - _kept(window), window.after - _kept(window)
+        if window.mode != "zeros":
+            x = torch.cat([_read(x, axis, run) for run in _runs(window)], axis)
+            continue
+        if window.dilated_size != window.size:
+            spaced = x.new_zeros(resized(x, axis, window.dilated_size))
+            every(spaced, axis, 0, window.size, window.input_dilation).copy_(x)
+            x = spaced
+        x = pad(x, axis, before, after)
+    return x
+
+
+def fold(grad: Tensor, conv: Convolution) -> Tensor:
+    """Return the gradient of `extend`'s input, given that of its result."""
+    for axis, window in enumerate(conv.windows, 2):
+        if window.mode == "zeros":
+            grad = pad(grad, axis, _kept(window) - window.before, _kept(window) - window.after)
+            grad = every(grad, axis, 0, window.size, window.input_dilation)
+            continue
+        runs = _runs(window)
+        total = grad.new_zeros(resized(grad, axis, window.size))
+        for run, part in zip(runs, grad.split([run.length for run in runs], axis), strict=True):
+            if run.step < 1:
+                part = part.flip(axis) if run.step else part.sum(axis, keepdim=True)
+            run.cells(total, axis).add_(part)
+        grad = total
+    return grad
+
+
+def pad(tensor: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:
+    """Pad one axis with `value`, then crop it where a width is negative."""
+    length = tensor.shape[axis] + before + after
+    if before > 0 or after > 0:
+        widths = (0, 0) * (tensor.ndim - 1 - axis) + (max(before, 0), max(after, 0))
+        tensor = torch.constant_pad_nd(tensor, widths, value)
+    return tensor if tensor.shape[axis] == length else tensor.narrow(axis, max(-before, 0), length)
+
+
+def every(tensor: Tensor, axis: int, start: int, count: int, step: int) -> Tensor:
+    """Return a view of `count` cells along one axis, `step` apart."""
+    return tensor[(slice(None),) * axis + (slice(start, start + count * step, step),)]
+
+
+def resized(tensor: Tensor, axis: int, size: int) -> tuple[int, ...]:
+    return (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
+
+
+def _kept(window: Window) -> int:
+    """Return the padding on both sides that needs no copy. cuDNN refuses an empty input."""
+    if window.mode != "zeros" or not window.size:
+        return 0
+    return max(min(window.before, window.after), 0)
+
+
+def _read(x: Tensor, axis: int, run: _Run) -> Tensor:
+    cells = run.cells(x, axis)
+    return cells.flip(axis) if run.step < 0 else cells.expand(resized(x, axis, run.length))
+
+
+@functools.lru_cache(maxsize=256)
+def _runs(window: Window) -> tuple[_Run, ...]:
+    """Split a padded and cropped axis into stretches that each read one slice of the input."""
+    runs = []
+    place, end = -window.before, window.size + window.after
+    while place < end:
+        run = _run_from(place, end, window.size, window.mode)
+        runs.append(run._replace(length=min(run.length, end - place)))
+        place += run.length
+    return tuple(runs)
+
+
+def _run_from(place: int, end: int, size: int, mode: str) -> _Run:
+    if size == 1:
+        return _Run(0, end - place, 0)
+    if mode == "replicate" and not 0 <= place < size:
+        return _Run(0, -place, 0) if place < 0 else _Run(size - 1, end - place, 0)
+    period = {"reflect": 2 * size - 2, "symmetric": 2 * size}.get(mode, size)
+    phase = place % period
+    if phase < size:
+        return _Run(phase, size - phase, 1)
+    return _Run(period - phase - (mode == "symmetric"), period - phase, -1)

@@ -1,0 +1,91 @@
+"""Checks on a call's tensors, their types, and the way back to the declared layout."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from convgrad.geometry import Array, Axes
+
+_INEXACT = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+_EXACT = ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_tensors(**operands: object) -> None:
+    """Require dense tensors of known types on one device. The keywords name them in errors."""
+    devices = {}
+    for name, value in operands.items():
+        if value is None and name in ("bias", "out", "indices"):
+            continue
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"{name} must be a tensor on the same device as the other operands, "
+                f"not {type(value).__name__}"
+            )
+        if value.layout != torch.strided:
+            raise TypeError(f"{name} must be dense, not {value.layout}; use .to_dense()")
+        if type_name(value.dtype) not in (*_INEXACT, *_EXACT):
+            raise TypeError(
+                f"{name} has dtype {value.dtype}, but it must hold booleans, integers or one of "
+                f"{', '.join(_INEXACT)}"
+            )
+        devices[name] = value.device
+    if len(set(devices.values())) > 1:
+        places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
+        raise ValueError(f"the operands must be on one device, but {places}; move them with .to()")
+
+
+def result_type(*tensors: Tensor) -> torch.dtype:
+    """Return PyTorch's promotion of the tensors, or float64 where none is inexact."""
+    inexact = [t.dtype for t in tensors if t.is_floating_point() or t.is_complex()]
+    return functools.reduce(torch.promote_types, inexact) if inexact else torch.float64
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Return the tensor in a type fit for sums: its result type, and at least float32."""
+    return tensor.to(torch.promote_types(result_type(tensor), torch.float32))
+
+
+def outline(tensor: Tensor) -> Array:
+    """Return an array of the tensor's shape and type with no memory, for geometry's checks."""
+    name = "float32" if tensor.dtype == torch.bfloat16 else type_name(tensor.dtype)
+    return np.broadcast_to(np.zeros((), name), tuple(tensor.shape))
+
+
+def declared(tensor: Tensor, axes: Axes) -> Tensor:
+    """Undo `permute(axes)`, giving a C-contiguous tensor."""
+    return tensor.permute([axes.index(axis) for axis in range(len(axes))]).contiguous()
+
+
+def check_out(out: Tensor | None, shape: tuple[int, ...], dtype: Any, *operands: Any) -> None:
+    """Require `out`, if there is one, to be able to take the result."""
+    if out is None:
+        return
+    if out.shape != shape:
+        raise ValueError(f"out must have the result's shape {shape}, not {tuple(out.shape)}")
+    if out.dtype != dtype:
+        raise TypeError(f"out must have the result's dtype {dtype}, not {out.dtype}")
+    if not out.is_contiguous():
+        raise ValueError(f"out must be C-contiguous, but its strides are {out.stride()}")
+    start, end = _span(out)
+    for first, last in (_span(operand) for operand in operands if operand is not None):
+        if max(start, first) < min(end, last):
+            raise ValueError("out must not overlap an operand, which would be overwritten")
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    return result if out is None else out.copy_(result)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Return the addresses that bound a tensor's elements."""
+    if tensor.is_meta or not tensor.numel():
+        return 0, 0
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size()
