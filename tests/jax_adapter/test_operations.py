@@ -151,3 +151,10 @@ def test_failure_inside_a_program_is_an_exception():
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="guesswork"):
         cg.conv(x, weight, algorithm="guesswork").block_until_ready()
     assert_same(cg.conv(x, weight), np.full((1, 1, 4), 4.0))
+
+
+def test_index_type_follows_the_x64_setting():
+    x = jax.numpy.ones((1, 1, 4), "float32")
+    assert cg.max_pool(x, 2, return_indices=True)[1].dtype == "int64"
+    with jax.enable_x64(False):
+        assert cg.max_pool(x, 2, return_indices=True)[1].dtype == "int32"

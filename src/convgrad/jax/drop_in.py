@@ -1,7 +1,7 @@
 """`jax.lax.conv_general_dilated`, with JAX itself left to check and normalise the arguments."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,13 +47,14 @@ def conv_general_dilated(
     operation: other platforms, integers, 8-bit floats, empty arrays, symbolic shapes, arrays on a
     mesh, and no or more than four spatial axes.
     """
-    arguments = (
-        *(window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers),
-        *(feature_group_count, batch_group_count, precision, preferred_element_type),
-    )
+    sliding = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
+    groups = feature_group_count, batch_group_count
+    arguments = _hashable((*sliding, *groups, precision, preferred_element_type))
     translation = None
     if out_sharding is None and _is_served(lhs) and _is_served(rhs) and not host.on_mesh(lhs, rhs):
-        translation = _translate(jax.typeof(lhs), jax.typeof(rhs), _hashable(arguments))
+        translation = _translate(
+            jax.typeof(lhs), jax.typeof(rhs), arguments, jnp.result_type(float)
+        )
     if translation is None:
         return lax.conv_general_dilated(lhs, rhs, *arguments, out_sharding)
     return _convolve(translation, lhs, rhs)
@@ -73,12 +74,17 @@ def _hashable(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, lax.ConvDimensionNumbers):
         return lax.ConvDimensionNumbers(*map(_hashable, value))
-    return tuple(map(_hashable, value)) if type(value) in (list, tuple) else value
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple | Iterator) else value
 
 
 @functools.lru_cache(maxsize=1024)
-def _translate(x: Any, weight: Any, arguments: tuple[Hashable, ...]) -> _Translation | None:
-    """Describe the call in our terms, or return None if only JAX can serve it."""
+def _translate(
+    x: Any, weight: Any, arguments: tuple[Hashable, ...], _default_float: Hashable
+) -> _Translation | None:
+    """Describe the call in our terms, or return None if only JAX can serve it.
+
+    The default float is part of the cache's key because `jax_enable_x64` changes result types.
+    """
     traced = jax.make_jaxpr(lambda *arrays: lax.conv_general_dilated(*arrays, *arguments))
     program = traced(x, weight)
     given, dtype = program.eqns[-1].params, program.out_avals[0].dtype
@@ -100,7 +106,8 @@ def _translate(x: Any, weight: Any, arguments: tuple[Hashable, ...]) -> _Transla
         geometry.describe(conv.input_shape, conv.weight_shape, **options_of(conv))
     except ValueError:
         return None  # Such as a kernel that fits nowhere, for which JAX has an empty result.
-    task = Pass("output", conv, precision=given["precision"])
+    *_, precision, _ = arguments  # As passed, since None follows a setting that may change.
+    task = Pass("output", conv, precision=precision)
     return _Translation(task, split, declared_order(data_axes, output_axes), dtype)
 
 

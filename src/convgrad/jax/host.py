@@ -73,7 +73,6 @@ def _defined(*arrays: Any, definition: Function, kernel: Function, setting: Hash
     return definition(setting, *arrays)
 
 
-@functools.lru_cache(maxsize=1024)
 def _shortcut_type(*avals: Any, **parameters: Any) -> Any:
     result = jax.eval_shape(functools.partial(_defined, **parameters), *avals)
     return jax.core.ShapedArray(result.shape, result.dtype)
