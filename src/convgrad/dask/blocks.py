@@ -1,0 +1,85 @@
+"""What tasks do with NumPy blocks: cut them, join them, add them and run a kernel on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from convgrad.dask.axes import Run
+from convgrad.geometry import Array
+from convgrad.jit.threads import borrowing
+
+# One run for each axis of a block.
+Box: TypeAlias = tuple[Run, ...]
+# The cells to take from a block, and where they go. None takes a block that is already cut.
+Move: TypeAlias = tuple[Box | None, Box]
+
+
+def run(function: Callable[..., Any], *blocks: Array) -> Any:
+    """Call `function` on one thread, since Dask already runs a task for each core."""
+    with borrowing(1):
+        return function(*blocks)
+
+
+def summing_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type of partial results: as in the kernels, half precision sums in float32."""
+    return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
+
+
+def widened(
+    function: Callable[..., Array], dtype: np.dtype[Any], *blocks: Array, **options: Any
+) -> Array:
+    """Call a function whose result would be of `dtype`, so that it is of the summing type."""
+    wide = summing_type(dtype)
+    if wide != dtype:
+        blocks = tuple(block.astype(wide) for block in blocks)
+    return function(*blocks, **options)
+
+
+def take(box: Box | None, block: Array) -> Array:
+    """Return the cells in `box`, as a view where that is possible."""
+    if box is None:
+        return block
+    block = block[_slices(box)]
+    for axis, cells in enumerate(box):
+        if isinstance(cells, tuple):
+            block = block.take(cells, axis)
+    return block
+
+
+def copy(box: Box, block: Array) -> Array:
+    """Return the cells in `box`. A view would keep the whole block in memory."""
+    return take(box, block).copy()
+
+
+def join(
+    shape: tuple[int, ...], dtype: np.dtype[Any], moves: Sequence[Move], *blocks: Array
+) -> Array:
+    """Return the array that pieces of `blocks` fill exactly."""
+    if len(blocks) == 1:
+        return take(moves[0][0], blocks[0])
+    joined = np.empty(shape, dtype)
+    for (source, target), block in zip(moves, blocks, strict=True):
+        joined[_slices(target)] = take(source, block)
+    return joined
+
+
+def add(
+    shape: tuple[int, ...], dtype: np.dtype[Any], moves: Sequence[Move], *blocks: Array
+) -> Array:
+    """Return the sum of pieces of `blocks`, taken in the order given."""
+    total = np.zeros(shape, dtype)
+    # The kernels pass on infinities and NaN without a warning.
+    with np.errstate(invalid="ignore", over="ignore"):
+        for (source, target), block in zip(moves, blocks, strict=True):
+            if all(isinstance(cells, range) for cells in target):
+                total[_slices(target)] += take(source, block)
+            else:  # Padding repeats cells, and `+=` would count each only once.
+                np.add.at(total, np.ix_(*target), take(source, block))
+    return total
+
+
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(
+        slice(cells.start, cells.stop) if isinstance(cells, range) else slice(None) for cells in box
+    )

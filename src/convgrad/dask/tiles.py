@@ -1,0 +1,137 @@
+"""Splitting a convolution into smaller ones, along the cuts of its operands' chunks."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+from convgrad.dask.axes import Cuts, Part, finer, output_cuts, parts, ranges
+from convgrad.dask.graph import Lazy, Region, cuts_of, region_of
+from convgrad.geometry import Convolution, Window
+
+
+class Tile(NamedTuple):
+    """A convolution between regions of the three arrays. The tiles add up to the whole."""
+
+    batch: range
+    x: Region
+    weight: Region
+    y: Region
+    options: dict[str, Any]
+    bias: range | None
+    """The output channels, if this tile starts their sums and so should add the bias."""
+
+
+class _Channels(NamedTuple):
+    groups: int
+    inputs: range
+    within_group: range
+    outputs: range
+
+
+class Tiling:
+    """The tiles for whichever of the input, the weight and the output a call is given."""
+
+    def __init__(
+        self,
+        conv: Convolution,
+        x: Lazy | None = None,
+        weight: Lazy | None = None,
+        y: Lazy | None = None,
+    ) -> None:
+        uncut: list[Cuts] = [[]] * len(conv.data_axes)
+        of_x = uncut if x is None else cuts_of(x, conv.data_axes)
+        of_y = uncut if y is None else cuts_of(y, conv.data_axes)
+        of_weight = uncut if weight is None else cuts_of(weight, conv.weight_axes)
+        width = conv.in_channels // conv.groups
+        in_each_group = [g * width + cut for cut in of_weight[1] for g in range(conv.groups)]
+        inputs, outputs = finer(of_x[1], in_each_group), finer(of_y[1], of_weight[0])
+
+        self._conv = conv
+        self._channels = list(_split_channels(conv, inputs, outputs))
+        self.batch = finer(of_y[0], of_x[0])
+        self.inputs = [channels.inputs.start for channels in self._channels]
+        self.outputs = [channels.outputs.start for channels in self._channels]
+        self.space = [
+            finer(own, output_cuts(window, carried))
+            for window, own, carried in zip(conv.windows, of_y[2:], of_x[2:], strict=True)
+        ]
+
+    @property
+    def cuts(self) -> list[Cuts]:
+        """All that tells two tilings of one convolution apart."""
+        return [self.batch, self.inputs, self.outputs, *self.space]
+
+    @property
+    def weight_cuts(self) -> list[Cuts]:
+        """The cuts of a weight gradient, as (O, I, *kernel)."""
+        within = [channels.within_group.start for channels in self._channels]
+        return [self.outputs, within, *([] for _ in self.space)]
+
+    def __iter__(self) -> Iterator[Tile]:
+        conv = self._conv
+        kernel = [range(window.kernel) for window in conv.windows]
+        space = product(*map(parts, conv.windows, self.space))
+        batches = ranges(self.batch, conv.batch)
+        for batch, channels, axes in product(batches, self._channels, space):
+            yield _tile(conv, kernel, batch, channels, axes)
+
+
+def _tile(
+    conv: Convolution,
+    kernel: list[range],
+    batch: range,
+    channels: _Channels,
+    axes: tuple[Part[Window], ...],
+) -> Tile:
+    windows = [part.window for part in axes]
+    options = {
+        "stride": tuple(window.stride for window in windows),
+        "padding": tuple((window.before, window.after) for window in windows),
+        "dilation": tuple(window.dilation for window in windows),
+        "input_dilation": tuple(window.input_dilation for window in windows),
+        "padding_mode": tuple(window.mode for window in windows),
+        "groups": channels.groups,
+    }
+    return Tile(
+        batch,
+        region_of(conv.data_axes, batch, channels.inputs, *(part.cells for part in axes)),
+        region_of(conv.weight_axes, channels.outputs, channels.within_group, *kernel),
+        region_of(conv.data_axes, batch, channels.outputs, *(part.outputs for part in axes)),
+        options,
+        channels.outputs if channels.within_group.start == 0 else None,
+    )
+
+
+def _split_channels(conv: Convolution, inputs: Cuts, outputs: Cuts) -> Iterator[_Channels]:
+    """Yield runs of whole groups, and the pieces of each group that a cut passes through."""
+    in_width, out_width = conv.in_channels // conv.groups, conv.out_channels // conv.groups
+    between, in_cuts = _place(inputs, in_width)
+    more, out_cuts = _place(outputs, out_width)
+    for groups in ranges(between | more, conv.groups):
+        first = groups.start
+        for within, rows in product(
+            ranges(in_cuts.get(first, ()), in_width), ranges(out_cuts.get(first, ()), out_width)
+        ):
+            yield _Channels(
+                len(groups),
+                _across(groups, in_width, within),
+                within,
+                _across(groups, out_width, rows),
+            )
+
+
+def _place(cuts: Cuts, width: int) -> tuple[set[int], dict[int, list[int]]]:
+    """Sort cuts of a channel axis into those between groups and those inside each group."""
+    between: set[int] = set()
+    inside: dict[int, list[int]] = {}
+    for cut in cuts if width else ():
+        group, offset = divmod(cut, width)
+        between.add(group)
+        if offset:
+            between.add(group + 1)
+            inside.setdefault(group, []).append(offset)
+    return between, inside
+
+
+def _across(groups: range, width: int, within: range) -> range:
+    return range(groups[0] * width + within.start, groups[-1] * width + within.stop)
