@@ -77,9 +77,7 @@ def threads() -> AbstractContextManager[None]:
 @functools.cache
 def numpy_type(dtype: Any) -> np.dtype[Any]:
     if dtype == torch.bfloat16:
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
+        import ml_dtypes  # noqa: F401  # It teaches NumPy the name.
     try:
         return np.dtype(str(dtype).removeprefix("torch."))
     except TypeError:

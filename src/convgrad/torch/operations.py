@@ -42,6 +42,22 @@ def _as_tensor(name: str, value: Any, device: Any) -> Tensor:
     return to_tensor(np.array(array, array.dtype.newbyteorder("="), order="C")).to(device)
 
 
+def _check_eager(name: str, values: list[Any]) -> None:
+    """A tracer cannot see our kernels, and would record their result as a constant."""
+    proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if proxies is not None or torch._C._is_tracing():
+        raise RuntimeError(
+            f"convgrad.{name} cannot be traced or exported; use PyTorch's own function, "
+            f"which convgrad.torch.enable() speeds up"
+        )
+    for value in values:
+        if isinstance(value, torch.Tensor) and value._python_dispatch:
+            raise TypeError(
+                f"convgrad.{name} needs tensors that hold their own data, "
+                f"not a {type(value).__name__}"
+            )
+
+
 def _routed(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make tensors of the named operands, and leave devices other than the CPU to `convgrad.gpu`.
 
@@ -61,6 +77,7 @@ def _routed(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
             kwargs.update({name: _as_tensor(name, value, device) for name, value in named.items()})
             if device.type == "cpu":
                 check_version()
+                _check_eager(function.__name__, [*tensors, *kwargs.values()])
                 target = function
             else:
                 target = getattr(importlib.import_module("convgrad.gpu"), function.__name__)

@@ -65,6 +65,9 @@ class _Override:
 
     @untraced
     def _forward(self, keys: Any, x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Any:
+        if torch._C._is_tracing():  # The tracer records only what the original kernel calls.
+            self.tally.add("forward", "any shape", "under torch.jit.trace")
+            return self._original_forward.call_boxed(keys, x, weight, bias, *options)
         key = self._key(x, weight, bias, options)
         plan = _plans.get(key) or _plans.add(
             key, plans.forward(x, weight, bias, Options(*options), self._latest)

@@ -55,8 +55,9 @@ class _Layer(NamedTuple):
 
     conv: Convolution
     order: tuple[int, ...]
-    memory_format: Any
     algorithm: str
+    onednn: bool
+    """Whether PyTorch would use its fast library."""
 
 
 class _Result:
@@ -64,12 +65,11 @@ class _Result:
 
     def __init__(self, shape: Sequence[int], dtype: Any, layer: _Layer) -> None:
         self._shape, self._dtype = tuple(shape), dtype
-        is_bias = len(shape) == 1
-        self._format = torch.contiguous_format if is_bias else layer.memory_format
-        self.view = View(self.new(), None if is_bias else layer.order)
+        self._order = layer.order if len(shape) > 1 else (0,)
+        self.view = View(self.new(), self._order)
 
     def new(self) -> Tensor:
-        return torch.empty(self._shape, dtype=self._dtype, device="cpu", memory_format=self._format)
+        return torch.empty_permuted(self._shape, self._order, dtype=self._dtype, device="cpu")
 
     def sample(self) -> Array:
         return self.view(self.new())
@@ -79,13 +79,13 @@ def _per_axis(values: Sequence[int]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _memory_format(x: Tensor, weight: Tensor, backend: Any) -> Any:
+def _is_channels_last(x: Tensor, weight: Tensor, backend: Any) -> bool:
+    """Whether PyTorch would give the results that memory format."""
     if x.ndim == 3:  # PyTorch runs these as images of one row, from a contiguous input.
-        x, weight = torch.empty(x.shape, dtype=x.dtype, device="cpu"), weight.unsqueeze(2)
-        x = x.unsqueeze(2)
-        if _memory_format(x, weight, backend) != torch.contiguous_format:
-            raise _Declined("a one-dimensional weight with channels last")
-    return torch._C._conv_determine_backend_memory_format(x, weight, backend)
+        x = x if x.is_contiguous() else x.new_empty(x.shape)
+        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+    memory_format = torch._C._conv_determine_backend_memory_format(x, weight, backend)
+    return bool(memory_format != torch.contiguous_format)
 
 
 def _describe(
@@ -101,13 +101,13 @@ def _describe(
         raise _Declined("empty")
     try:
         backend = torch._C._select_conv_backend(x, weight, bias, *options)  # checks the shapes
-        memory_format = _memory_format(x, weight, backend)
-        conv, order = _geometry(x, weight, options, memory_format != torch.contiguous_format)
+        conv, order = _geometry(x, weight, options, _is_channels_last(x, weight, backend))
     except (RuntimeError, ValueError):
         raise _Declined("unusual or invalid shapes") from None
+    layer = _Layer(conv, order, settings.algorithm, backend.name.startswith("Mkldnn"))
     if not settings.always:
-        _check_worthwhile(conv, x.dtype, backend)
-    return _Layer(conv, order, memory_format, settings.algorithm)
+        _check_worthwhile(layer, x.dtype)
+    return layer
 
 
 def _geometry(
@@ -135,14 +135,28 @@ def _geometry(
     return conv, order
 
 
-def _check_worthwhile(conv: Convolution, dtype: Any, backend: Any) -> None:
+def _check_worthwhile(layer: _Layer, dtype: Any) -> None:
     """The rule for speed. It reads no clock, so a call gives the same bits on every run."""
     # PyTorch picks oneDNN for 16-bit types only on processors with instructions for them.
-    if dtype.itemsize == 2 and backend.name.startswith("Mkldnn"):
+    if dtype.itemsize == 2 and layer.onednn:
         raise _Declined("this processor has 16-bit arithmetic")
+    conv = layer.conv
     work = math.prod(conv.output_shape) * math.prod(conv.weight_shape[1:])
     if work < _LEAST_WORK and conv.groups == 1:  # PyTorch may take groups one at a time.
         raise _Declined("too small to gain")
+
+
+def _check_forward_worthwhile(layer: _Layer) -> None:
+    """Two kinds of layer whose forward pass oneDNN wins, though it loses on their gradients."""
+    conv, channels_last = layer.conv, layer.order[-1] == 1
+    if not layer.onednn or len(conv.windows) != 2:
+        return
+    taps = math.prod(window.kernel for window in conv.windows)
+    if channels_last and taps <= 9 and conv.in_channels == conv.out_channels == conv.groups > 1:
+        raise _Declined("small depthwise kernel, channels last")
+    strided = conv.windows[-1].stride > 1
+    if not channels_last and strided and conv.in_channels <= 3 and conv.out_channels >= 16:
+        raise _Declined("strided first layer, channels first")
 
 
 def _title(x: Tensor, weight: Tensor, options: Options) -> str:
@@ -175,6 +189,8 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor, options: Options, settings:
     title = _title(x, weight, options)
     try:
         layer = _describe(x, weight, bias, options, settings)
+        if not settings.always and not options.transposed:
+            _check_forward_worthwhile(layer)
     except _Declined as reason:
         return Plan(title, str(reason))
     view_x, view_weight = View(x, layer.order), View(weight, layer.order)

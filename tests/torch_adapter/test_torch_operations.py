@@ -1,0 +1,170 @@
+"""The public functions on PyTorch tensors."""
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+
+import convgrad as cg
+from convgrad import reference
+
+X, W, Y = (2, 5, 4), (3, 2, 4), (2, 3, 4)
+CONV = {"stride": 2, "padding": "same", "padding_mode": "circular", "groups": 2, "layout": "NWC"}
+POOL = {"stride": 2, "padding": 1, "layout": "NWC"}
+
+# name: the shapes of the operands, the other arguments, the options
+CALLS = {
+    "conv": ([X, W, (4,)], [], CONV),
+    "conv_transpose": ([Y, W, (4,)], [], CONV),
+    "conv_grad_input": ([Y, W], [X], CONV),
+    "conv_grad_weight": ([Y, X], [W], CONV),
+    "conv_grad_weight each": ([Y, X], [W], {**CONV, "per_example": True}),
+    "conv_grad_weight_norms": ([Y, X], [W], CONV),
+    "conv_grad_bias": ([Y], [], {"layout": "NWC"}),
+    "conv_backward": ([Y, X, W], [], CONV),
+    "max_pool": ([X], [3], POOL),
+    "min_pool": ([X], [3], POOL),
+    "max_pool_grad": ([Y, X], [3], POOL),
+    "min_pool_grad": ([Y, X], [3], POOL),
+    "avg_pool": ([X], [3], POOL),
+    "avg_pool_grad": ([Y], [X, 3], POOL),
+    "im2col": ([X], [3], POOL),
+    "col2im": ([(2, 12, 3)], [X, 3], POOL),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def bound(name, module=cg):
+    """Return the call as a function of its operands, with a tuple of results."""
+    _, arguments, options = CALLS[name]
+    function = getattr(module, name.split()[0])
+
+    def call(*operands):
+        result = function(*operands, *arguments, **options)
+        return tuple(result) if isinstance(result, tuple) else (result,)
+
+    return call
+
+
+def operands(name, dtype=torch.float64, lead=()):
+    return [torch.randn(*lead, *s, dtype=dtype, requires_grad=True) for s in CALLS[name][0]]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_values_and_two_orders_of_derivative(name):
+    args = operands(name)
+    expected = bound(name, reference)(*(tensor.detach().numpy() for tensor in args))
+    torch.testing.assert_close(bound(name)(*args), [*map(torch.tensor, expected)])
+    with torch.no_grad():
+        torch.testing.assert_close(bound(name)(*args), [*map(torch.tensor, expected)])
+    assert gradcheck(bound(name), args, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(bound(name), args, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name.startswith("conv")])
+def test_complex_derivatives(name):
+    args = operands(name, torch.complex128)
+    assert gradcheck(bound(name), args, check_forward_ad=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_vmap_over_each_operand(name):
+    plain, stacked = operands(name), operands(name, lead=(3,))
+    for k, stack in enumerate(stacked):
+
+        def call(one, k=k):
+            return bound(name)(*plain[:k], one, *plain[k + 1 :])
+
+        expected = [torch.stack(parts) for parts in zip(*map(call, stack), strict=True)]
+        torch.testing.assert_close(torch.vmap(call, 1)(stack.movedim(0, 1)), expected)
+
+
+@pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
+@pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
+def test_hessians_in_every_mode(outer, inner):
+    def hessian(conv, pool):
+        def loss(x):
+            return pool(conv(x.sin(), x[..., :3].exp()), 2).square().sum()
+
+        return outer(inner(loss))(torch.linspace(-1, 2, 8).double()[None, None])
+
+    expected = hessian(functional.conv1d, functional.max_pool1d)
+    torch.testing.assert_close(hessian(cg.conv, cg.max_pool), expected)
+
+
+def test_per_example_gradients_by_vmap_of_grad():
+    x, weight = torch.randn(3, 2, 6, 6), torch.randn(4, 2, 3, 3)
+
+    def each(conv):
+        gradient = torch.func.grad(lambda w, one: conv(one[None], w).sin().sum())
+        return torch.vmap(gradient, (None, 0))(weight, x)
+
+    torch.testing.assert_close(each(cg.conv), each(functional.conv2d), atol=1e-4, rtol=1e-5)
+
+
+def test_vjp_after_its_transform_has_ended():
+    x, weight, grad = torch.randn(2, 2, 6), torch.randn(4, 2, 3), torch.randn(2, 4, 4)
+    ours, theirs = (torch.func.vjp(conv, x, weight)[1] for conv in (cg.conv, functional.conv1d))
+    with torch.no_grad():
+        torch.testing.assert_close(ours(grad), theirs(grad))
+
+
+def test_under_compile():
+    x, weight = torch.randn(2, 2, 6), torch.randn(4, 2, 3, requires_grad=True)
+
+    def loss(x, weight):
+        return cg.conv(x.sin(), weight, padding="causal").relu_().sum()
+
+    actual = torch.autograd.grad(torch.compile(loss, backend="aot_eager")(x, weight), weight)
+    torch.testing.assert_close(actual, torch.autograd.grad(loss(x, weight), weight))
+
+
+def test_types_follow_pytorch():
+    x, weight = torch.ones(1, 1, 4), torch.ones(1, 1, 2, requires_grad=True)
+    assert cg.conv(x.long(), weight).dtype == torch.float32
+    assert cg.conv(x, np.ones((1, 1, 2))[..., ::-1]).dtype == torch.float64
+    assert cg.max_pool(x.byte(), 2).dtype == torch.uint8
+    with torch.autocast("cpu", torch.bfloat16):
+        y = cg.conv(x, weight).relu_()
+    assert y.dtype == torch.bfloat16
+    assert torch.autograd.grad(y.sum(), weight)[0].tolist() == [[[3.0, 3.0]]]
+
+
+def test_changing_a_saved_operand_is_noticed():
+    x = torch.ones(1, 1, 4)
+    y = cg.conv(x, torch.ones(1, 1, 2, requires_grad=True))
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracers_and_fake_tensors_are_refused():
+    x = torch.ones(1, 1, 4)
+    with pytest.raises(RuntimeError, match="cannot be traced"):
+        torch.jit.trace(lambda x: cg.conv(x, x), x)
+    with pytest.raises(RuntimeError, match="cannot be traced"):
+        make_fx(lambda x: cg.conv(x, x))(x)
+    with pytest.raises(TypeError, match="not a FakeTensor"):
+        cg.conv(FakeTensorMode().from_tensor(x), x)
+
+
+def test_refusals():
+    x = torch.ones(1, 1, 4)
+    with pytest.raises(ValueError, match="x is on cpu, weight is on meta"):
+        cg.conv(x, weight=x.to("meta"))
+    with pytest.raises(TypeError, match="out="):
+        cg.conv(x, x, out=x)
+    with pytest.raises(TypeError, match="dense tensor"):
+        cg.conv(x.to_sparse(), x)
+    with pytest.raises(TypeError, match="imaginary"):
+        cg.conv(x, x, torch.ones(1, dtype=torch.complex64))
+    with pytest.raises(ValueError, match="has 1 channels, but the weight expects 2"):
+        cg.conv(x, torch.ones(1, 2, 2))

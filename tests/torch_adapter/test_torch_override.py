@@ -1,0 +1,240 @@
+"""The override against PyTorch's own kernels."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.nn import functional
+
+import convgrad.torch
+from convgrad.jit import pool
+from convgrad.torch import enabled, host, report, routes
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    yield
+    convgrad.torch.disable()
+
+
+def agree(function, tolerance=1e-5):
+    """Require the same values and strides from both kernels, and that ours served every call."""
+    expected = function()
+    with enabled(always=True):
+        actual = function()
+    assert report().calls("convgrad")
+    assert not report().calls("pytorch"), str(report())
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        assert (ours - theirs).double().norm() <= tolerance * theirs.double().norm()
+        assert strides(ours) == strides(theirs), str(report())
+
+
+def strides(tensor):
+    return [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
+def small_model():
+    return torch.nn.Sequential(
+        torch.nn.Conv2d(3, 8, 3, padding=1),
+        torch.nn.Tanh(),
+        torch.nn.ConvTranspose2d(8, 4, 2, stride=2),
+    )
+
+
+def step(model, x):
+    y = model(x)
+    return y, *torch.autograd.grad(y.float().square().sum(), list(model.parameters()))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_values_and_strides_of_random_layers(seed):
+    rng = random.Random(seed)
+    rank, groups, transposed = rng.choice([1, 2, 2, 3]), rng.choice([1, 1, 3]), rng.random() < 0.4
+    dtype = rng.choice([torch.float32, torch.float64])
+    inputs, outputs = rng.choice([1, 2, 4]), rng.choice([1, 2, 5])
+    channels = (inputs * groups, outputs) if transposed else (outputs * groups, inputs)
+
+    def tensor(*shape):
+        result = torch.randn(shape, dtype=dtype)
+        if rank > 1 and rng.random() < 0.5:
+            result = result.movedim(1, -1).contiguous().movedim(-1, 1)
+        return result.requires_grad_()
+
+    x = tensor(rng.choice([1, 2]), inputs * groups, *[6] * rank)
+    weight = tensor(*channels, *[rng.choice([1, 3])] * rank)
+    bias = torch.randn(outputs * groups, dtype=dtype, requires_grad=True)
+    stride = rng.choice([1, 2])
+    extra = [(stride - 1) * transposed] * rank
+    options = [stride] * rank, [1] * rank, [rng.choice([1, 2])] * rank, transposed, extra, groups
+    grad = tensor(*torch.convolution(x, weight, bias, *options).shape)
+
+    def run():
+        y = torch.convolution(x, weight, bias, *options)
+        return y, *torch.autograd.grad(y, (x, weight, bias), grad)
+
+    agree(run, 1e-5 if dtype == torch.float32 else 1e-13)
+
+
+@pytest.mark.parametrize("function", [functional.conv2d, functional.conv_transpose2d])
+def test_gradcheck_and_gradgradcheck(function):
+    shapes = (2, 4, 5, 4), (4, 2, 3, 2), (4,)
+    args = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def layer(*args):
+        return function(*args, stride=(2, 1), padding=1, groups=2)
+
+    with enabled(always=True):
+        assert gradcheck(layer, args, check_forward_ad=True, fast_mode=True)
+        assert gradgradcheck(layer, args, fast_mode=True)
+    assert {route.kernel for route in report()} == {"convgrad"}
+
+
+def test_func_transforms():
+    x, weight = torch.randn(3, 2, 6, 6), torch.randn(4, 2, 3, 3)
+
+    def loss(weight, x):
+        return functional.conv2d(x, weight).sin().sum()
+
+    agree(lambda: [torch.vmap(torch.func.grad(loss), (None, 0))(weight, x)])
+    agree(lambda: torch.func.jvp(functional.conv2d, (x, weight), (x.cos(), weight.cos())))
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_compile(memory_format):
+    model, x = small_model().to(memory_format=memory_format), torch.randn(2, 3, 8, 8)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    agree(lambda: step(compiled, x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(dtype):
+    model, x = small_model(), torch.randn(2, 3, 8, 8)
+    model.forward = torch.autocast("cpu", dtype)(model.forward)
+    agree(lambda: step(model, x), 2 * torch.finfo(dtype).eps)
+
+
+def test_operands_and_results_stay_resizable():
+    x = torch.randn(2, 3, 8, 8)
+    with enabled(always=True), torch.no_grad():
+        y = small_model()(x)
+    assert x.resize_(10_000).numel() == y.resize_(10_000).numel() == 10_000
+
+
+def test_freed_storage_is_refused():
+    x, weight = torch.randn(2, 3, 8, 8), torch.randn(8, 3, 3, 3)
+    with enabled(always=True):
+        functional.conv2d(x, weight)
+        weight.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="resized to 0"):
+            functional.conv2d(x, weight)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: functional.conv2d(torch.ones(1, 3, 4, 4), torch.ones(1, 2, 3, 3)),
+        lambda: functional.conv2d(torch.ones(1, 1, 2, 2), torch.ones(1, 1, 3, 3)),
+        lambda: functional.conv1d(torch.ones(1, 1, 4), torch.ones(1, 1, 3).double()),
+        lambda: functional.conv1d(torch.ones(1, 1, 9), torch.ones(1, 1, 3), padding=-1),
+        lambda: functional.conv1d(torch.ones(1, 1, 9), torch.ones(1, 1, 3), torch.ones(2)),
+        lambda: torch.conv_transpose1d(torch.ones(1, 1, 4), torch.ones(1, 1, 3), None, 1, 0, 2),
+    ],
+)
+def test_bad_calls_get_pytorchs_own_error(call):
+    with pytest.raises(RuntimeError) as expected:
+        call()
+    with enabled(always=True), pytest.raises(RuntimeError) as actual:
+        call()
+    assert str(actual.value) == str(expected.value)
+
+
+def test_report_says_why():
+    with enabled():
+        for _ in range(2):
+            functional.conv2d(torch.ones(4, 16, 16, 16), torch.ones(16, 16, 3, 3))
+        functional.conv1d(torch.ones(0, 1, 4), torch.ones(1, 1, 2))
+        ones = torch.ones(1, 1, 2, dtype=torch.int64)
+        assert functional.conv1d(ones, ones).tolist() == [[[2]]]
+    assert [route[2:] for route in report()] == [
+        ("convgrad", "", 2),
+        ("pytorch", "empty", 1),
+        ("pytorch", "not a real floating-point type", 1),
+    ]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the rule is for oneDNN")
+def test_forward_and_backward_may_go_different_ways():
+    layer = torch.nn.Conv2d(32, 32, 3, groups=32).to(memory_format=torch.channels_last)
+    x = torch.randn(4, 32, 16, 16)
+    expected = step(layer, x)
+    with enabled():
+        torch.testing.assert_close(step(layer, x), expected, rtol=1e-5, atol=1e-3)
+    assert [route.kernel for route in report()] == ["pytorch", "convgrad"]
+
+
+def test_one_channel_signal_with_ambiguous_strides():
+    x, weight = torch.randn(2, 9, 1).transpose(1, 2), torch.randn(4, 1, 3)
+    agree(lambda: [functional.conv1d(x, weight)])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_traced_model_is_right_on_new_inputs():
+    model, (example, x) = small_model(), torch.randn(2, 2, 3, 8, 8)
+    with enabled(always=True):
+        traced = torch.jit.trace(model, example)
+    torch.testing.assert_close(traced(x), model(x))
+
+
+def test_report_is_bounded():
+    tally = routes.Tally()
+    for size in range(3000):
+        tally.add("forward", f"size {size}", "")
+    assert len(tally.report()) < 1100
+    assert tally.report().calls("convgrad") == 3000
+
+
+def test_blocks_restore_what_held_before():
+    ones = torch.ones(1, 1, 2)
+    convgrad.torch.enable()
+    with contextlib.suppress(KeyError), enabled(always=True):
+        functional.conv1d(ones, ones)
+        raise KeyError
+    functional.conv1d(ones, ones)
+    convgrad.torch.disable()
+    functional.conv1d(ones, ones)
+    assert [(route.kernel, route.calls) for route in report()] == [("convgrad", 1), ("pytorch", 1)]
+
+
+def test_direct_is_exact_on_small_integers():
+    x, weight = torch.randint(-4, 5, (2, 32, 24, 24)), torch.randint(-4, 5, (32, 32, 3, 3))
+    with enabled(algorithm="direct"):
+        y = functional.conv2d(x.float(), weight.float())
+    assert report().calls("convgrad") == 1
+    assert torch.equal(y, functional.conv2d(x, weight).float())
+
+
+def test_follows_pytorchs_threads_with_the_same_bits():
+    x, weight = torch.randn(8, 32, 24, 24), torch.randn(32, 32, 3, 3)
+    before, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            with host.threads():
+                assert pool.ready()[1] == count
+            with enabled():
+                results.append(functional.conv2d(x, weight))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)
+
+
+def test_refusals(monkeypatch):
+    with pytest.raises(ValueError, match="'auto' or 'direct'"):
+        convgrad.torch.enable(algorithm="winograd")
+    monkeypatch.setattr(torch, "__version__", "2.130.0")
+    with pytest.raises(RuntimeError, match=r"supports PyTorch 2\.13\.x, but 2\.130\.0"):
+        convgrad.torch.enable()
