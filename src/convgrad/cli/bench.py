@@ -4,16 +4,16 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from tqdm import tqdm
 
 import convgrad as cg
-from convgrad import cpu
 from convgrad.cli import chart, floor, info, measure, reader, report
 from convgrad.cli.jax_peer import JaxProcess
 from convgrad.cli.layer import Layer
@@ -21,6 +21,7 @@ from convgrad.cli.operands import LAYOUTS
 from convgrad.cli.sweep import random_layers
 from convgrad.cli.table import Report, render
 from convgrad.cli.timing import Pace
+from convgrad.cpu import planner
 
 PEERS = ("torch", "jax")
 SWEEP_PACE = Pace(rounds=2, turn=0.02, pause=0.015)  # Many small layers, so short turns.
@@ -66,7 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--algorithms", action="store_true", help="force each algorithm and compare with auto")
     add("--scaling", action="store_true", help="ten times the batch, and ten times the area")
     add = group.add_argument
-    add("--algorithm", default="auto", type=str.lower, choices=("auto", *cpu.ALGORITHM_NAMES))
+    add("--device", default="cpu", type=str.lower, choices=("cpu", "cuda"))
+    add("--per-example", action="store_true", help="with cuda: only per-example weight gradients")
+    add("--algorithm", default="auto", type=str.lower, help="a name that convgrad.explain prints")
     add("--layout", choices=LAYOUTS, help="only channels first or last (default: both)")
     add("--peers", type=_names, metavar="A,B", help="torch, jax or none (default: those installed)")
     add("--threads", type=_count, metavar="N", help="for every contestant (default: all cores)")
@@ -108,13 +111,25 @@ def _choose_peers(args: argparse.Namespace) -> tuple[str, ...]:
     if args.algorithms or args.scaling or args.peers == ["none"]:
         return ()
     if args.peers is None:
-        return tuple(peer for peer in (("torch",) if args.sweep else PEERS) if find_spec(peer))
+        usual = ("torch",) if args.sweep or args.device == "cuda" else PEERS
+        return tuple(peer for peer in usual if find_spec(peer))
     for peer in args.peers:
         if peer not in PEERS:
             raise ValueError(f"--peers takes torch, jax or both, or none alone; got {peer!r}")
         if not find_spec(peer):
             raise ValueError(f"--peers: {peer} is not installed")
     return tuple(args.peers)
+
+
+def _check_device(args: argparse.Namespace) -> None:
+    if args.device == "cpu":
+        planner.check_name(args.algorithm)
+        if args.per_example:
+            raise ValueError("--per-example needs --device cuda")
+    elif args.algorithms or args.scaling or args.chart or "jax" in (args.peers or ()):
+        raise ValueError("--algorithms, --scaling, --chart and the JAX peer are only for the CPU")
+    elif not find_spec("torch"):
+        raise ValueError("--device cuda needs PyTorch: pip install 'convgrad[gpu]'")
 
 
 def _prepare_outputs(args: argparse.Namespace, peers: tuple[str, ...]) -> None:
@@ -160,12 +175,21 @@ def run(args: argparse.Namespace) -> int:
         for layer in layers:
             print(f"{layer.name:<17} {layer.family:<14} {layer.flags()}")
         return 0
+    _check_device(args)
     peers = _choose_peers(args)
     _prepare_outputs(args, peers)
     if args.threads:
         cg.set_num_threads(args.threads)
 
-    if args.algorithms:
+    measure_layer: Callable[[Layer, measure.Setup], list[measure.Record]]
+    gpu: dict[str, str] = {}
+    if args.device == "cuda":
+        from convgrad.cli import device
+
+        gpu = device.describe(args.algorithm)
+        measure_layer = partial(device.compare, per_example=args.per_example)
+        tabulate = report.on_device
+    elif args.algorithms:
         measure_layer, tabulate = measure.algorithms, report.algorithms
     elif args.scaling:
         measure_layer, tabulate = measure.scaling, report.scaling
@@ -174,7 +198,7 @@ def run(args: argparse.Namespace) -> int:
     comparing = measure_layer is measure.compare
     pace = SWEEP_PACE if args.sweep else Pace()
     pace = replace(pace, rounds=args.rounds or pace.rounds)
-    machine = _describe_machine(layers, limits=comparing)
+    machine = _describe_machine(layers, limits=comparing) | gpu
 
     records: list[measure.Record] = []
     skipped: list[str] = []
@@ -190,7 +214,7 @@ def run(args: argparse.Namespace) -> int:
     if not records:
         raise ValueError(f"no layer could be timed. {skipped[0]}")
 
-    shown = ("CPU", "threads", *peers, "float32 peak", "float64 peak", "copy bandwidth")
+    shown = (*gpu, "CPU", "threads", *peers, "float32 peak", "float64 peak", "copy bandwidth")
     heading = "; ".join(f"{key}: {machine[key]}" for key in shown if key in machine)
     parts: Report = [heading, *tabulate(records), *skipped]
     print(render(parts), end="")
@@ -198,7 +222,7 @@ def run(args: argparse.Namespace) -> int:
         args.markdown.write_text(render(parts, markdown=True), encoding="utf-8")
     if args.json:
         saved: measure.Record = {"machine": machine, "layers": records, "skipped": skipped}
-        if comparing:
+        if comparing or gpu:
             saved["summary"] = report.summarise(records)
         args.json.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")
     if args.chart:

@@ -53,9 +53,6 @@ def parse(data: bytes, allow_short: bool, warn: Callable[[str], None]) -> Any:
     """
     text = _plain(data)
     header = _parse_header(text)
-    # A number that lost its last digits is still a number: only the line break vouches for it.
-    if not (text[-1:].isspace() or text.rpartition(b"\n")[2].startswith(b"%") or allow_short):
-        raise ValueError(f"the last line has no line break, so the file looks cut off; {_IF_WHOLE}")
     table = _parse_entries(text, header.width)
     if header.coordinate and table.shape == (1, 3) and not table.any():
         table = table[:0]  # SystemDS's "0 0 0" marks an all-zero matrix, whatever the count.
@@ -69,6 +66,12 @@ def parse(data: bytes, allow_short: bool, warn: Callable[[str], None]) -> Any:
             if not _is_overcounted(text, header, table):
                 raise ValueError(f"{problem}, so the file looks cut off; {_IF_WHOLE}")
             warn(f"{problem}; taken as whole, since SystemDS can overcount")
+    # Editors and scripts often leave out the last line break, but so does a cut within a number.
+    last = text.rpartition(b"\n")[2].lstrip()
+    if len(table) and last[-1:].strip() and not last.startswith(b"%") and not allow_short:
+        if _ends_early(text):
+            raise ValueError(f"the last number looks cut off; {_IF_WHOLE}")
+        warn(f"no line break follows the last entry, {last[:60].decode()!r}; taken as whole")
     return _sparse(text, header, table) if header.coordinate else _dense(header, table)
 
 
@@ -153,17 +156,27 @@ def _parse_entries(text: bytes, width: int) -> Array:
     return np.concatenate(tables)
 
 
+def _ends_early(text: bytes) -> bool:
+    """Whether numbers are written at length throughout, but for a plainly shorter last one."""
+    lines = islice(_lines(text), 1, None)
+    *others, last = (len(line.split()[-1].lstrip(b"+-")) for _, line in lines)
+    return min(others, default=0) >= max(8, last + 3)
+
+
 def _is_overcounted(text: bytes, header: _Header, table: Array) -> bool:
     """Tell SystemDS's inflated count from lost lines, as far as the text allows.
 
-    SystemDS writes row by row, so a cut takes the last rows, and only entries that fit there.
+    SystemDS writes row by row, so a cut takes only entries that fit after the last one, and it
+    tends to leave an empty last row or a longer run of zeros than any other.
     """
     if not _SYSTEMDS.fullmatch(text) or (np.diff(table[:, 0]) < 0).any():
         return False
     rows, columns = header.shape
-    row, column = table[-1, :2]
-    room = (rows - row) * columns + columns - column
-    return bool(row == rows or header.entries - len(table) > room)
+    places = (table[:, 0] - 1) * columns + table[:, 1]
+    room = rows * columns - places[-1]
+    if header.entries - len(table) > room:
+        return True
+    return bool(table[-1, 0] == rows and room < np.diff(places, prepend=0).max())
 
 
 def _values(header: _Header, table: Array) -> Array:

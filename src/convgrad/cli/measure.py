@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -29,16 +30,16 @@ class Setup:
     jax: JaxProcess
 
 
-def _about(layer: Layer) -> Record:
+def about(layer: Layer) -> Record:
     return asdict(layer) | {"flags": layer.flags()}
 
 
-def _verdict(layer: Layer, error: float | None) -> Record:
+def verdict(layer: Layer, error: float | None) -> Record:
     wrong = error is not None and error > TOLERANCE[layer.dtype]
     return {"error": None if error == math.inf else error, "wrong": wrong}
 
 
-def _peer_results(peers: list[Contestant]) -> Arrays | None:
+def peer_results(peers: Sequence[Contestant]) -> Arrays | None:
     """Results from the first peer that can give them."""
     for peer in peers:
         if peer.note:
@@ -56,6 +57,26 @@ def _peer_results(peers: list[Contestant]) -> Arrays | None:
     return None
 
 
+def standings(best: Ours, ours: Sequence[Ours], peers: Sequence[Contestant]) -> Record:
+    """The times and ratios after a race, in which `best` was the fastest of ours."""
+    timed = [peer for peer in peers if peer.seconds < math.inf]
+    rival = min(timed, key=lambda each: each.seconds, default=None)
+    times = {each.name: each.seconds for each in (*ours, *timed)}
+    first = times["torch/first"] / times["convgrad/first"] if "torch/first" in times else None
+    return {
+        "layout": best.layout,
+        "algorithms": best.algorithms(),
+        "algorithms_by_layout": {each.layout: each.algorithms() for each in ours},
+        "seconds": best.seconds,
+        "times": times,
+        "peer": rival.name if rival else None,
+        "peer_seconds": rival.seconds if rival else None,
+        "ratio": rival.seconds / best.seconds if rival else None,
+        "first_ratio": first,
+        "notes": {peer.name: peer.note for peer in peers if peer.note},
+    }
+
+
 def compare(layer: Layer, setup: Setup) -> list[Record]:
     """Race convgrad against the peers, each in its better layout."""
     operands = make_operands(layer)
@@ -66,38 +87,24 @@ def compare(layer: Layer, setup: Setup) -> list[Record]:
         peers += [TorchPeer(layer, operands, layout) for layout in setup.layouts]
     if "jax" in setup.peers:
         peers += [JaxPeer(layer, layout, setup.jax) for layout in reversed(setup.layouts)]
-    expected = _peer_results(peers)
+    expected = peer_results(peers)
     error = max(relative_error(each, expected) for each in results) if expected else None
     del results, expected
     race(ours, peers, setup.pace)
 
     best = min(ours, key=lambda each: each.seconds)
-    timed = [peer for peer in peers if peer.seconds < math.inf]
-    rival = min(timed, key=lambda each: each.seconds, default=None)
-    times = {each.name: each.seconds for each in (*ours, *timed)}
     threads = cg.get_num_threads()
     gflops = layer.step_flops / best.seconds / 1e9
     least, limit = floor(layer, threads)
-    first = times["torch/first"] / times["convgrad/first"] if "torch/first" in times else None
     record = {
-        "layout": best.layout,
-        "algorithms": best.algorithms(),
-        "algorithms_by_layout": {each.layout: each.algorithms() for each in ours},
-        "seconds": best.seconds,
-        "times": times,
         "gflops": gflops,
         "share_of_peak": gflops / peak_gflops(layer.dtype, threads),
-        "peer": rival.name if rival else None,
-        "peer_seconds": rival.seconds if rival else None,
-        "ratio": rival.seconds / best.seconds if rival else None,
-        "first_ratio": first,
         "scratch_bytes": max(each.scratch_bytes() for each in ours),
         "peak_bytes": best.peak_bytes(),
         "over_floor": best.seconds / least,
         "floor": limit,
-        "notes": {peer.name: peer.note for peer in peers if peer.note},
     }
-    return [_about(layer) | record | _verdict(layer, error)]
+    return [about(layer) | standings(best, ours, peers) | record | verdict(layer, error)]
 
 
 def _looks_hopeless(layer: Layer, layout: str, algorithm: str, auto_seconds: float) -> bool:
@@ -144,7 +151,7 @@ def _force_each(layer: Layer, operands: Arrays, layout: str, pace: Pace) -> Reco
         "best": best.algorithm if best else None,
         "over_best": auto.seconds / best.seconds if best else None,
     }
-    return _about(layer) | record | _verdict(layer, max(errors, default=None))
+    return about(layer) | record | verdict(layer, max(errors, default=None))
 
 
 def algorithms(layer: Layer, setup: Setup) -> list[Record]:
@@ -161,7 +168,7 @@ def scaling(layer: Layer, setup: Setup) -> list[Record]:
         "area": replace(layer, size=(10 * layer.size[0], *layer.size[1:])),
     }
     records: dict[str, Record] = {
-        layout: _about(layer) | {"layout": layout} for layout in setup.layouts
+        layout: about(layer) | {"layout": layout} for layout in setup.layouts
     }
     for label, case in cases.items():
         operands = make_operands(case)

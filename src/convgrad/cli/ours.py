@@ -10,6 +10,9 @@ from convgrad.cli.timing import Contestant
 
 
 class Ours(Contestant):
+    functions: Any = cg
+    device = "cpu"
+
     def __init__(self, layer: Layer, operands: Arrays, layout: str, algorithm: str) -> None:
         super().__init__("convgrad", layout)
         self.layer = layer
@@ -29,11 +32,11 @@ class Ours(Contestant):
         options = self.options
         if self.layer.transposed:
             # Its gradients are those of the plain convolution, with x and grad exchanged.
-            y = cg.conv_transpose(x, weight, **options)
-            dx = cg.conv(grad, weight, **options)
-            return y, cg.conv_grad_weight(x, grad, weight.shape, **options), dx
-        y = cg.conv(x, weight, **options)
-        grads = cg.conv_backward(grad, x, weight, wrt=("input", "weight"), **options)
+            y = self.functions.conv_transpose(x, weight, **options)
+            dx = self.functions.conv(grad, weight, **options)
+            return y, self.functions.conv_grad_weight(x, grad, weight.shape, **options), dx
+        y = self.functions.conv(x, weight, **options)
+        grads = self.functions.conv_backward(grad, x, weight, wrt=("input", "weight"), **options)
         return y, grads.weight, grads.input
 
     def results(self) -> Arrays:
@@ -42,7 +45,9 @@ class Ours(Contestant):
     def _passes(self) -> tuple[Any, Any, Any]:
         x, weight, grad = self.operands
         source = grad if self.layer.transposed else x
-        plan = cg.explain(source.shape, weight.shape, self.layer.dtype, **self.options)
+        plan = cg.explain(
+            source.shape, weight.shape, self.layer.dtype, device=self.device, **self.options
+        )
         if self.layer.transposed:
             return plan.grad_input, plan.forward, plan.grad_weight
         return plan.forward, plan.grad_input, plan.grad_weight

@@ -10,6 +10,10 @@ LEGEND = (
     "each in its better layout. First: the same against PyTorch with both channels first.\n"
     "GFLOP/s and the floor count a direct convolution, so Winograd and FFT can pass the peak."
 )
+DEVICE_LEGEND = (
+    "Timed with device events, with cuDNN's autotuning on and TF32 off for both sides.\n"
+    "Ratio: PyTorch's time over ours, each in its better layout. First: both channels first."
+)
 
 
 def _statistics(records: list[Record], key: str) -> Record | None:
@@ -103,6 +107,25 @@ def comparison(records: list[Record]) -> Report:
     ]
     summary = _summary(records) if len(records) > 1 else []
     return [Table(rows), *summary, LEGEND, *checks(records)]
+
+
+def on_device(records: list[Record]) -> Report:
+    rows = [
+        {
+            "layer": record["name"],
+            "algorithms": record["algorithms"],
+            "channels": record["layout"],
+            "step": duration(record["seconds"]),
+            "fastest peer": record["peer"] or "-",
+            "its step": duration(record["peer_seconds"]),
+            "ratio": times(record["ratio"]),
+            "first": times(record["first_ratio"]),
+            "notes": _notes(record),
+        }
+        for record in records
+    ]
+    summary = _summary(records) if len(records) > 1 else []
+    return [Table(rows), *summary, DEVICE_LEGEND, *checks(records)]
 
 
 def _worst_ten(records: list[Record], key: str, title: str) -> Report:

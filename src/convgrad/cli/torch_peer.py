@@ -9,7 +9,7 @@ from convgrad.cli.timing import Contestant, NoResultError
 
 
 class TorchPeer(Contestant):
-    def __init__(self, layer: Layer, operands: Arrays, layout: str) -> None:
+    def __init__(self, layer: Layer, operands: Arrays, layout: str, device: str = "cpu") -> None:
         import torch
 
         super().__init__("torch", layout)
@@ -17,7 +17,7 @@ class TorchPeer(Contestant):
             self.note = "has no 4-D convolution"
             return
         torch.set_num_threads(cg.get_num_threads())
-        tensors = [torch.from_numpy(array) for array in operands]
+        tensors = [torch.from_numpy(array).to(device) for array in operands]
         stride, padding, dilation = layer.stride, layer.padding, layer.dilation
         # PyTorch has no 1-D channels-last format, but a 2-D layer of height one is the same job.
         self.lifted = layout == "last" and layer.rank == 1
@@ -44,5 +44,7 @@ class TorchPeer(Contestant):
         return y, dw, dx
 
     def results(self) -> Arrays:
-        y, dw, dx = ((each.squeeze(2) if self.lifted else each).numpy() for each in self.step())
+        y, dw, dx = (
+            (each.squeeze(2) if self.lifted else each).cpu().numpy() for each in self.step()
+        )
         return y, dw, dx

@@ -22,8 +22,8 @@ from convgrad.gpu.operands import (
     result_type,
     widened,
 )
-from convgrad.gpu.passes import compute, side_by_side
-from convgrad.gpu.planner import Slot
+from convgrad.gpu.passes import compute
+from convgrad.gpu.planner import Slot, side_by_side
 
 # The elements of per-example gradients that exist at a time while their norms are taken.
 NORM_ELEMENTS = 1 << 24
@@ -111,8 +111,9 @@ def conv_grad_weight_norms(
     if request == planner.EXAMPLES and _is_bare(grad) and _is_bare(x):
         from convgrad.gpu import launch
 
-        planner.choose(core, Slot.WEIGHT, request)
-        return launch.norms(core, grad, x)
+        apart, *operands = _apart(core, grad, x)
+        planner.choose(apart, Slot.WEIGHT, request)
+        return launch.squares(apart, *operands).view(spec.batch, -1).sum(1).sqrt().to(dtype)
     step = max(1, NORM_ELEMENTS // max(prod(spec.weight_shape), 1))
     norms = []
     for grads, inputs in zip(grad.split(step), x.split(step), strict=True):
@@ -191,12 +192,17 @@ def _spread(grad: Tensor, weight: Tensor, spec: Convolution, algorithm: str) -> 
     return fold(compute(plain(spec), Slot.INPUT, grad, weight, _name(algorithm)), spec)
 
 
-def _per_example(core: Convolution, grad: Tensor, x: Tensor, request: str) -> Tensor:
+def _apart(core: Convolution, grad: Tensor, x: Tensor) -> tuple[Convolution, Tensor, Tensor]:
     """Make each example a set of groups, so that the weight gradient sums over none of them."""
+    apart = side_by_side(replace(core, batch=1), core.batch)
+    return apart, grad.flatten(0, 1)[None], x.flatten(0, 1)[None]
+
+
+def _per_example(core: Convolution, grad: Tensor, x: Tensor, request: str) -> Tensor:
     if not core.batch:
         return grad.new_zeros(0, *core.weight_shape)
-    apart = side_by_side(replace(core, batch=1), core.batch)
-    each = compute(apart, Slot.WEIGHT, grad.flatten(0, 1)[None], x.flatten(0, 1)[None], request)
+    apart, grad, x = _apart(core, grad, x)
+    each = compute(apart, Slot.WEIGHT, grad, x, request)
     return each.unflatten(0, (core.batch, core.out_channels))
 
 

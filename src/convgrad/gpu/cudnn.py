@@ -10,7 +10,7 @@ from torch import Tensor
 
 from convgrad.geometry import Convolution
 from convgrad.gpu.lowering import every, pad
-from convgrad.gpu.operands import widened
+from convgrad.gpu.operands import allocate, widened
 from convgrad.gpu.planner import Slot
 
 # PyTorch's switches are process-wide. The lock is held only while work is being queued.
@@ -53,11 +53,11 @@ def _pass(conv: Convolution, slot: Slot, first: Tensor, second: Tensor) -> Tenso
     options = strides, [w.before for w in windows], dilations, False, [0] * len(windows)
     if slot == Slot.OUTPUT:
         return torch.convolution(first, second, None, *options, conv.groups)
-    # The operand whose gradient is wanted is read only for its shape.
+    # The operand whose gradient is wanted is read only for its shape and memory format.
     if slot == Slot.INPUT:
-        x, weight = second.new_empty(1).expand(conv.input_shape), second
+        x, weight = allocate(first, conv.input_shape), second
     else:
-        x, weight = second, second.new_empty(1).expand(conv.weight_shape)
+        x, weight = second, allocate(second, conv.weight_shape)
     wanted = slot == Slot.INPUT, slot == Slot.WEIGHT, False
     backward = torch.ops.aten.convolution_backward.default
     return backward(first, x, weight, None, *options, conv.groups, wanted)[slot - 1]

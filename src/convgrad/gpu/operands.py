@@ -63,6 +63,19 @@ def declared(tensor: Tensor, axes: Axes) -> Tensor:
     return tensor.permute([axes.index(axis) for axis in range(len(axes))]).contiguous()
 
 
+def channels_last(data: Tensor) -> bool:
+    """Say whether the channels of an (N, C, *space) view lie next to each other in memory."""
+    return bool(data.shape[1] > 1 and data.stride(1) == 1)
+
+
+def allocate(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return an unfilled tensor that has its channels last in memory if `like` does."""
+    if not channels_last(like):
+        return like.new_empty(shape)
+    order = (0, *range(2, len(shape)), 1)
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
 def check_out(out: Tensor | None, shape: tuple[int, ...], dtype: Any, *operands: Any) -> None:
     """Require `out`, if there is one, to be able to take the result."""
     if out is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from convgrad.geometry import Convolution
 from convgrad.gpu import cudnn, planner
-from convgrad.gpu.planner import Slot
+from convgrad.gpu.planner import Slot, side_by_side
 
 
 def compute(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, request: str) -> Tensor:
@@ -28,16 +28,6 @@ def compute(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, reques
 
     real = part(first.real, second.real) - part(first.imag, second.imag)
     return torch.complex(real, part(first.real, second.imag) + part(first.imag, second.real))
-
-
-def side_by_side(conv: Convolution, copies: int) -> Convolution:
-    """Return `copies` independent convolutions as the groups of one."""
-    return replace(
-        conv,
-        in_channels=conv.in_channels * copies,
-        out_channels=conv.out_channels * copies,
-        groups=conv.groups * copies,
-    )
 
 
 def shape_of(conv: Convolution, slot: Slot) -> tuple[int, ...]:

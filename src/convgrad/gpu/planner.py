@@ -1,5 +1,6 @@
 """The algorithms for a GPU, and the choice among them."""
 
+from dataclasses import replace
 from enum import IntEnum
 from importlib.util import find_spec
 from math import prod
@@ -47,6 +48,16 @@ def check_name(request: str) -> None:
     if request != "auto" and request not in ALGORITHM_NAMES:
         names = ", ".join(map(repr, ("auto", *ALGORITHM_NAMES)))
         raise ValueError(f"on a GPU, algorithm must be one of {names}, not {request!r}")
+
+
+def side_by_side(conv: Convolution, copies: int) -> Convolution:
+    """Return `copies` independent convolutions as the groups of one."""
+    return replace(
+        conv,
+        in_channels=conv.in_channels * copies,
+        out_channels=conv.out_channels * copies,
+        groups=conv.groups * copies,
+    )
 
 
 def weight_splits(conv: Convolution) -> int:

@@ -1,7 +1,9 @@
 """`explain`: what a convolution would run, and why."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
@@ -73,18 +75,25 @@ def explain(
 
     `forward`, `grad_input` and `grad_weight` each have `algorithm`, `scratch_bytes`, and
     `declined`, which says why the other algorithms were not chosen. The options are `conv`'s.
+    With `device="cuda"` the plans are those for a GPU, whether or not there is one.
     """
-    from convgrad import cpu
-
     if not isinstance(device, str):
-        raise TypeError(f"device must be the string 'cpu', not {device!r}")
-    if device.lower() != "cpu":
-        raise ValueError(f"device must be 'cpu', not {device!r}")
+        raise TypeError(f"device must be the string 'cpu' or 'cuda', not {device!r}")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device.lower()):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
     raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
     conv = geometry.describe(input_shape, weight_shape, **Settings(*raw, algorithm).options())
     result_type = _result_type(dtype)
-    choices = cpu.explain(conv, result_type, geometry.parse_algorithm(algorithm))
-    return Explanation(conv, result_type, *choices)
+    request = geometry.parse_algorithm(algorithm)
+    if device.lower() == "cpu":
+        from convgrad import cpu
+
+        return Explanation(conv, result_type, *cpu.explain(conv, result_type, request))
+    if find_spec("torch") is None:
+        raise ValueError(f"device {device!r} needs PyTorch: pip install 'convgrad[gpu]'")
+    from convgrad import gpu
+
+    return Explanation(conv, result_type, *gpu.explain(conv, result_type.itemsize, request))
 
 
 def _result_type(dtype: DTypeLike) -> np.dtype[Any]:
