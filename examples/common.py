@@ -6,16 +6,25 @@ from pathlib import Path
 
 import numpy as np
 
-from convgrad import train
+from convgrad import Tensor, train
 
 
-def parser(description, name, epochs):
+def parser(description, name, epochs, devices=False):
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--output", type=Path, default=Path(f"out/{name}.png"))
     options.add_argument("--seed", type=int, default=0, help="picks the weights and the batches")
     options.add_argument("--epochs", type=positive, default=epochs)
     options.add_argument("--limit", type=positive, help="use at most so many examples of each set")
+    if devices:
+        options.add_argument("--device", type=device, default="cpu", help="cpu or cuda")
     return options
+
+
+def device(name):
+    try:
+        return Tensor(0.0, device=name).device
+    except (RuntimeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def positive(text):

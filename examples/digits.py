@@ -31,7 +31,7 @@ def network(width, rng):
 def classify(training, held_out, names, args, width, batch_size):
     """Train on one set, report on the other after each epoch, and plot the result."""
     rng = np.random.default_rng(args.seed)
-    model = network(width, rng)
+    model = network(width, rng).to(args.device)
     optimizer = optim.AdamW(model.parameters())
     batches = train.Batches(*training, batch_size=batch_size, rng=rng)
     images, labels = held_out
@@ -80,7 +80,7 @@ def plot(accuracies, scores, images, labels, names):
 
 
 def main():
-    args = common.parser(__doc__, "digits", epochs=6).parse_args()
+    args = common.parser(__doc__, "digits", epochs=6, devices=True).parse_args()
     classify(*common.digits(args.limit), list("0123456789"), args, width=16, batch_size=32)
 
 

@@ -13,7 +13,7 @@ NAMES = ["top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "snea
 
 
 def main():
-    parser = common.parser(__doc__, "fashion", epochs=4)
+    parser = common.parser(__doc__, "fashion", epochs=4, devices=True)
     parser.add_argument("folder", type=Path, nargs="?", default=FOLDER, help=f"default: {FOLDER}")
     args = parser.parse_args()
     try:

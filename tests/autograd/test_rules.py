@@ -128,6 +128,7 @@ def test_real_with_complex(name, kinds):
 
 def test_the_cases_run_every_rule(monkeypatch):
     unused = {key for key in ag.RULES if key.startswith("convgrad.autograd.")}
+    unused.remove("convgrad.autograd.elementwise.transfer")  # tests/gpu/test_tensors.py checks it.
     for key in set(unused):
 
         def spy(grad, call, key=key, rule=ag.RULES[key]._rule):

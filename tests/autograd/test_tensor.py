@@ -277,3 +277,27 @@ def test_empty_windows_and_zero_norms_pass_no_gradient(x):
     assert grad(pooled, x, np.ones(pooled.shape))[0].tolist() == [0, 1, 1]
     norms = cg.conv_grad_weight_norms(np.zeros((1, 1, 2)), x[None, None], (1, 1, 2))
     assert grad(norms, x)[0].tolist() == [0, 0, 0]
+
+
+def test_a_slice_taken_without_history_cannot_cut_the_history_of_its_base():
+    x = Tensor([1.0, 2.0], requires_grad=True)
+    y = x * 1
+    with cg.no_grad():
+        view = y[:1]
+    with pytest.raises(RuntimeError, match="take the view again"):
+        view += x[1:]
+    assert y.tolist() == [1, 2]
+
+
+def test_changing_a_list_of_options_later_does_not_change_the_gradient():
+    x, padding = Tensor(np.ones((1, 1, 3)), requires_grad=True), [[1, 0]]
+    y = cg.conv(x, np.array([[[1.0, 2.0]]]), padding=padding)
+    padding[0].reverse()
+    y.sum().backward()
+    assert x.grad.tolist() == [[[3, 3, 2]]]
+
+
+def test_equal_values_give_std_a_zero_gradient():
+    x = Tensor([[1.0, 1.0], [1.0, 3.0]], requires_grad=True)
+    x.std(1).sum().backward()
+    assert x.grad.tolist() == [[0, 0], [-0.5, 0.5]]

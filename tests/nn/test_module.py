@@ -100,3 +100,34 @@ def test_initialisers_have_pytorchs_distributions(name, arguments):
 def test_orthogonal(shape):
     weight = nn.init.orthogonal_(Tensor(np.empty(shape)), 2, rng=0).numpy()
     np.testing.assert_allclose(np.linalg.svd(weight, compute_uv=False), 2)
+
+
+def test_freezing_and_replacing_layers_for_fine_tuning():
+    model = nn.Sequential(nn.Linear(2, 3, rng=0), nn.ReLU(), nn.Linear(3, 9, rng=1))
+    model.requires_grad_(False)
+    model[-1] = nn.Linear(3, 4, rng=2)
+    model(np.ones((1, 2))).sum().backward()
+    trained = [name for name, p in model.named_parameters() if p.grad is not None]
+    assert trained == ["2.weight", "2.bias"]
+    assert model[2].weight.shape == (4, 3)
+    visited = []
+    assert model.apply(visited.append) is model
+    assert visited == [*model, model]
+
+
+def test_a_parameter_frozen_after_the_forward_pass_gets_no_gradient():
+    layer = nn.Linear(2, 1, rng=0)
+    y = layer(np.ones(2))
+    layer.weight.requires_grad = False
+    y.backward()
+    assert layer.weight.grad is None
+    assert layer.bias.grad.tolist() == [1]
+
+
+def test_half_precision_means_of_many_cells_do_not_overflow():
+    x = nn.Parameter(np.resize(np.float16([1, -1]), 1 << 17))
+    for mean in nn.MSELoss()(x, np.zeros_like(x.data)), x.var():
+        x.zero_grad()
+        mean.backward()
+        assert (mean.item(), mean.dtype) == (1, np.float16)
+        np.testing.assert_array_equal(x.grad.data, x.data * 2.0**-16)

@@ -8,6 +8,7 @@
 `operation` adds a function with a rule of your own.
 """
 
+from convgrad.autograd import elementwise as elementwise
 from convgrad.autograd import indexing as indexing
 from convgrad.autograd import walk as walk
 from convgrad.autograd.checks import check_grads

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from convgrad import geometry, ops
+from convgrad.autograd.devices import bridged
 from convgrad.autograd.elementwise import conj, where
 from convgrad.autograd.mode import recording
 from convgrad.autograd.rules import Call, Operation
@@ -17,12 +18,13 @@ from convgrad.autograd.shapes import broadcast_to, reshape, transpose
 from convgrad.autograd.tensor import Tensor
 from convgrad.geometry.layout import grad_axes
 
-conv = Operation(ops.conv)
-grad_input = Operation(ops.conv_grad_input)
-grad_weight = Operation(ops.conv_grad_weight)
-grad_weight_norms = Operation(ops.conv_grad_weight_norms)
-grad_bias = Operation(ops.conv_grad_bias)
-transposed = Operation(ops.conv_transpose)
+conv = Operation(bridged(ops.conv))
+grad_input = Operation(bridged(ops.conv_grad_input))
+grad_weight = Operation(bridged(ops.conv_grad_weight))
+grad_weight_norms = Operation(bridged(ops.conv_grad_weight_norms))
+grad_bias = Operation(bridged(ops.conv_grad_bias))
+transposed = Operation(bridged(ops.conv_transpose))
+backward = bridged(ops.conv_backward)
 
 
 def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
@@ -54,7 +56,7 @@ def _conv_rule(grad: Tensor, call: Call) -> Any:
     (x, weight, _), needs = call.inputs, call.needs
     if needs[0] and needs[1] and not recording.get():
         wrt = geometry.GRADIENT_NAMES[: 2 + needs[2]]  # One pass shares work between the two.
-        return ops.conv_backward(grad.data, x.data, weight.data, wrt=wrt, **call.options)
+        return backward(grad.data, x.data, weight.data, wrt=wrt, **call.options)
     return gradients(grad, x, weight, call.shapes, needs, call.options)
 
 

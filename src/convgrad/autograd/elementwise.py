@@ -6,7 +6,9 @@ A complex gradient is the adjoint, as in PyTorch: `grad` times the conjugate of 
 from collections.abc import Callable
 from typing import Any
 
-from convgrad.autograd.memory import namespace
+import numpy as np
+
+from convgrad.autograd.devices import moved
 from convgrad.autograd.rules import Call, Operation, operation
 from convgrad.autograd.tensor import Tensor, as_tensor
 
@@ -31,8 +33,7 @@ def _unary(name: str, saves: str, rule: Callable[[Tensor, Any], Any], forward: A
     """Define a function whose rule reads nothing, "x" or "result"; NumPy's, by default."""
 
     def function(x: Any) -> Any:
-        xp = namespace(x)
-        return forward(xp, x) if forward else getattr(xp, name)(x)
+        return forward(x) if forward else getattr(np, name)(x)
 
     function.__name__, function.__doc__ = name, f"Return `{name}` of each element."
     defined = operation(function)
@@ -46,7 +47,7 @@ def _binary(name: str, saves: Any, *rules: Callable[..., Any], fresh: bool = Tru
     """Define NumPy's function `name`, with a `rule(grad, a, b)` for each of its inputs."""
 
     def function(a: Any, b: Any) -> Any:
-        return getattr(namespace(a, b), name)(a, b)
+        return getattr(np, name)(a, b)
 
     function.__name__, function.__doc__ = name, f"Return `{name}` of each pair of elements."
     defined = operation(function)
@@ -58,9 +59,9 @@ def _binary(name: str, saves: Any, *rules: Callable[..., Any], fresh: bool = Tru
     return defined
 
 
-def _sigmoid(xp: Any, x: Any) -> Any:
-    small = xp.exp(-xp.abs(x))  # Never overflows.
-    return xp.where(x >= 0, 1, small) / (1 + small)
+def _sigmoid(x: Any) -> Any:
+    small = np.exp(-np.abs(x))  # Never overflows.
+    return np.where(x >= 0, 1, small) / (1 + small)
 
 
 def _base_rule(grad: Tensor, a: Any, b: Any) -> Tensor:
@@ -90,7 +91,7 @@ def sign(x: Any) -> Tensor:
     x = as_tensor(x)
     if _is_complex(x):
         raise TypeError("sign takes real numbers; use x / abs(x) for complex ones")
-    return as_tensor(namespace(x.data).sign(x.data))
+    return as_tensor(np.sign(x.data))
 
 
 add = _binary("add", "", lambda g, a, b: g, lambda g, a, b: g, fresh=False)
@@ -109,7 +110,7 @@ maximum = _binary("maximum", "a b", _share, lambda g, a, b: _share(g, b, a))
 minimum = _binary("minimum", "a b", lambda g, a, b: _share(g, b, a), _share)
 
 negative = _unary("negative", "", lambda g, _: -g)
-reciprocal = _unary("reciprocal", "result", lambda g, y: -g * conj(y * y), lambda xp, x: 1 / x)
+reciprocal = _unary("reciprocal", "result", lambda g, y: -g * conj(y * y), lambda x: 1 / x)
 square = _unary("square", "x", lambda g, x: g * conj(2 * x))
 sqrt = _unary("sqrt", "result", lambda g, y: g / conj(2 * y))
 exp = _unary("exp", "result", lambda g, y: g * conj(y))
@@ -125,12 +126,12 @@ sinh = _unary("sinh", "x", lambda g, x: g * conj(cosh(x)))
 cosh: Unary = _unary("cosh", "x", lambda g, x: g * conj(sinh(x)))
 abs = _unary("abs", "x", _abs_rule)
 sigmoid = _unary("sigmoid", "result", lambda g, y: g * y * (1 - y), _sigmoid)
-relu = _unary("relu", "result", lambda g, y: where(y <= 0, 0, g), lambda xp, x: xp.maximum(x, 0))
+relu = _unary("relu", "result", lambda g, y: where(y <= 0, 0, g), lambda x: np.maximum(x, 0))
 
 _conj = _unary("conj", "", lambda g, _: conj(g))
 _real = _unary("real", "", lambda g, _: g)
 _imag = _unary("imag", "", lambda g, _: g * 1j)
-_copy = _unary("copy", "", lambda g, _: g, lambda xp, x: xp.array(x, order="C"))
+_copy = _unary("copy", "", lambda g, _: g, lambda x: x.copy(order="C"))
 
 
 def conj(x: Any) -> Tensor:
@@ -153,7 +154,7 @@ def imag(x: Any) -> Tensor:
 
 def copy(x: Any) -> Tensor:
     """Return a C-contiguous copy through which gradients still flow."""
-    return _copy(x)
+    return _copy(as_tensor(x))
 
 
 _astype = Operation(lambda x, *, dtype: x.astype(dtype), "astype")
@@ -165,15 +166,26 @@ def astype(x: Any, dtype: Any) -> Tensor:
     tensor = as_tensor(x)
     if tensor.dtype == dtype:
         return tensor
-    if namespace(tensor.data).dtype(dtype).kind not in "cb":
+    if np.dtype(dtype).kind not in "cb":
         tensor = real(tensor)
     result: Tensor = _astype(tensor, dtype=dtype)
     return result
 
 
 @operation
+def transfer(x: Any, *, source: str, target: str) -> Any:
+    """Copy an array to another device."""
+    return moved(x, target)
+
+
+@transfer.rule(saves="", fresh=True)
+def _transfer_rule(grad: Tensor, call: Call) -> Tensor:
+    return grad.to(call.options["source"])
+
+
+@operation
 def _where(condition: Any, a: Any, b: Any) -> Any:
-    return namespace(condition, a, b).where(condition, a, b)
+    return np.where(condition, a, b)
 
 
 @_where.rule(saves="condition", broadcasts=True, fresh=True)

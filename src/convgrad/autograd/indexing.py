@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from convgrad.autograd.elementwise import where
-from convgrad.autograd.memory import namespace
 from convgrad.autograd.rules import Call, operation
 from convgrad.autograd.tensor import Tensor
 
@@ -22,7 +21,7 @@ def _frozen_part(part: Any) -> Any:
     if isinstance(part, _BASIC):
         return part
     if isinstance(part, Tensor):
-        return part.data.copy()
+        return part.numpy().copy()
     return np.array(part, int if isinstance(part, list) and not part else None)
 
 
@@ -44,12 +43,11 @@ def _getitem_rule(grad: Tensor, call: Call) -> Any:
 
 @operation
 def _spread(values: Any, *, index: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-    xp = namespace(values)
-    result = xp.zeros(shape, values.dtype)
+    result = np.zeros(shape, values.dtype, like=values)
     if is_basic(index):
         result[index] = values
     else:
-        xp.add.at(result, index, values)  # An array may name a cell twice.
+        np.add.at(result, index, values)  # An array may name a cell twice.
     return result
 
 
@@ -73,9 +71,8 @@ def _setitem_rule(grad: Tensor, call: Call) -> tuple[Any, Any]:
         written = getitem(grad, index=index)
         if not is_basic(index):
             # Of several values sent to one cell, only the last stays.
-            xp = namespace(grad.data)
-            order = xp.arange(written.size).reshape(written.shape)
-            last = xp.empty(grad.shape, order.dtype)
+            order = np.arange(written.size).reshape(written.shape)
+            last = np.empty(grad.shape, order.dtype)
             last[index] = order
             written = where(last[index] == order, written, 0)
         # Assignment drops leading axes of length 1.

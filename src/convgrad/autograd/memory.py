@@ -1,4 +1,4 @@
-"""Arrays' namespaces, and when their memory was last changed through a Tensor.
+"""When an array's memory was last changed through a Tensor.
 
 Changes are noted against the array that owns the memory, so every view and every other Tensor
 over it is covered, and operations that change nothing pay nothing.
@@ -8,18 +8,8 @@ import itertools
 import weakref
 from typing import Any
 
-import numpy as np
-
 # One clock orders the recorded calls and the changes, in all threads.
 tick = itertools.count(1).__next__
-
-
-def namespace(*values: Any) -> Any:
-    """Return the module of array functions for these values: NumPy unless one says otherwise."""
-    for value in values:
-        if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array_namespace__"):
-            return value.__array_namespace__()
-    return np
 
 
 def owner(array: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import convgrad.autograd as ag  # Methods find their functions here, when they are called.
+from convgrad.autograd.devices import moved, shared_device
 
 if TYPE_CHECKING:
     from convgrad.autograd.tensor import Tensor
@@ -35,7 +36,11 @@ def _constant(name: str) -> Callable[..., Any]:
     """Return a method of the array whose result has no gradient."""
 
     def method(self: Tensor, /, *args: Any, **options: Any) -> Any:
-        result = getattr(self._data, name)(*_arrays(args, []), **options)
+        others: list[Tensor] = []
+        arrays = _arrays(args, others)
+        if others and self.ndim and others[0].ndim:
+            shared_device(name, [self._data, others[0]._data])
+        result = getattr(self._data, name)(*arrays, **options)
         return result if result is NotImplemented else ag.as_tensor(result)
 
     return method
@@ -68,9 +73,13 @@ def _from_numpy(function: Any, name: str, args: Any, options: dict[str, Any]) ->
         raise TypeError(f"numpy's {name} into an array would lose gradients; pass tensor.data")
     result = function(*args, **options)
     parts = result if isinstance(result, list | tuple) else [result]
-    if tracked and any(np.asarray(part).dtype.kind in "fc" for part in parts):
+    if tracked and any(_kind(part) in "fc" for part in parts):
         raise TypeError(f"numpy's {name} has no gradient rule; pass tensor.data to go without")
     return result
+
+
+def _kind(value: Any) -> str:
+    return str((value if hasattr(value, "dtype") else np.asarray(value)).dtype.kind)
 
 
 _WRITERS = frozenset({"copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"})
@@ -127,8 +136,9 @@ class Methods:
         return str(self._data.device)
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """Return the values as a NumPy array over the same memory."""
-        return np.asarray(self._data)
+        """Return the values as a NumPy array over the same memory; from a GPU, as a copy."""
+        array: np.ndarray[Any, Any] = moved(self._data, "cpu")
+        return array
 
     def item(self) -> Any:
         """Return the only element as a Python number."""
@@ -165,7 +175,9 @@ class Methods:
         return format(self.item(), spec) if spec else str(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        return np.array(self._data, dtype, copy=copy)
+        if copy is False and self.device != "cpu":
+            raise ValueError(f"a Tensor on {self.device} cannot become an array without a copy")
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"

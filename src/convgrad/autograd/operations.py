@@ -5,10 +5,11 @@ These only sort the arguments into inputs and options. The functions for arrays 
 
 from typing import Any
 
-from convgrad import geometry, ops
+from convgrad import geometry
 from convgrad.autograd import convolution, pooling
+from convgrad.autograd.devices import shared_device
 from convgrad.autograd.rules import Operation
-from convgrad.autograd.tensor import as_tensor, is_tracked, wrap
+from convgrad.autograd.tensor import Tensor, as_tensor, beside, is_tracked, wrap
 from convgrad.geometry.pooling import parse_flag
 
 
@@ -47,7 +48,9 @@ def conv_grad_bias(grad: Any, **options: Any) -> Any:
 def conv_backward(
     grad: Any, x: Any, weight: Any, *, wrt: Any = geometry.GRADIENT_NAMES, **options: Any
 ) -> geometry.Gradients:
-    grad, x, weight = tensors = as_tensor(grad), as_tensor(x), as_tensor(weight)
+    given = next(value for value in (grad, x, weight) if isinstance(value, Tensor))
+    grad, x, weight = tensors = [beside(value, given) for value in (grad, x, weight)]
+    shared_device("conv_backward", [tensor.data for tensor in tensors])
     results: list[Any]
     if is_tracked(tensors):
         # The bias's gradient alone would not notice operands that do not fit.
@@ -56,7 +59,7 @@ def conv_backward(
         needs = [name in geometry.parse_wrt(wrt) for name in geometry.GRADIENT_NAMES]
         results = convolution.gradients(grad, x, weight, (x.shape, weight.shape), needs, options)
     else:
-        arrays = ops.conv_backward(grad.data, x.data, weight.data, wrt=wrt, **options)
+        arrays = convolution.backward(grad.data, x.data, weight.data, wrt=wrt, **options)
         results = [None if array is None else wrap(array) for array in arrays]
     return geometry.Gradients(*results)
 

@@ -8,18 +8,20 @@ from typing import Any
 
 from convgrad import ops
 from convgrad.autograd.convolution import without
+from convgrad.autograd.devices import bridged
 from convgrad.autograd.rules import Call, Operation, operation
 from convgrad.autograd.tensor import Tensor
 from convgrad.ops import pooling
 
-_gather = Operation(pooling.gather)
-_scatter = Operation(pooling.scatter)
-max_pool = Operation(ops.max_pool)
-min_pool = Operation(ops.min_pool)
-avg_pool = Operation(ops.avg_pool)
-avg_pool_grad = Operation(ops.avg_pool_grad)
-im2col = Operation(ops.im2col)
-col2im = Operation(ops.col2im)
+_gather = Operation(bridged(pooling.gather, "gather"))
+_scatter = Operation(bridged(pooling.scatter, "scatter"))
+max_pool = Operation(bridged(ops.max_pool))
+min_pool = Operation(bridged(ops.min_pool))
+avg_pool = Operation(bridged(ops.avg_pool))
+avg_pool_grad = Operation(bridged(ops.avg_pool_grad))
+im2col = Operation(bridged(ops.im2col))
+col2im = Operation(bridged(ops.col2im))
+_max_pool_grad = bridged(ops.max_pool_grad)
 
 
 def _pair(forward: Operation, adjoint: Operation) -> None:
@@ -56,7 +58,7 @@ def _extreme_rule(grad: Tensor, call: Call) -> Any:
 @operation
 def extreme_pool_grad(grad: Any, x: Any, indices: Any, **options: Any) -> Any:
     """Return the gradient of max or min pooling, which are alike once the indices are known."""
-    return ops.max_pool_grad(grad, x, indices=indices, **options)
+    return _max_pool_grad(grad, x, indices=indices, **options)
 
 
 @extreme_pool_grad.rule(saves={"grad": "indices"}, fresh=True)

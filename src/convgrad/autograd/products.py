@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from convgrad.autograd.convolution import conv
 from convgrad.autograd.elementwise import conj, multiply
 from convgrad.autograd.rules import Call, operation
 from convgrad.autograd.shapes import moveaxis, reshape, squeeze, swapaxes, transpose
-from convgrad.autograd.tensor import Tensor, as_tensor
+from convgrad.autograd.tensor import Tensor, beside
 
 # Multiply-adds from which BLAS may start threads. They would spin against ours afterwards, and
 # make the bits depend on their number, so such products run on the convolution's tile.
@@ -30,8 +28,8 @@ def _matmul_rule(grad: Tensor, call: Call) -> tuple[Any, Any]:
 
 
 def _suits_tile(a: Tensor, b: Tensor) -> bool:
-    native = isinstance(a.data, np.ndarray) and a.dtype.char in "fd" and b.dtype.char in "fd"
-    return b.ndim == 2 and a.size * b.shape[1] >= _LARGE and native
+    large = b.ndim == 2 and a.size * b.shape[1] >= _LARGE
+    return large and all(t.device == "cpu" and t.dtype.char in "fd" for t in (a, b))
 
 
 def _on_tile(a: Tensor, b: Tensor) -> Tensor:
@@ -52,7 +50,7 @@ def matmul(a: Any, b: Any) -> Tensor:
     >>> matmul([[1.0, 2.0]], [3.0, 4.0])
     Tensor([11.])
     """
-    a, b = as_tensor(a), as_tensor(b)
+    a, b = beside(a, b), beside(b, a)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}")
     if b.ndim == 1:
@@ -65,7 +63,7 @@ def matmul(a: Any, b: Any) -> Tensor:
 
 def dot(a: Any, b: Any) -> Tensor:
     """Sum over the last axis of `a` and the last but one of `b`, as `numpy.dot` does."""
-    first, second = as_tensor(a), as_tensor(b)
+    first, second = beside(a, b), beside(b, a)
     if not first.ndim or not second.ndim:
         return multiply(a, b)
     if second.ndim <= 2:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from convgrad.autograd.elementwise import conj, exp, log, real, sqrt, where
-from convgrad.autograd.memory import namespace
 from convgrad.autograd.rules import Call, Operation
 from convgrad.autograd.shapes import broadcast_to, flip, reshape
 from convgrad.autograd.tensor import Tensor, as_tensor
@@ -89,13 +89,17 @@ def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """Return the variance, dividing by the count less `ddof`."""
     centred = x - mean(x, axis, keepdims=True)
+    if centred.dtype == np.float16:  # The sum or the count would overflow.
+        return var(centred.astype(np.float32), axis, ddof=ddof, keepdims=keepdims).astype("f2")
     total = sum(real(centred * conj(centred)), axis, keepdims=keepdims)
     return total / (_count(centred.shape, axis) - ddof)
 
 
 def std(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """Return the square root of `var`."""
-    return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+    """Return the square root of `var`. Where that is zero, so is the gradient."""
+    variance = var(x, axis, ddof=ddof, keepdims=keepdims)
+    flat = variance == 0
+    return where(flat, 0, sqrt(where(flat, 1, variance)))
 
 
 _cumsum = Operation(lambda x, *, axis: x.cumsum(axis), "cumsum")
@@ -116,8 +120,7 @@ def cumsum(x: Any, axis: int | None = None) -> Tensor:
 def _peak(x: Any, axis: Axes) -> Any:
     """Return a constant to subtract so that `exp` cannot overflow."""
     peak = max(as_tensor(x).detach(), axis, keepdims=True).data
-    xp = namespace(peak)
-    return as_tensor(xp.where(xp.isfinite(peak), peak, 0))
+    return as_tensor(np.where(np.isfinite(peak), peak, 0))
 
 
 def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from convgrad.autograd.devices import moved, shared_device
 from convgrad.autograd.memory import recorded_writes, tick, writes
 from convgrad.autograd.mode import recording
 from convgrad.autograd.tensor import Hook, Tensor, as_array, wrap
@@ -19,6 +20,10 @@ RULES: dict[str, "Operation"] = {}
 
 # Python numbers stay as they are, so that they do not widen float32.
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
+
+
+def _copied(items: list[Any]) -> list[Any]:
+    return [_copied(item) if type(item) is list else item for item in items]
 
 
 class Call:
@@ -116,18 +121,23 @@ class Operation:
 
     def __call__(self, /, *inputs: Any, **options: Any) -> Any:
         """Run the forward function on the inputs' arrays, and record the call if need be."""
-        arrays, tracked = [], False
+        arrays, tracked, remote = [], False, False
         for value in inputs:
             if isinstance(value, Tensor):
                 arrays.append(value._data)
+                remote = remote or type(value._data) is not np.ndarray
                 tracked = tracked or value._requires_grad
                 if recorded_writes and recording.get():
                     value._check_history(self.name)
             else:
                 arrays.append(value if type(value) in _SCALARS else as_array(value))
+        if remote:
+            arrays = self._together(inputs, arrays)
         for key, value in options.items():
             if isinstance(value, Tensor):
                 raise TypeError(f"{self.name} takes Tensors by position, but got one as {key}=")
+            if type(value) is list:  # The caller may change it before the rule reads it.
+                options[key] = _copied(value)
         result = self.forward(*arrays, **options)
         extras: tuple[Tensor, ...] = ()
         if several := type(result) is tuple:
@@ -138,6 +148,13 @@ class Operation:
         if tracked and recording.get() and result.dtype.kind not in "biu":
             call = Call(self, inputs, arrays, options, result, extras)
         return (wrap(result, call), *extras) if several else wrap(result, call)
+
+    def _together(self, inputs: tuple[Any, ...], arrays: list[Any]) -> list[Any]:
+        """Bring plain arrays and constant scalars to the GPU that the other inputs must be on."""
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        fixed = [t._data for t in tensors if t.ndim or t._requires_grad or t.device != "cpu"]
+        device = shared_device(self.name, fixed)
+        return [array if type(array) in _SCALARS else moved(array, device) for array in arrays]
 
     def rule(
         self,

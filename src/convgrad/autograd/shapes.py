@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from convgrad.autograd.memory import namespace
 from convgrad.autograd.rules import Call, Operation, operation
 from convgrad.autograd.tensor import Tensor, as_tensor
 
@@ -16,7 +15,7 @@ _reshape.rule(saves="", fresh=True)(lambda grad, call: _reshape(grad, shape=call
 
 _transpose = Operation(lambda x, *, axes: x.transpose(axes), "transpose")
 
-_broadcast_to = Operation(lambda x, *, shape: namespace(x).broadcast_to(x, shape), "broadcast_to")
+_broadcast_to = Operation(lambda x, *, shape: np.broadcast_to(x, shape), "broadcast_to")
 _broadcast_to.rule(saves="", broadcasts=True)(lambda grad, call: grad)
 
 
@@ -28,7 +27,7 @@ def _transpose_rule(grad: Tensor, call: Call) -> Any:
 
 @operation
 def _concatenate(*arrays: Any, axis: int) -> Any:
-    return namespace(*arrays).concatenate(arrays, axis=axis)
+    return np.concatenate(arrays, axis=axis)
 
 
 @_concatenate.rule(saves="", fresh=True)
@@ -141,7 +140,7 @@ def flip(x: Any, axis: Any = None) -> Tensor:
 
 @operation
 def _pad(x: Any, *, widths: list[list[int]], value: Any) -> Any:
-    return namespace(x).pad(x, widths, constant_values=value)
+    return np.pad(x, widths, constant_values=value)
 
 
 @_pad.rule(saves="", fresh=True)

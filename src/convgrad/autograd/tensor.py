@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 import convgrad.autograd as ag  # Methods find their functions here, when they are called.
+from convgrad.autograd.devices import Remote, moved, parse_device, shared_device
 from convgrad.autograd.memory import owner, recorded_writes, tick, writes
 from convgrad.autograd.methods import Methods
 from convgrad.autograd.mode import recording
@@ -22,9 +23,11 @@ _VIEWS = frozenset({"getitem", "reshape", "transpose", "real", "imag"})
 
 
 def as_array(value: Any) -> Any:
-    """Return a Tensor's array, or a value as a numeric array of its own namespace."""
+    """Return a Tensor's array, or a value as a numeric array."""
     if isinstance(value, Tensor):
         return value._data
+    if isinstance(value, Remote):
+        return value
     if isinstance(value, list | tuple) and is_tracked(value):
         raise TypeError("a list of Tensors would lose their gradients; join them with stack")
     array = np.asarray(value)
@@ -45,6 +48,13 @@ def as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else wrap(as_array(value))
 
 
+def beside(value: Any, other: Any) -> Tensor:
+    """Return a Tensor unchanged, and anything else as a constant on the device of `other`."""
+    if isinstance(value, Tensor) or not isinstance(other, Tensor):
+        return as_tensor(value)
+    return wrap(moved(as_array(value), other.device))
+
+
 def wrap(array: Any, call: Call | None = None) -> Tensor:
     """Make a Tensor of an array without checks."""
     tensor = Tensor.__new__(Tensor)
@@ -60,8 +70,8 @@ class Tensor(Methods):
     >>> x.grad
     Tensor([2., 4.])
 
-    A Tensor shares the memory of the array it is given. Integers become float64 if
-    `requires_grad` is set.
+    A Tensor shares the memory of the array it is given, unless `device` is another one.
+    Integers become float64 if `requires_grad` is set.
     """
 
     __slots__ = (
@@ -70,9 +80,7 @@ class Tensor(Methods):
     )
 
     def __init__(self, data: Any, requires_grad: bool = False, device: str = "cpu") -> None:
-        if str(device).lower() != "cpu":
-            raise ValueError(f"device must be 'cpu', not {device!r}")
-        array = as_array(data)
+        array = moved(as_array(data), parse_device(device))
         if requires_grad and array.dtype.kind in "biu":
             array = array.astype(np.float64)
         self._start(array, None)
@@ -97,9 +105,9 @@ class Tensor(Methods):
         array = as_array(value)
         if self._requires_grad and array.dtype.kind in "biu":
             raise TypeError(f"a Tensor that requires gradients cannot hold {array.dtype}")
-        if (array.shape, array.dtype) != (self.shape, self.dtype):
+        if (array.shape, array.dtype, array.device) != (self.shape, self.dtype, self.device):
             if self._call is not None:
-                raise ValueError("only a leaf's data can change its shape or type")
+                raise ValueError("only a leaf's data can change its shape, type or device")
             self._grad = None
         self._data, self._view_of = array, None
         writes.note(array)
@@ -124,7 +132,7 @@ class Tensor(Methods):
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        given = None if value is None else ag.astype(value, self.dtype)
+        given = None if value is None else ag.astype(value, self.dtype).to(self.device)
         if given is not None and given.shape != self.shape:
             raise ValueError(f"the gradient has shape {given.shape}, the Tensor {self.shape}")
         self._grad = given
@@ -148,6 +156,13 @@ class Tensor(Methods):
         """Return a constant Tensor over the same memory."""
         return wrap(self._data)
 
+    def to(self, device: str) -> Tensor:
+        """Return this Tensor on "cpu", "cuda" or "cuda:1" and so on. Gradients flow back."""
+        if (target := parse_device(device)) == self.device:
+            return self
+        result: Tensor = ag.elementwise.transfer(self, source=self.device, target=target)
+        return result
+
     def register_hook(self, hook: Hook) -> Callable[[], None]:
         """Call `hook(gradient)` in each backward pass, and return a function that removes it.
 
@@ -167,6 +182,8 @@ class Tensor(Methods):
         text = np.array2string(self.numpy(), separator=", ", prefix=start)
         if self.dtype.name not in ("float64", "int64", "bool", "complex128"):
             text += f", dtype={self.dtype}"
+        if self.device != "cpu":
+            text += f", device={self.device!r}"
         return start + text + (", requires_grad=True)" if self._requires_grad else ")")
 
     def __getstate__(self) -> Any:
@@ -198,7 +215,7 @@ class Tensor(Methods):
 
     def copy_(self, source: Any) -> Self:
         """Overwrite the values with those of `source`, broadcast and cast."""
-        self[...] = source
+        self[...] = source.to(self.device) if isinstance(source, Tensor) else source
         return self
 
     def __iadd__(self, other: Any) -> Self:
@@ -221,6 +238,8 @@ class Tensor(Methods):
             before = ag.copy(self)  # The rule may need the values that are about to go.
             self.copy_(pure(before, before if other is self else other))
         else:
+            if isinstance(other, Tensor) and other.ndim and other._data.device != self._data.device:
+                shared_device(in_place.__name__, [self._data, other._data])
             writes.note(self._data)
             in_place(self._data, other._data if isinstance(other, Tensor) else other)
         return self
@@ -233,6 +252,14 @@ class Tensor(Methods):
             raise RuntimeError(
                 "a leaf that requires gradients, or a view of one, "
                 "can only be changed in place under no_grad()"
+            )
+        view = self
+        while not view._requires_grad and view._view_of is not None:
+            view = view._view_of[0]
+        if view._requires_grad and not self._requires_grad:
+            raise RuntimeError(
+                "this view has no history but its base has, as when it is taken under no_grad(); "
+                "take the view again before changing it in place"
             )
         if self.dtype.kind in "biu":
             raise TypeError(f"a Tensor of {self.dtype} cannot hold values that need gradients")

@@ -5,11 +5,14 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from convgrad.autograd import elementwise, indexing, reductions
-from convgrad.autograd.memory import namespace, owner
+from convgrad.autograd.devices import moved, shared_device
+from convgrad.autograd.memory import owner
 from convgrad.autograd.mode import recording, set_grad_enabled
 from convgrad.autograd.rules import Call
-from convgrad.autograd.tensor import Hook, Tensor, as_array, as_tensor, wrap
+from convgrad.autograd.tensor import Hook, Tensor, as_array, as_tensor, beside, wrap
 
 Node = Call | Tensor  # Where a gradient goes: the call that made a Tensor, or a leaf.
 Pending = tuple[Tensor, bool]  # A gradient, and whether the walk alone holds its memory.
@@ -70,6 +73,8 @@ def backward(output: Tensor, seed: Any, create_graph: bool, retain_graph: bool |
     with set_grad_enabled(create_graph):
         for leaf, pending in _walk(output, seed, None, create_graph, retain_graph).items():
             assert isinstance(leaf, Tensor)
+            if not leaf._requires_grad:  # It was frozen after the forward pass.
+                continue
             with _accumulating:
                 old = leaf._grad
                 leaf._grad = _own(pending if old is None else _add(pending, (old, False)))
@@ -116,7 +121,8 @@ def _seed(output: Tensor, seed: Any) -> Tensor:
                 "number; reduce it first, or pass its gradient"
             )
         return _filled(output, 1)
-    given = as_tensor(seed)
+    given = beside(seed, output)
+    shared_device("the backward pass", [given._data, output._data])
     if given.shape != output.shape:
         raise ValueError(f"the gradient has shape {given.shape}, but the output has {output.shape}")
     return elementwise.astype(given, output.dtype)
@@ -154,6 +160,7 @@ def _added_to_slice(call: Call, gradient: Tensor, pending: dict[Node, Pending]) 
     whole, index = call.parents[0], call.options["index"]
     if (
         whole is None
+        or type(gradient._data) is not np.ndarray
         or whole not in pending
         or not (pending[whole][1] and indexing.is_basic(index))
     ):
@@ -225,7 +232,7 @@ def _hooked(hooks: list[Hook] | None, pending: Pending) -> Pending:
     gradient = pending[0]
     for hook in tuple(hooks):
         if (replacement := hook(gradient)) is not None:
-            new = as_tensor(replacement)
+            new = as_tensor(replacement).to(gradient.device)
             if new.shape != gradient.shape:
                 raise RuntimeError(f"a hook turned a gradient of {gradient.shape} into {new.shape}")
             gradient = elementwise.astype(new, gradient.dtype)
@@ -241,4 +248,4 @@ def _own(pending: Pending) -> Tensor:
 
 
 def _filled(like: Tensor, value: int) -> Tensor:
-    return wrap(namespace(like._data).full(like.shape, value, like.dtype))
+    return wrap(moved(np.full(like.shape, value, like.dtype), like.device))

@@ -40,6 +40,7 @@ class Linear(Module):
         out_features: int,
         bias: bool = True,
         *,
+        device: str = "cpu",
         dtype: DTypeLike = "float32",
         rng: Random = None,
     ) -> None:
@@ -48,6 +49,7 @@ class Linear(Module):
         rng = np.random.default_rng(rng)
         self.weight = uniform_parameter((outputs, inputs), inputs, dtype, rng)
         self.bias = uniform_parameter((outputs,), inputs, dtype, rng) if bias else None
+        self.to(device)
 
     def forward(self, x: Input) -> Tensor:
         return linear(as_tensor(x), self.weight, self.bias)

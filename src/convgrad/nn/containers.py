@@ -45,6 +45,11 @@ class ModuleList(Module):
     def __getitem__(self, index: int | slice) -> Any:
         return ModuleList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
 
+    def __setitem__(self, index: int, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(f"{type(self).__name__} holds Module instances, not {module!r}")
+        setattr(self, [name for name, _ in self.named_children()][index], module)
+
 
 class Sequential(ModuleList):
     """Modules applied in turn, given one by one or as a mapping from their names.

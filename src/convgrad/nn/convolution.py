@@ -36,6 +36,7 @@ class _Layer(Module):
         padding_mode: Modes = "zeros",
         *,
         algorithm: str = "auto",
+        device: str = "cpu",
         dtype: DTypeLike = "float32",
         rng: Random = None,
     ) -> None:
@@ -59,6 +60,7 @@ class _Layer(Module):
         fan_in, rng = prod(shape[1:]), np.random.default_rng(rng)
         self.weight = uniform_parameter(shape, fan_in, dtype, rng)
         self.bias = uniform_parameter((out_channels,), fan_in, dtype, rng) if bias else None
+        self.to(device)
 
     def _apply(self, function: Any, x: Input, **options: Any) -> Tensor:
         x = as_tensor(x)
@@ -102,11 +104,14 @@ class _ConvTranspose(_Layer):
         padding_mode: Modes = "zeros",
         *,
         algorithm: str = "auto",
+        device: str = "cpu",
         dtype: DTypeLike = "float32",
         rng: Random = None,
     ) -> None:
         common = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
-        super().__init__(*common, padding_mode, algorithm=algorithm, dtype=dtype, rng=rng)
+        super().__init__(
+            *common, padding_mode, algorithm=algorithm, device=device, dtype=dtype, rng=rng
+        )
         self.output_padding = tuple(parse_ints("output_padding", output_padding, self._rank, 0))
 
     def forward(self, x: Input, output_size: Sequence[int] | None = None) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from convgrad import autograd
 from convgrad.autograd import Tensor, as_tensor
+from convgrad.autograd.tensor import beside
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int
 from convgrad.nn.activations import softplus
@@ -37,7 +38,7 @@ def one_hot(labels: Input, num_classes: int = -1) -> Any:
         classes = int(array.max(initial=0)) + 1
     _check_labels(array, classes)
     result = (array[..., None] == np.arange(classes)).astype(np.int64)
-    return Tensor(result) if isinstance(labels, Tensor) else result
+    return Tensor(result, device=labels.device) if isinstance(labels, Tensor) else result
 
 
 class _Loss(Module):
@@ -47,6 +48,8 @@ class _Loss(Module):
     def _reduce(self, losses: Tensor, count: float) -> Tensor:
         if self.reduction == "none":
             return losses
+        if losses.dtype == np.float16:  # The sum or the count would overflow.
+            return self._reduce(losses.astype(np.float32), count).astype(np.float16)
         return losses.sum() if self.reduction == "sum" else losses.sum() / (count or np.nan)
 
 
@@ -55,7 +58,7 @@ class _PairedLoss(_Loss):
         raise NotImplementedError
 
     def forward(self, x: Input, target: Input) -> Tensor:
-        x, target = as_tensor(x), as_tensor(target)
+        x, target = beside(x, target), beside(target, x)
         if x.shape != target.shape:  # broadcasting (n, 1) against (n,) would be silently wrong
             raise ValueError(
                 f"the input's shape {x.shape} differs from the target's {target.shape}"
@@ -117,9 +120,9 @@ class CrossEntropyLoss(_Loss):
         self.label_smoothing = fraction("label_smoothing", label_smoothing)
 
     def forward(self, x: Input, target: Input) -> Tensor:
-        x, target = as_tensor(x), as_tensor(target)
+        x, given, target = as_tensor(x), target, as_tensor(target)
         if x.ndim == 1:
-            loss = self.forward(x[None], target[None])
+            loss = self.forward(x[None], beside(given, x)[None])
             return loss.reshape(())
         if x.ndim == 0 or x.shape[1] == 0:
             raise ValueError(f"the logits need an axis of classes, but their shape is {x.shape}")
@@ -130,15 +133,16 @@ class CrossEntropyLoss(_Loss):
             raise ValueError(f"weight must have the shape ({classes},), not {weight.shape}")
         weight = weight.astype(x.dtype)
         if target.shape == x.shape:
-            shares = target.astype(x.dtype) * (1 - smoothing) + smoothing / classes
+            shares = beside(given, x).astype(x.dtype) * (1 - smoothing) + smoothing / classes
             return self._reduce(_soft_losses(x, shares, weight), x.size // classes)
         if target.shape != (x.shape[0], *x.shape[2:]):
             raise ValueError(
                 f"for logits of shape {x.shape} the target must hold labels of shape "
                 f"{(x.shape[0], *x.shape[2:])} or probabilities, but its shape is {target.shape}"
             )
-        counted = target.numpy() != self.ignore_index
-        labels = np.where(counted, target.numpy(), 0)
+        labels = target.numpy()  # They are checked on the host, wherever the logits are.
+        counted = labels != self.ignore_index
+        labels = np.where(counted, labels, 0)
         _check_labels(labels, classes)
         losses, _ = label_losses(x, labels=labels)
         if self.weight is not None:

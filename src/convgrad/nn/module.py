@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from convgrad.autograd import Parameter, Tensor
+from convgrad.autograd.devices import moved, parse_device
+from convgrad.autograd.tensor import beside
 from convgrad.geometry import Array
 from convgrad.nn.arguments import assign
 
@@ -57,7 +59,7 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._buffer_names and not isinstance(value, Tensor | None):
-            value = Tensor(value)
+            value = beside(value, vars(self).get(name))
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(
                 f"{name} holds a Parameter, and a {type(value).__name__} would not be trained; "
@@ -122,6 +124,38 @@ class Module:
     def eval(self) -> Self:
         """Turn dropout off and use running statistics. Gradients are still recorded."""
         return self.train(False)
+
+    def to(self, device: str) -> Self:
+        """Move the parameters, their gradients and the buffers, in place, to "cpu" or "cuda".
+
+        They stay the same objects, so sharing is kept and an existing optimiser goes on working.
+        """
+        target = parse_device(device)
+        tensors = [tensor for _, tensor in _once(self._state()) if tensor.device != target]
+        for name, tensor in self._state():
+            if not tensor.is_leaf and tensor.device != target:
+                raise ValueError(f"{name} has a recorded history and cannot move; detach it")
+        # Copy everything first, so that running out of memory leaves the module where it was.
+        copies = [
+            (moved(t.data, target), None if t.grad is None else moved(t.grad.data, target))
+            for t in tensors
+        ]
+        for tensor, (data, grad) in zip(tensors, copies, strict=True):
+            tensor.data, tensor.grad = data, grad
+        return self
+
+    def apply(self, function: Callable[[Module], object]) -> Self:
+        """Call `function` on every module below this one, children first, and then on this one."""
+        for child in self.children():
+            child.apply(function)
+        function(self)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or thaw every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
 
     def zero_grad(self) -> None:
         """Forget the parameters' gradients."""
@@ -193,7 +227,7 @@ def _converted(value: Any, tensor: Tensor) -> Array:
     array = np.asarray(value.numpy() if isinstance(value, Tensor) else value)
     if array.shape != tensor.shape:
         raise ValueError(f"its shape is {array.shape}, but the module's is {tensor.shape}")
-    if not tensor.numpy().flags.writeable:
+    if not tensor.data.flags.writeable:
         raise ValueError("the module's array is read-only")
     with np.errstate(over="raise"):
         return array.astype(tensor.dtype, casting="same_kind")

@@ -7,7 +7,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from convgrad.autograd import Tensor, as_tensor
+from convgrad.autograd import Tensor, as_tensor, relu
+from convgrad.autograd.devices import shared_device
 from convgrad.cpu import layers
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int
@@ -30,6 +31,7 @@ class _BatchNorm(Module):
         affine: bool = True,
         track_running_stats: bool = True,
         *,
+        device: str = "cpu",
         dtype: DTypeLike = "float32",
     ) -> None:
         self.num_features = channels = parse_int("num_features", num_features, 1)
@@ -46,6 +48,7 @@ class _BatchNorm(Module):
             "num_batches_tracked": np.zeros((), np.int64),
         }.items():
             self.register_buffer(name, start if track_running_stats else None)
+        self.to(device)
 
     def forward(self, x: Input) -> Tensor:
         return self._normalise(x, rectify=False)
@@ -61,11 +64,35 @@ class _BatchNorm(Module):
         x = x.astype(np.promote_types(dtype, np.float32))
         if x.dtype not in (np.float32, np.float64):
             raise TypeError(f"{name} takes real numbers of up to 64 bits, not {dtype}")
-        if x.size:
+        held = [t.data for t in (x, self.weight, self.running_mean) if t is not None]
+        if shared_device(name, held) != "cpu" and x.size:
+            x = self._unfused(x, rectify)
+        elif x.size:
             weight = np.ones(channels) if self.weight is None else self.weight
             bias = np.zeros(channels) if self.bias is None else self.bias
             x = batch_norm(x, weight, bias, stats=self._statistics(x.data), rectify=rectify)
         return as_tensor(x).astype(dtype)
+
+    def _unfused(self, x: Tensor, rectify: bool) -> Tensor:
+        """Normalise in Tensor operations, which run on any device."""
+        axes, column = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
+        if not self.training and self.running_mean is not None:
+            centred = x - self.running_mean.reshape(column)
+            variance = self.running_var.astype(x.dtype)
+        else:
+            count, pivot = self._count(x.data), x.detach().mean(axes, keepdims=True)
+            centred = x - pivot
+            offset = centred.mean(axes, keepdims=True)  # What rounding left of the mean.
+            centred = centred - offset
+            variance = (centred * centred).mean(axes)
+            self._track((pivot.data + offset.data).reshape(-1), variance.data, count)
+        scale = (variance + self.eps) ** -0.5
+        if self.weight is not None:
+            scale = scale * self.weight
+        y: Tensor = centred * scale.reshape(column)
+        if self.bias is not None:
+            y = y + self.bias.reshape(column)
+        return relu(y) if rectify else y
 
     def _statistics(self, x: Array) -> Statistics:
         """Return the statistics to normalise by, and in training update the running ones."""
@@ -75,20 +102,27 @@ class _BatchNorm(Module):
             )
             pivot = mean.astype(x.dtype)
             return Statistics(pivot, mean - pivot, variance, self.eps, of_batch=False)
+        count = self._count(x)
+        pivot, offset, variance = layers.moments(x)
+        self._track(pivot + offset, variance, count)
+        return Statistics(pivot, offset, variance, self.eps, of_batch=True)
+
+    def _count(self, x: Array) -> int:
         count = x.size // self.num_features
         if count < 2:
             raise ValueError(
                 f"batch statistics need more than one value in each channel, but the input's "
                 f"shape is {x.shape}; use a larger batch, or call eval()"
             )
-        pivot, offset, variance = layers.moments(x)
+        return count
+
+    def _track(self, mean: Array, variance: Array, count: int) -> None:
         if self.training and self.track_running_stats:
-            seen = assign(self.num_batches_tracked, self.num_batches_tracked.item() + 1).item()
-            rate = 1 / seen if self.momentum is None else self.momentum
+            seen = assign(self.num_batches_tracked, self.num_batches_tracked.data + 1)
+            rate = 1 / seen.item() if self.momentum is None else self.momentum
             unbiased = variance * (count / (count - 1))
-            for running, new in (self.running_mean, pivot + offset), (self.running_var, unbiased):
-                assign(running, (1 - rate) * running.numpy() + rate * new)
-        return Statistics(pivot, offset, variance, self.eps, of_batch=True)
+            for running, new in (self.running_mean, mean), (self.running_var, unbiased):
+                assign(running, (1 - rate) * running.data + rate * new)
 
 
 class BatchNorm1d(_BatchNorm):

@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from convgrad import autograd
 from convgrad.autograd import Tensor, as_tensor
+from convgrad.autograd.tensor import beside
 from convgrad.geometry.options import parse_int
 from convgrad.nn.activations import ReLU, Tanh
 from convgrad.nn.arguments import Input, Random, one_of, uniform_parameter
@@ -41,6 +42,7 @@ class RNN(Module):
         *,
         output_size: int | None = None,
         output_activation: Module | None = None,
+        device: str = "cpu",
         dtype: DTypeLike = "float32",
         rng: Random = None,
     ) -> None:
@@ -67,6 +69,7 @@ class RNN(Module):
         if output_size is not None:
             self.output = Linear(width, output_size, bias, dtype=dtype, rng=rng)
         self.output_activation = output_activation
+        self.to(device)
 
     def forward(self, x: Input, hx: Input | None = None) -> tuple[Tensor, Tensor]:
         """Return the outputs, and the last states as (layers * directions, batch, hidden_size).
@@ -81,7 +84,7 @@ class RNN(Module):
         if not x.shape[0]:
             raise ValueError("RNN needs at least one time step")
         shape = (self.num_layers * len(self._directions), *x.shape[1:-1], self.hidden_size)
-        first = as_tensor(np.zeros(shape, next(self.parameters()).dtype) if hx is None else hx)
+        first = beside(np.zeros(shape, next(self.parameters()).dtype) if hx is None else hx, x)
         if first.shape != shape:
             raise ValueError(f"hx must have the shape {shape}, not {first.shape}")
         last: list[Tensor] = []

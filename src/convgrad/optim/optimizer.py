@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from convgrad.autograd import Tensor
+from convgrad.autograd.devices import moved
 from convgrad.autograd.memory import writes
 from convgrad.geometry import Array
 
@@ -86,6 +86,7 @@ class Optimizer(ABC):
             for name, start in buffers.items():
                 if name not in state:
                     state[name] = _filled(parameter.data, start)
+                state[name] = moved(state[name], parameter.device)  # It follows the parameter.
             state["step"] += 1
             arrays = [parameter.grad.data, parameter.data, *(state[name] for name in buffers)]
             writes.note(parameter.data)  # Graphs that saved the old values must now refuse to run.
@@ -100,7 +101,11 @@ class Optimizer(ABC):
             stop = start + len(group["params"])
             groups.append({**self._checked(group), "params": list(range(start, stop))})
             start = stop
-        return {"state": copy.deepcopy(self._state), "param_groups": groups}
+        state = {
+            position: {k: v if k == "step" else moved(v, "cpu").copy() for k, v in entry.items()}
+            for position, entry in self._state.items()
+        }
+        return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on the result of `state_dict`. If it does not fit, raise and change nothing."""
@@ -198,6 +203,8 @@ def _blocks(arrays: Sequence[Array]) -> Iterator[Sequence[Array]]:
     if arrays[1].dtype.kind == "c":  # A complex weight is two real ones, as in PyTorch.
         yield from _blocks([array.real for array in arrays])
         yield from _blocks([array.imag for array in arrays])
+    elif arrays[1].device != "cpu":
+        yield arrays
     elif arrays[1].nbytes <= _BLOCK_BYTES:
         yield [np.atleast_1d(array) for array in arrays]
     else:

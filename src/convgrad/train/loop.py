@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def fit(
     if not isinstance(epochs, int | np.integer) or epochs < 0:
         raise ValueError(f"epochs must be a count, but is {epochs!r}")
     model.train()
-    means = []
+    device, means = _device(model), []
     for epoch in range(1, epochs + 1):
         total, examples = 0.0, 0
         title = f"epoch {epoch}/{epochs}" if epochs > 1 else None
@@ -50,7 +51,7 @@ def fit(
             for number, batch in enumerate(bar, 1):
                 if len(batch) != 2:
                     raise ValueError(f"a batch must be (input, target), but has {len(batch)} items")
-                x = Tensor(batch[0])
+                x = Tensor(batch[0], device=device)
                 optimizer.zero_grad()
                 value = loss(model(x), batch[1])
                 mean = float(value.item())
@@ -69,6 +70,11 @@ def fit(
     return means
 
 
+def _device(model: Module) -> str:
+    """Where the model takes its input: beside its first parameter or buffer."""
+    return next((t.device for t in chain(model.parameters(), model.buffers())), "cpu")
+
+
 def predict(model: Module, x: ArrayLike, *, batch_size: int = 256) -> NDArray[Any]:
     """The model's outputs for all of `x`, computed in batches, in evaluation mode, with no graph.
 
@@ -85,7 +91,8 @@ def predict(model: Module, x: ArrayLike, *, batch_size: int = 256) -> NDArray[An
     model.eval()
     try:
         with no_grad():
-            return np.concatenate([model(Tensor(batch)).numpy() for (batch,) in batches])
+            device = _device(model)
+            return np.concatenate([model(Tensor(x, device=device)).numpy() for (x,) in batches])
     finally:
         for module, training in modes:
             module.training = training

@@ -1,0 +1,323 @@
+"""A PyTorch tensor on a GPU that behaves as a NumPy array, through NumPy's own protocols.
+
+Types, promotion and indexing are NumPy's, so one set of rules, layers and optimisers serves both
+devices. PyTorch only does the arithmetic, and its autograd is never used.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from convgrad.autograd.devices import Remote, shared_device
+from convgrad.geometry.layout import grad_axes
+
+_NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+_TORCH_TYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
+_NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
+_NUMBERS = (bool, int, float, complex)
+
+_SAME_NAME = (
+    "add subtract multiply divide negative square sqrt exp expm1 log log1p sin cos tan arctan sinh "
+    "cosh tanh absolute maximum minimum logaddexp hypot isfinite isnan isinf matmul less "
+    "less_equal greater greater_equal not_equal bitwise_and bitwise_or bitwise_xor"
+)
+_UFUNCS = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
+    "equal": torch.eq,
+    "power": torch.pow,
+    "invert": torch.bitwise_not,
+    "conjugate": torch.conj_physical,
+    "sign": lambda x: torch.where(x != x, x, torch.sgn(x)),
+}
+
+
+def gpu_number(number: int | None) -> int:
+    """Return the number of a GPU that exists; by default, of the current one."""
+    if not torch.cuda.is_available():
+        cause = "finds none" if torch.version.cuda else "was built without CUDA"
+        raise RuntimeError(f"no GPU is available: PyTorch {torch.__version__} {cause}")
+    if number is not None and number >= (count := torch.cuda.device_count()):
+        raise RuntimeError(f"there is no GPU cuda:{number}: this machine has {count}")
+    return torch.cuda.current_device() if number is None else number
+
+
+def _place(device: str) -> Any:
+    return torch.device(device)
+
+
+def _torch_type(dtype: Any) -> Any:
+    native = np.dtype(dtype).newbyteorder("=")
+    if native not in _TORCH_TYPES:
+        raise TypeError(f"a Tensor on a GPU cannot hold {native}; the types are: {_NAMES}")
+    return _TORCH_TYPES[native]
+
+
+def _tensor(value: Any, dtype: Any, place: Any) -> Any:
+    """Return a device array, a host array or a number as a tensor of this type in this place."""
+    wanted = _torch_type(dtype)
+    if isinstance(value, DeviceArray):
+        return value.tensor.to(place, wanted)
+    if type(value) in _NUMBERS:  # Filling does not wait for the device, as a transfer would.
+        return torch.full((), np.array(value, dtype).item(), dtype=wanted, device=place)
+    return torch.from_numpy(np.array(value, _NUMPY_TYPES[wanted], order="C")).to(place)
+
+
+def upload(array: Any, device: str) -> DeviceArray:
+    """Copy an array to a GPU."""
+    return DeviceArray(_tensor(array, array.dtype, _place(device)))
+
+
+def _reduction(function: Callable[..., Any], inexact: bool = False) -> Callable[..., Any]:
+    def method(self: DeviceArray, axis: Any = None, keepdims: bool = False) -> DeviceArray:
+        x = self.tensor.double() if inexact and self.dtype.kind in "biu" else self.tensor
+        if axis == ():  # PyTorch would take this for every axis.
+            return DeviceArray(function(x[None], dim=0))
+        return DeviceArray(function(x, dim=axis, keepdim=keepdims))
+
+    return method
+
+
+class DeviceArray(Remote, NDArrayOperatorsMixin):
+    """The array of a Tensor on a GPU. `tensor` is the PyTorch tensor that holds its values."""
+
+    __slots__ = ("__weakref__", "base", "tensor", "writeable")
+
+    def __init__(self, tensor: Any, *sources: DeviceArray, writeable: bool = True) -> None:
+        """`sources` are the arrays that `tensor` may be a view of."""
+        self.tensor, self.writeable = tensor, writeable
+        self.base: DeviceArray | None = None
+        for source in sources:
+            if source.tensor.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
+                self.base = source if source.base is None else source.base
+                self.writeable = writeable and source.writeable
+
+    shape = property(lambda self: tuple(self.tensor.shape))
+    ndim = property(lambda self: self.tensor.ndim)
+    size = property(lambda self: self.tensor.numel())
+    dtype = property(lambda self: _NUMPY_TYPES[self.tensor.dtype])
+    device = property(lambda self: str(self.tensor.device))
+    real = property(lambda self: DeviceArray(self.tensor.real, self))
+
+    @property
+    def imag(self) -> DeviceArray:
+        x = self.tensor
+        return DeviceArray(x.imag if x.is_complex() else torch.zeros_like(x), self)
+
+    @property
+    def flags(self) -> SimpleNamespace:
+        dense = self.tensor.is_contiguous()
+        return SimpleNamespace(writeable=self.writeable, c_contiguous=dense, forc=dense)
+
+    sum, mean = _reduction(torch.sum), _reduction(torch.mean, inexact=True)
+    max, min = _reduction(torch.amax), _reduction(torch.amin)
+    argmax, argmin = _reduction(torch.argmax), _reduction(torch.argmin)
+    any, all = _reduction(torch.any), _reduction(torch.all)
+
+    def to_host(self) -> Any:
+        return self.tensor.to("cpu", copy=True).numpy()
+
+    def item(self) -> Any:
+        return self.tensor.item()
+
+    def tolist(self) -> Any:
+        return self.tensor.tolist()
+
+    def copy(self, order: str = "C") -> DeviceArray:
+        return DeviceArray(self.tensor.clone(memory_format=torch.contiguous_format))
+
+    def astype(self, dtype: Any) -> DeviceArray:
+        return DeviceArray(self.tensor.to(_torch_type(dtype), copy=True))
+
+    def cumsum(self, axis: int) -> DeviceArray:
+        return DeviceArray(self.tensor.cumsum(axis))
+
+    def reshape(self, shape: Any) -> DeviceArray:
+        resolved = np.broadcast_to(False, self.shape).reshape(shape).shape
+        return DeviceArray(self.tensor.reshape(resolved), self)
+
+    def transpose(self, axes: Sequence[int]) -> DeviceArray:
+        return DeviceArray(self.tensor.permute(tuple(axes)), self)
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor)
+
+    def __index__(self) -> int:
+        return operator.index(self.tensor)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.tensor})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        raise TypeError(f"this array is on {self.device}; move its Tensor with .to('cpu') first")
+
+    def _like(self, value: Any, dtype: Any = None) -> Any:
+        return _tensor(value, self.dtype if dtype is None else dtype, self.tensor.device)
+
+    def _target(self) -> Any:
+        if not self.writeable:
+            raise ValueError("a broadcast or reversed view on a GPU is read-only; change a copy")
+        return self.tensor
+
+    def _cells(self, index: Any) -> list[Any]:
+        """Return the coordinates that an index selects. NumPy finds them, so its rules hold."""
+        shape = self.shape
+        return [np.broadcast_to(grid, shape)[index] for grid in np.indices(shape, sparse=True)]
+
+    def _uploaded(self, cells: list[Any]) -> tuple[Any, ...]:
+        return tuple(self._like(coordinates, np.int64) for coordinates in cells)
+
+    def __getitem__(self, index: Any) -> DeviceArray:
+        parts = index if isinstance(index, tuple) else (index,)
+        if _is_view(parts) or not self.ndim:
+            return DeviceArray(self.tensor[index], self)
+        # PyTorch has no reversed views. The copy is read-only, so that no write is lost.
+        copies = np.any([np.ndim(part) for part in parts])
+        cells = self._uploaded([part[None] for part in self._cells(index)])
+        return DeviceArray(self.tensor[cells][0], writeable=bool(copies))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        values = self._like(value)
+        if DeviceArray(values, self).base is not None:
+            values = values.clone()  # The two may overlap.
+        if _is_view(index if isinstance(index, tuple) else (index,)) or not self.ndim:
+            self._target()[index] = values
+            return
+        cells = self._cells(index)
+        extra = (1,) * (values.ndim - cells[0].ndim)
+        values = values.broadcast_to(extra + cells[0].shape).reshape(-1)
+        # Of several values for one cell the last stays, where a GPU would keep any.
+        flat = np.ravel(np.ravel_multi_index(cells, self.shape))
+        last = flat.size - 1 - np.unique(flat[::-1], return_index=True)[1]
+        chosen = self._uploaded([np.ravel(coordinates)[last] for coordinates in cells])
+        self._target()[chosen] = values[self._like(last, np.int64)]
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
+        if ufunc is np.add and method == "at":
+            cells = self._uploaded(self._cells(args[1]))
+            self._target().index_put_(cells, self._like(args[2]), accumulate=True)
+            return None
+        (out,) = options.pop("out", (None,))
+        known = all(isinstance(a, (DeviceArray, np.ndarray, np.generic, *_NUMBERS)) for a in args)
+        if method != "__call__" or options or not known or ufunc.__name__ not in _UFUNCS:
+            return NotImplemented
+        shared_device(ufunc.__name__, [a for a in (*args, out) if isinstance(a, Remote)])
+        if out is not None and not isinstance(out, DeviceArray):
+            shared_device(ufunc.__name__, [self, out])
+        given = [type(a) if type(a) in _NUMBERS[1:] else np.result_type(_type(a)) for a in args]
+        types = ufunc.resolve_dtypes((*given, None if out is None else out.dtype))
+        result = _UFUNCS[ufunc.__name__](*map(self._like, args, types))
+        if out is None:
+            return DeviceArray(result)
+        out._target().copy_(result)
+        return out
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        own = _FUNCTIONS.get(function.__name__)
+        return NotImplemented if own is None else own(self, *args, **options)
+
+
+def _type(value: Any) -> Any:
+    """Return what NumPy's promotion needs to know of a value."""
+    return getattr(value, "dtype", value)
+
+
+def _is_view(parts: tuple[Any, ...]) -> bool:
+    return all(
+        (part.step or 1) > 0
+        if isinstance(part, slice)
+        else part is None or part is ... or type(part) is int or isinstance(part, np.integer)
+        for part in parts
+    )
+
+
+def _promoted(like: DeviceArray, values: Sequence[Any]) -> list[Any]:
+    dtype = np.result_type(*map(_type, values))
+    return [like._like(value, dtype) for value in values]
+
+
+def _full(like: DeviceArray, shape: Any, value: Any, dtype: Any) -> DeviceArray:
+    return DeviceArray(like._like(value, dtype).broadcast_to(shape)).copy()
+
+
+def _pad(like: DeviceArray, x: Any, widths: Any, constant_values: Any) -> DeviceArray:
+    if np.min(widths, initial=0) < 0:
+        raise ValueError(f"the widths of padding must not be negative, but are {widths}")
+    pairs = np.broadcast_to(constant_values, (x.ndim, 2))
+    for axis, (width, values) in enumerate(zip(widths, pairs, strict=True)):
+        before, after = (
+            like._like(value).broadcast_to((*x.shape[:axis], n, *x.shape[axis + 1 :]))
+            for n, value in zip(width, values, strict=True)
+        )
+        x = DeviceArray(torch.cat([before, x.tensor, after], axis))
+    return x if like.ndim else like.copy()
+
+
+# NumPy's functions. Each takes, before NumPy's arguments, the array that the call came through.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "real": lambda like, x: x.real,
+    "imag": lambda like, x: x.imag,
+    "pad": _pad,
+    "full_like": lambda like, x, value: _full(like, x.shape, value, x.dtype),
+    "zeros": lambda like, shape, dtype: _full(like, shape, 0, dtype),
+    "where": lambda like, condition, a, b: DeviceArray(
+        torch.where(like._like(condition, bool), *_promoted(like, (a, b)))
+    ),
+    "concatenate": lambda like, arrays, axis: DeviceArray(torch.cat(_promoted(like, arrays), axis)),
+    "broadcast_to": lambda like, x, shape: DeviceArray(
+        x.tensor.broadcast_to(np.broadcast_shapes(shape)), x, writeable=False
+    ),
+    "take_along_axis": lambda like, x, indices, axis: DeviceArray(
+        x.tensor.take_along_dim(like._like(indices, np.int64), axis)
+    ),
+}
+
+
+def call(function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Run a function of PyTorch tensors on device arrays."""
+    arrays = [a for a in (*args, *options.values()) if isinstance(a, DeviceArray)]
+
+    def bare(value: Any) -> Any:
+        return value.tensor if isinstance(value, DeviceArray) else value
+
+    def dressed(value: Any) -> Any:
+        return None if value is None else DeviceArray(value, *arrays)
+
+    with torch.autocast(arrays[0].tensor.device.type, enabled=False):
+        result = function(*map(bare, args), **{key: bare(v) for key, v in options.items()})
+    return tuple(map(dressed, result)) if isinstance(result, tuple) else dressed(result)
+
+
+def _rows(x: Any, axes: Sequence[int]) -> Any:
+    """Return a row of spatial cells for each example and channel."""
+    return x.permute(*axes).flatten(2).flatten(0, 1)
+
+
+def _from_rows(rows: Any, shape: Sequence[int], axes: Sequence[int]) -> Any:
+    return rows.reshape([shape[axis] for axis in axes]).permute(np.argsort(axes).tolist())
+
+
+def gather(x: Any, indices: Any, layout: str | None = None) -> Any:
+    """Return the cells at pooling's indices. Index -1 reads a column of zeros put first."""
+    axes = grad_axes(tuple(x.shape), layout)
+    rows = torch.nn.functional.pad(_rows(x, axes), (1, 0))
+    return _from_rows(rows.gather(1, _rows(indices, axes).long() + 1), indices.shape, axes)
+
+
+def scatter(values: Any, indices: Any, input_shape: Any, layout: str | None = None) -> Any:
+    """Return the adjoint of `gather`. Unlike `scatter_add`, `index_put_` sums in a fixed order."""
+    axes = grad_axes(tuple(input_shape), layout)
+    columns = _rows(indices, axes).long() + 1
+    total = values.new_zeros(len(columns), 1 + math.prod(input_shape[axis] for axis in axes[2:]))
+    rows = torch.arange(len(columns), device=values.device)[:, None]
+    total.index_put_((rows, columns), _rows(values, axes), accumulate=True)
+    return _from_rows(total[:, 1:], input_shape, axes)
