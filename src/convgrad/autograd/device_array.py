@@ -6,7 +6,6 @@ devices. PyTorch only does the arithmetic, and its autograd is never used.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -16,8 +15,8 @@ import numpy as np
 import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from convgrad import gpu
 from convgrad.autograd.devices import Remote, shared_device
-from convgrad.geometry.layout import grad_axes
 
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 _TORCH_TYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
@@ -282,8 +281,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def call(function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
-    """Run a function of PyTorch tensors on device arrays."""
+def call(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Run a function of `convgrad.gpu` on device arrays."""
     arrays = [a for a in (*args, *options.values()) if isinstance(a, DeviceArray)]
 
     def bare(value: Any) -> Any:
@@ -293,31 +292,7 @@ def call(function: Callable[..., Any], args: Sequence[Any], options: dict[str, A
         return None if value is None else DeviceArray(value, *arrays)
 
     with torch.autocast(arrays[0].tensor.device.type, enabled=False):
-        result = function(*map(bare, args), **{key: bare(v) for key, v in options.items()})
+        result = getattr(gpu, name)(
+            *map(bare, args), **{key: bare(v) for key, v in options.items()}
+        )
     return tuple(map(dressed, result)) if isinstance(result, tuple) else dressed(result)
-
-
-def _rows(x: Any, axes: Sequence[int]) -> Any:
-    """Return a row of spatial cells for each example and channel."""
-    return x.permute(*axes).flatten(2).flatten(0, 1)
-
-
-def _from_rows(rows: Any, shape: Sequence[int], axes: Sequence[int]) -> Any:
-    return rows.reshape([shape[axis] for axis in axes]).permute(np.argsort(axes).tolist())
-
-
-def gather(x: Any, indices: Any, layout: str | None = None) -> Any:
-    """Return the cells at pooling's indices. Index -1 reads a column of zeros put first."""
-    axes = grad_axes(tuple(x.shape), layout)
-    rows = torch.nn.functional.pad(_rows(x, axes), (1, 0))
-    return _from_rows(rows.gather(1, _rows(indices, axes).long() + 1), indices.shape, axes)
-
-
-def scatter(values: Any, indices: Any, input_shape: Any, layout: str | None = None) -> Any:
-    """Return the adjoint of `gather`. Unlike `scatter_add`, `index_put_` sums in a fixed order."""
-    axes = grad_axes(tuple(input_shape), layout)
-    columns = _rows(indices, axes).long() + 1
-    total = values.new_zeros(len(columns), 1 + math.prod(input_shape[axis] for axis in axes[2:]))
-    rows = torch.arange(len(columns), device=values.device)[:, None]
-    total.index_put_((rows, columns), _rows(values, axes), accumulate=True)
-    return _from_rows(total[:, 1:], input_shape, axes)

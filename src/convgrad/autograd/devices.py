@@ -52,18 +52,13 @@ def shared_device(user: str, arrays: Iterable[Any]) -> str:
     return devices[0]
 
 
-def bridged(function: Callable[..., Any], own: str | None = None) -> Callable[..., Any]:
-    """Let a function that takes NumPy arrays and PyTorch tensors take device arrays too.
-
-    For a function that takes no PyTorch tensors, `own` names the back end's version.
-    """
+def bridged(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Send a function's calls on device arrays to its namesake in `convgrad.gpu`."""
 
     @functools.wraps(function)
     def bridge(first: Any, /, *others: Any, **options: Any) -> Any:
         if type(first) is np.ndarray or not isinstance(first, Remote):
             return function(first, *others, **options)
-        back_end = _back_end()
-        target = getattr(back_end, own) if own else function
-        return back_end.call(target, (first, *others), options)
+        return _back_end().call(function.__name__, (first, *others), options)
 
     return bridge

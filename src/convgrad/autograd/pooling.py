@@ -13,8 +13,8 @@ from convgrad.autograd.rules import Call, Operation, operation
 from convgrad.autograd.tensor import Tensor
 from convgrad.ops import pooling
 
-_gather = Operation(bridged(pooling.gather, "gather"))
-_scatter = Operation(bridged(pooling.scatter, "scatter"))
+_gather = Operation(bridged(pooling.gather))
+_scatter = Operation(bridged(pooling.scatter))
 max_pool = Operation(bridged(ops.max_pool))
 min_pool = Operation(bridged(ops.min_pool))
 avg_pool = Operation(bridged(ops.avg_pool))
