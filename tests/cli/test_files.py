@@ -95,7 +95,24 @@ def test_systemds_overcount(read, capsys):
     with pytest.raises(ValueError, match="--allow-short"):
         read(lost_row)
     assert_array_equal(read(lost_row, allow_short=True), [[0, 20], [0, 0]])
+    with pytest.raises(ValueError, match="cut off"):
+        read(REAL + "2 2 4\n1 1 1.0\n1 2 2.0\n2 1 3.0\n")
+    with pytest.raises(ValueError, match="cut off"):
+        read(REAL + "1 9 4\n1 2 1.0\n1 4 2.0\n")
+
+
+def test_a_missing_last_line_break(read, capsys):
+    assert_array_equal(read(SAMPLE.rstrip()), VALUES)
+    assert "last entry, '1 3 3e9'" in capsys.readouterr().err
     assert_array_equal(read(SAMPLE.rstrip(), allow_short=True), VALUES)
+    assert_array_equal(read(REAL + "1 2 0"), [[0, 0]])
+    assert not capsys.readouterr().err
+    matrix = np.random.default_rng(3).normal(size=(4, 5))
+    for form in (np.asarray, coo_array):
+        data = saved(mmwrite, form(matrix)).rstrip()
+        assert_array_equal(read(data), matrix)
+        with pytest.raises(ValueError, match="last number looks cut off"):
+            read(data[:-9])
 
 
 @pytest.mark.parametrize(
@@ -112,7 +129,9 @@ def test_systemds_overcount(read, capsys):
     ids=["R", "gzip", "bzip2", "array", "coordinate", "npy", "SystemDS"],
 )
 def test_every_truncation_is_refused(read, data):
-    for length in range(len(data)):
+    # Text that is cut within its last number may read as a whole file with no last line break.
+    last_number = len(data.split()[-1]) if data.startswith(b"%%") else 0
+    for length in range(len(data) - last_number):
         with pytest.raises(ValueError, match=r"cut off|empty|MatrixMarket|line"):
             read(data[:length])
 
@@ -124,7 +143,7 @@ def test_damaged_text_is_refused_or_read_as_written():
         data = bytearray(SAMPLE.encode())
         data[rng.integers(SAMPLE.index("2 3 3"), len(data))] = rng.choice(list(b"0139.,-e x%\n\0"))
         try:
-            matrix = market.parse(bytes(data), False, pytest.fail).toarray()
+            matrix = market.parse(bytes(data), False, print).toarray()
         except ValueError:
             continue
         lines = [line.split() for line in data.decode().splitlines() if line.strip()]
