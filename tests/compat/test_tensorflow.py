@@ -41,6 +41,21 @@ def test_a_computed_size_of_zero_is_an_empty_result():
     assert tf.avg_pool2d(X[:, :, :1], 2, 2, "VALID").shape == (2, 3, 0, 4)
 
 
+@pytest.mark.parametrize(("height", "padding"), [(2, "VALID"), (0, "SAME")])
+@pytest.mark.parametrize("name", ["conv2d", "depthwise_conv2d"])
+def test_an_empty_result_has_zero_gradients(name, height, padding):
+    x, w = X[:, :height] * np.inf, W * np.nan
+    y = getattr(tf, name)(x, w, ONES, padding)
+    for_input, for_filter = (getattr(tf, f"{name}_backprop_{end}") for end in ("input", "filter"))
+    dx, dw = for_input(x.shape, w, y, ONES, padding), for_filter(x, w.shape, y, ONES, padding)
+    np.testing.assert_array_equal(dx, np.zeros(x.shape), strict=True)
+    np.testing.assert_array_equal(dw, np.zeros(w.shape), strict=True)
+    dy = Tensor(y, requires_grad=True)
+    assert grad(for_filter(x, w.shape, dy, ONES, padding).sum(), [dy])[0].shape == y.shape
+    with pytest.raises(ValueError, match="empty along axes"):
+        for_input(x.shape, w, np.ones((2, 1, *y.shape[2:])), ONES, padding)
+
+
 def test_backprop_input_takes_two_sizes_and_the_plural_name():
     y = tf.conv2d(X, W, 2, "SAME")
     short = tf.conv2d_backprop_input(

@@ -290,12 +290,37 @@ def _grad_input(
     grad: Operand, weight: Operand, shape: Sequence[int], given: dict[str, Any]
 ) -> Operand:
     shared_type(out_backprop=grad, filters=weight)
-    return _in_type(cg.conv_grad_input, grad, weight, shape, given)
+    return _backprop(cg.conv_grad_input, grad, weight, shape, shape, weight.shape, given)
 
 
 def _grad_weight(grad: Operand, x: Operand, shape: Sequence[int], given: dict[str, Any]) -> Operand:
     shared_type(out_backprop=grad, input=x)
-    return _in_type(cg.conv_grad_weight, grad, x, shape, given)
+    return _backprop(cg.conv_grad_weight, grad, x, shape, x.shape, shape, given)
+
+
+def _backprop(
+    function: Callable[..., Any],
+    grad: Operand,
+    other: Operand,
+    shape: Sequence[int],
+    input_shape: Sequence[int],
+    filter_shape: Sequence[int],
+    given: dict[str, Any],
+) -> Operand:
+    """Run a gradient pass, which gives zeros if the forward result is empty."""
+    given, index = allow_empty(input_shape, filter_shape[:2], given)
+    empty = tuple(axis for axis, cut in enumerate(index) if cut.stop == 0)
+    if not empty:
+        return _in_type(function, grad, other, shape, given)
+    if any(grad.shape[axis] for axis in empty):
+        raise ValueError(
+            f"the convolution's result is empty along axes {empty}, but its gradient has shape "
+            f"{grad.shape}"
+        )
+    # The sum is the zero gradient of the one window that was added, and stays in the graph.
+    zeros = cast(grad.sum(axis=empty, keepdims=True), grad.dtype.type)
+    result = _in_type(function, zeros, other, shape, given)
+    return replace(result, np.isnan(values(result)), 0)
 
 
 def _in_type(
