@@ -11,8 +11,9 @@ import convgrad as cg
 from convgrad import reference
 from convgrad.cpu.sparse import passes, scheme, tiles
 from convgrad.geometry import MODES, describe
+from convgrad.ops import sparse
 
-ROUTES = ["entries", "bands", "dense", "examples", "rows"]
+ROUTES = ["entries", "bands", "dense", "examples", "rows", "small"]
 
 
 @pytest.fixture(params=ROUTES)
@@ -20,6 +21,8 @@ def route(request, monkeypatch):
     """Force a route, with pieces so small that little arrays have many of them."""
     name = request.param
     monkeypatch.setattr(passes, "by_entries", lambda *_: name in ("entries", "bands"))
+    if name != "small":
+        monkeypatch.setattr(sparse, "_FEW_PRODUCTS", -1)
     if name == "bands":
         monkeypatch.setattr(scheme, "_BAND_BYTES", 1)
         monkeypatch.setattr(scheme, "_SHORTEST_SUM", 1)
@@ -181,6 +184,11 @@ def test_bad_calls():
     x.data = x.data[:2]
     with pytest.raises(ValueError, match="coordinate arrays"):
         cg.conv(x, weight)
+
+
+def test_narrow_entries_in_one_place_do_not_overflow(route):
+    x = coo_array((np.int8([100, 100]), ([0, 0],) * 3), shape=(1, 1, 1))
+    assert cg.conv(x, np.ones((1, 1, 1))) == 200
 
 
 def test_sparse_weight_and_bias():

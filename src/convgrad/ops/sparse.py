@@ -6,8 +6,9 @@ operands into real ones. A sparse weight or bias is small, and is simply made de
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from math import prod
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +26,7 @@ from convgrad.ops.cache import Cache, freeze
 from convgrad.ops.prepare import Result
 
 _OPTIONS = tuple(geometry.Options.__annotations__)
+_FEW_ENTRIES, _FEW_CELLS, _FEW_PRODUCTS = 1 << 12, 1 << 18, 1 << 23
 
 
 def _operand(name: str, value: Any) -> Data:
@@ -43,20 +45,33 @@ def _operand(name: str, value: Any) -> Data:
 
 def _dense(name: str, value: Any) -> Array:
     operand = _operand(name, value)
-    if not isinstance(operand, Entries):
-        return operand
-    operand.check()
-    array = np.zeros(operand.shape, operand.dtype)
-    np.add.at(array, tuple(operand.coords), operand.values)
-    return array
+    return operand.to_array() if isinstance(operand, Entries) else operand
+
+
+def _is_small(call: SimpleNamespace, operands: Iterable[Entries]) -> bool:
+    """Whether the dense call would be over before a sparse one had been set up."""
+    if getattr(call, "out", None) is not None or not hasattr(call, "algorithm"):
+        return False
+    for entries in operands:
+        # Entries of other types that share a place would overflow or be rounded as they add up.
+        if entries.dtype.char not in "fd" or len(entries) > _FEW_ENTRIES:
+            return False
+        if prod(entries.shape) > _FEW_CELLS:
+            return False
+    return _work(_describe(call)) <= _FEW_PRODUCTS
+
+
+@functools.lru_cache(maxsize=256)
+def _work(conv: Convolution) -> int:
+    return conv.batch * prod(conv.weight_shape) * prod(w.output_size for w in conv.windows)
 
 
 def _serves(public: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Give a function the arguments of `public` by name, with sparse data as `Entries`.
 
-    If no data is sparse once the weight and bias are dense, `public` takes the call back.
+    `public` takes the call back if it is small, or if only the weight and bias were sparse.
     """
-    parameters = inspect.signature(public).parameters
+    plain, parameters = inspect.unwrap(public), inspect.signature(public).parameters
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
     positional = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
 
@@ -65,7 +80,7 @@ def _serves(public: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callab
             named = dict(zip(positional, args, strict=False)) | kwargs
             given = defaults | named
             if len(named) < len(args) + len(kwargs) or given.keys() != parameters.keys():
-                return inspect.unwrap(public)(*args, **kwargs)  # Python says what is wrong
+                return plain(*args, **kwargs)  # Python says what is wrong
             for name, value in given.items():
                 if name in ("x", "grad"):
                     given[name] = _operand(name, value)
@@ -73,10 +88,13 @@ def _serves(public: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callab
                     given[name] = _dense(name, value)
                 elif name == "out" and scipy.sparse.issparse(value):
                     raise TypeError("out cannot be a scipy.sparse array: results are dense")
-            if not any(isinstance(value, Entries) for value in given.values()):
-                return inspect.unwrap(public)(**given)
+            call = SimpleNamespace(**given)
+            data = {name: value for name, value in given.items() if isinstance(value, Entries)}
             with np.errstate(all="ignore"):
-                return function(SimpleNamespace(**given))
+                if data and not _is_small(call, data.values()):
+                    return function(call)
+                given |= {name: entries.to_array() for name, entries in data.items()}
+            return plain(**given)
 
         return functools.update_wrapper(serve, function)
 
@@ -92,8 +110,13 @@ class _Described:
 _described: Cache[_Described] = Cache(max_entries=256, max_bytes=0)
 
 
-def _describe(call: SimpleNamespace, data_shape: Any, weight_shape: Any) -> Convolution:
+def _describe(call: SimpleNamespace) -> Convolution:
+    data_shape = call.x.shape if hasattr(call, "x") else call.input_shape
+    weight_shape = call.weight.shape if hasattr(call, "weight") else call.weight_shape
     options = {name: getattr(call, name) for name in _OPTIONS}
+    if hasattr(call, "output_size"):
+        options |= {"output_padding": call.output_padding, "output_size": call.output_size}
+        return geometry.describe_transposed(data_shape, weight_shape, **options)
     key = freeze((data_shape, weight_shape, *options.values()))
     conv = (
         _described.get(key)
@@ -262,33 +285,31 @@ def _grad_bias(grad: Entries, layout: str | None) -> Array:
 
 @_serves(convolution.conv)
 def conv(call: SimpleNamespace) -> Array:
-    return _apply(call, _describe(call, call.x.shape, call.weight.shape), True, call.x, call.weight)
+    return _apply(call, _describe(call), True, call.x, call.weight)
 
 
 @_serves(convolution.conv_grad_input)
 def conv_grad_input(call: SimpleNamespace) -> Array:
-    conv = _describe(call, call.input_shape, call.weight.shape)
+    conv = _describe(call)
     return _apply(call, conv, False, call.grad, call.weight.conj())
 
 
 @_serves(convolution.conv_transpose)
 def conv_transpose(call: SimpleNamespace) -> Array:
-    options = {name: getattr(call, name) for name in (*_OPTIONS, "output_padding", "output_size")}
-    conv = geometry.describe_transposed(call.x.shape, call.weight.shape, **options)
-    return _apply(call, conv, False, call.x, call.weight)
+    return _apply(call, _describe(call), False, call.x, call.weight)
 
 
 @_serves(convolution.conv_grad_weight)
 def conv_grad_weight(call: SimpleNamespace) -> Array:
     if not isinstance(call.per_example, bool | np.bool_):
         raise TypeError(f"per_example must be True or False, not {call.per_example!r}")
-    conv = _describe(call, call.x.shape, call.weight_shape)
+    conv = _describe(call)
     return _grad_weight(call, conv, bool(call.per_example))
 
 
 @_serves(convolution.conv_grad_weight_norms)
 def conv_grad_weight_norms(call: SimpleNamespace) -> Array:
-    conv = _describe(call, call.x.shape, call.weight_shape)
+    conv = _describe(call)
     dtype = geometry.result_type(grad=call.grad.dtype, x=call.x.dtype)
     norms = np.empty(conv.batch, np.empty(0, dtype).real.dtype)
     for run, gradients in _weight_gradients(call, conv, dtype, True):
@@ -305,7 +326,7 @@ def conv_grad_bias(call: SimpleNamespace) -> Array:
 @_serves(convolution.conv_backward)
 def conv_backward(call: SimpleNamespace) -> Gradients:
     wanted = geometry.parse_wrt(call.wrt)
-    conv = _describe(call, call.x.shape, call.weight.shape)
+    conv = _describe(call)
     dw = _grad_weight(call, conv, False) if "weight" in wanted else None
     if not isinstance(call.grad, Entries):
         # The other two need only the input's shape.

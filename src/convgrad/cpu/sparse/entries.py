@@ -98,6 +98,17 @@ class Entries:
                         f"its coordinates or shape were changed after it was built"
                     )
 
+    def to_array(self) -> Array:
+        """The whole operand, for one that is small."""
+        try:
+            places = np.ravel_multi_index(tuple(self.coords), self.shape)
+        except ValueError:
+            self.check()
+            raise
+        array = np.zeros(self.shape, self.dtype)
+        np.add.at(array.reshape(-1), places, self.values)
+        return array
+
     def _refuse(self) -> NoReturn:
         self.check()
         raise ValueError(f"the coordinates of {self.name} changed while they were being read")
