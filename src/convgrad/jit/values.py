@@ -46,7 +46,11 @@ F32, F64 = Type(True, 32), Type(True, 64)
 
 def _arithmetic(on_ints: str, on_floats: str = "") -> Callable[[Value, Number], Value]:
     def operator(self: Value, other: Number) -> Value:
-        name = f"{on_floats} {FLOAT_FLAGS}" if self.type.is_float else on_ints
+        name = on_floats if self.type.is_float else on_ints
+        if not name:
+            raise TypeError(f"{on_ints or on_floats} does not apply to {self.type}")
+        if self.type.is_float:
+            name += f" {FLOAT_FLAGS}"
         return emit(self.type, f"{name} {self}, {self.type(other).name}")
 
     return operator
@@ -80,6 +84,7 @@ class Value:
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __sub__ = _arithmetic("sub", "fsub")
+    __truediv__ = _arithmetic("", "fdiv")
     __floordiv__ = _arithmetic("sdiv")
     __mod__ = _arithmetic("srem")
     __and__ = _arithmetic("and")

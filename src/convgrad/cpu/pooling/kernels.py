@@ -12,7 +12,7 @@ from convgrad.cpu.pooling.walk import CELL, DX, OUT, WINNERS, Offsets, Walk, Win
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, when
 from convgrad.jit.record import Record
-from convgrad.jit.values import BOOL, F32, I32, I64, Pointer, Type, Value, Variable, emit, select
+from convgrad.jit.values import BOOL, F32, I32, I64, Pointer, Type, Value, Variable, select
 
 
 class Task(NamedTuple):
@@ -121,7 +121,7 @@ def _per_tap(value: Value, window: Window, task: Task) -> Value:
         if task.count_padding and not unrolled:
             count = axis.taps_below(span.output, axis.padded_end)
         total *= maximum(count, 1).to(task.sums)
-    return emit(value.type, f"fdiv {value}, {value.type(total).name}")
+    return value / total
 
 
 def average(window: Window, run: Run) -> None:
