@@ -296,3 +296,12 @@ def test_indices_may_point_outside_their_windows(layout):
     grad = cg.max_pool(grad, 2, layout=layout)
     options = {"indices": rng.integers(-1, 64, grad.shape), "layout": layout}
     same(cg.max_pool_grad(grad, x, 2, **options), reference.max_pool_grad(grad, x, 2, **options))
+
+
+def test_windows_and_strides_far_larger_than_the_input():
+    x = np.arange(6.0).reshape(1, 2, 3)
+    options = {"stride": 2**40, "padding": "same"}
+    assert cg.max_pool(x, 2**40, **options).ravel().tolist() == [2, 5]
+    assert cg.avg_pool(x, 2**40, **options).ravel().tolist() == [1, 4]
+    dx = cg.max_pool_grad(np.ones((1, 2, 1)), x, 2**40, **options)
+    assert dx.ravel().tolist() == [0, 0, 1, 0, 0, 1]
