@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -26,15 +26,19 @@ def tf32_allowed() -> bool:
 def settings(direct: bool) -> Iterator[None]:
     """Keep float32 exact, and with `direct` avoid cuDNN, which may pick Winograd or FFT."""
     cudnn = torch.backends.cudnn
-    with _switches:
-        precision, enabled = cudnn.conv.fp32_precision, cudnn.enabled
-        try:
-            if not tf32_allowed():
-                cudnn.conv.fp32_precision = "ieee"
-            cudnn.enabled = enabled and not direct
-            yield
-        finally:
-            cudnn.conv.fp32_precision, cudnn.enabled = precision, enabled
+    with _switches, ExitStack() as undo:
+
+        def switch(owner: object, name: str, value: object) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        # The wider switch comes first: once set, the narrower one never inherits again.
+        for owner in (cudnn, cudnn.conv):
+            if cudnn.conv.fp32_precision == "tf32" and not tf32_allowed():
+                switch(owner, "fp32_precision", "ieee")
+        if direct:
+            switch(cudnn, "enabled", False)
+        yield
 
 
 def run(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, direct: bool) -> Tensor:
