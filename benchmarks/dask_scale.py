@@ -6,11 +6,6 @@ import resource
 import sys
 import time
 from functools import partial
-from pathlib import Path
-
-# Dask imports the optional package `sparse`, and would find the benchmark of that name instead.
-if str(Path(__file__).resolve().parent) in sys.path:
-    sys.path.remove(str(Path(__file__).resolve().parent))
 
 import dask.array as da
 import numpy as np

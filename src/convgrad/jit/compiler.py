@@ -75,9 +75,10 @@ class Kernel:
     def _symbol(self, target: Target, options: dict[str, Hashable]) -> str:
         """A name that changes with anything that could change the code: the disk cache's key."""
         generator = self._generator
-        text = self._sources or self.source(target, **options)
-        name = generator.__module__, generator.__qualname__
-        inputs = repr((text, _sources("jit"), name, options, target, llvm_version()))
+        text = repr((self._sources, generator.__module__, generator.__qualname__, options))
+        if not self._sources or " at 0x" in text:  # a function's repr says nothing of what it does
+            text = self.source(target, **options)
+        inputs = repr((text, _sources("jit"), target, llvm_version()))
         return f"{generator.__name__.strip('_')}_{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
 
     def _load(self, target: Target, options: dict[str, Hashable]) -> int:

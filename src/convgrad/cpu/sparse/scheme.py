@@ -29,7 +29,7 @@ _TOTALS_BYTES = 8 << 20
 _MOVED_BYTES = 128 << 10
 _SHORTEST_SUM = 8192
 
-# Cycles, fitted to benchmarks/sparse.py.
+# Cycles, fitted to benchmarks/sparse_input.py.
 _SORT, _ENTRY, _TAP, _VECTOR, _SCALAR, _PACK, _TABLE = 14, 20, 3, 1.6, 6.0, 0.9, 1.5
 _CALL = 200_000  # more Python than on the dense route
 

@@ -1,6 +1,6 @@
 """Sparse operands against our own dense path, and against `toarray()` followed by it.
 
-python benchmarks/sparse.py [--pass weight|forward|input] [--layout NCHW|NHWC] [--threads N]
+python benchmarks/sparse_input.py [--pass weight|forward|input] [--layout NCHW|NHWC] [--threads N]
 """
 
 import argparse
