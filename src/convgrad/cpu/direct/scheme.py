@@ -17,12 +17,13 @@ Lanes = Literal["channels", "groups", "width"]
 
 DEPTH = 576
 """The most products that one register sums before it is added to memory."""
-POSITIONS = {"channels": 256, "groups": 96, "width": 512}
+POSITIONS = {"channels": 160, "groups": 96, "width": 512}
 """The same for a weight gradient, small enough that the cells read stay in the nearest caches."""
 
 _BOX_BYTES = {"channels": 160 << 10, "groups": 192 << 10, "width": 96 << 10}
 _LARGEST_BOX_BYTES = 1 << 20
 _SUMS_BYTES = 1 << 20
+_SUMMED_TARGETS = 128
 _UNALIGNED = 1.45
 
 
@@ -75,7 +76,7 @@ def _schemes(work: Work, lanes: Lanes, axes: list[Phases]) -> Iterator[Scheme]:
         few_cells = problem.target_cells < 64 * costs.CHUNKS and problem.weights > 1 << 16
         most = min(256, targets // -(-costs.CHUNKS // groups)) if few_cells else 1024
         if work.correlate and not work.apply:
-            most = 128 if lanes == "channels" else 24
+            most = _SUMMED_TARGETS if lanes == "channels" else 24
         target_block = even(targets, most, width)
     if work.correlate:
         source_block = even(sources, _SUMS_BYTES // (sums * round_up(target_block, width)))

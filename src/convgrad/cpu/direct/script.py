@@ -224,9 +224,15 @@ class _Grid:
             masked=correlate and lanes == "width",
         )
 
-    def levels(self, units: tuple[int, ...], panels: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The tile's two repeats. Whichever moves within a cache line goes inside."""
-        outer, inner = (panels, units) if self.scheme.lanes == "groups" else (units, panels)
+    def levels(
+        self, units: tuple[int, ...], panels: tuple[int, ...], correlate: bool = False
+    ) -> dict[str, tuple[int, ...]]:
+        """The tile's two repeats. Lanes along groups move within a cache line, so they go inside."""
+        # A weight gradient's panel of y is strided, so it is fetched once for all the rows.
+        panel_stays = correlate and self.scheme.lanes == "channels"
+        outer, inner = (
+            (panels, units) if self.scheme.lanes == "groups" or panel_stays else (units, panels)
+        )
         return {"outer": outer, "inner": inner}
 
 
@@ -397,7 +403,7 @@ class _Correlate:
                         out_column=grid.vector * grid.item,
                         ending=ADD,
                         lanes=lanes,
-                        **grid.levels(units, panels),
+                        **grid.levels(units, panels, correlate=True),
                     )
                     for first, count in runs(len(pairs), POSITIONS[grid.scheme.lanes])
                 ]

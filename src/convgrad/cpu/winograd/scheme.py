@@ -22,6 +22,7 @@ _PRODUCTS = (4, 6, 7, 8)
 _MOST_GROWTH = {4: 22.0, 8: 110.0}
 _WEIGHTS_BYTES = 5 << 20
 _TILES_BYTES = 320 << 10
+_NEAR_TILES, _FAR_TILES, _SUMMED_TILES = 18, 42, 64
 _MOST_BYTES = 12 << 20
 _MOST_PIECES = 256
 
@@ -117,7 +118,13 @@ def _complete(work: Work, axes: list[Tiling]) -> Scheme | None:
 
     # Weights from the outer cache need enough tiles to be worth the trip.
     tile_bytes = points * (source_vectors * vector + panels * width) * item
-    least = 18 if weights_bytes < 256 << 10 else 64 if work.correlate else 42
+    least = (
+        _NEAR_TILES
+        if weights_bytes < 256 << 10
+        else _SUMMED_TILES
+        if work.correlate
+        else _FAR_TILES
+    )
     wanted = max(_TILES_BYTES // tile_bytes, least)
     wanted = min(wanted, DEPTH, max(all_tiles * blocks // costs.CORES, 6))
     source_spreads, target_spreads = [t.source for t in axes], [t.target for t in axes]
