@@ -227,7 +227,7 @@ class _Grid:
     def levels(
         self, units: tuple[int, ...], panels: tuple[int, ...], correlate: bool = False
     ) -> dict[str, tuple[int, ...]]:
-        """The tile's two repeats. Lanes along groups move within a cache line, so they go inside."""
+        """The tile's two repeats. Groups in lanes move within a cache line, so they go inside."""
         # A weight gradient's panel of y is strided, so it is fetched once for all the rows.
         panel_stays = correlate and self.scheme.lanes == "channels"
         outer, inner = (
