@@ -22,13 +22,22 @@ class Array(np.ndarray):
     device = Device()
 
 
+class Elsewhere(Array):
+    device = SimpleNamespace(id=1)
+
+
+def from_dlpack(producer):
+    # CuPy names its stream. PyTorch refuses this one, the per-thread default, if it is passed on.
+    return np.asarray(torch.from_dlpack(producer.__dlpack__(stream=2))).view(Array)
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     module = SimpleNamespace(
         ndarray=Array,
         asarray=lambda array: array.view(Array),
         asnumpy=np.asarray,
-        from_dlpack=lambda tensor: np.from_dlpack(tensor).view(Array),
+        from_dlpack=from_dlpack,
         cuda=SimpleNamespace(get_current_stream=lambda: module.stream),
         stream=SimpleNamespace(ptr=0),
         entered=[],
@@ -73,8 +82,22 @@ def test_out_indices_and_mixed_operands(cupy):
         cg.conv(x, np.ones((1, 1, 1)))
 
 
-@pytest.mark.parametrize(("pointer", "stream"), [(0, ("default", 3)), (4096, (4096, 3))])
+@pytest.mark.parametrize(
+    ("pointer", "stream"), [(0, ("default", 3)), (2, (2, 3)), (4096, (4096, 3))]
+)
 def test_pytorch_joins_the_stream_of_cupy(stand_in, pointer, stream):
     stand_in.stream.ptr = pointer
     cg.avg_pool(stand_in.asarray(np.ones((1, 1, 4))), 2)
     assert stand_in.entered == [stream]
+
+
+def test_arrays_on_two_devices_are_refused(stand_in):
+    x = stand_in.asarray(np.ones((1, 1, 4)))
+    with pytest.raises(ValueError, match="x is on cuda:3, weight is on cuda:1"):
+        cg.conv(x, x.view(Elsewhere))
+
+
+def test_the_autocast_of_pytorch_leaves_arrays_alone(stand_in):
+    x = stand_in.asarray(np.ones((1, 1, 4), "float32"))
+    with torch.autocast("cpu"):
+        assert cg.conv(x, x).dtype == np.float32

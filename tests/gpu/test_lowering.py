@@ -1,17 +1,16 @@
 """The lowering against the reference: on CPU tensors always, and on a GPU if there is one."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from cases import assert_close, assert_same, random_array, random_case
 
+import convgrad as cg
 from convgrad import reference
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from convgrad import gpu  # noqa: E402
-from convgrad.gpu import convolution, cudnn  # noqa: E402
+from convgrad.gpu import convolution  # noqa: E402
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device")
 
@@ -26,7 +25,9 @@ def compare(name, device, tolerance, *args, **options):
         return torch.tensor(value, device=device) if isinstance(value, np.ndarray) else value
 
     expected = getattr(reference, name)(*args, **options)
-    actual = getattr(gpu, name)(*map(moved, args), **{k: moved(v) for k, v in options.items()})
+    # The public functions would give CPU tensors to the CPU kernels.
+    function = getattr(gpu if device == "cpu" else cg, name)
+    actual = function(*map(moved, args), **{k: moved(v) for k, v in options.items()})
     if not isinstance(expected, tuple):
         actual, expected = (actual,), (expected,)
     for ours, truth in zip(actual, expected, strict=True):
@@ -90,8 +91,9 @@ def test_pooling_and_patches(device, seed):
     compare("avg_pool", device, 1e-13, x, window, **average)
     compare("avg_pool_grad", device, 1e-13, grad, x.shape, window, **average)
     odd = rng.choice([np.nan, np.inf, -np.inf, -np.inf, 1.0], x.shape)
+    unsigned = ("uint8", "uint16", "uint32", "uint64")[seed % 4]
     for name in ("max_pool", "min_pool"):
-        for values in (x.astype("int64"), x > 0, odd):
+        for values in (x.astype("int64"), x > 0, x.astype("int8").astype(unsigned), odd):
             compare(name, device, 0, values, window, return_indices=True, **options)
         indices = getattr(reference, name)(odd, window, return_indices=True, **options)[1]
         compare(f"{name}_grad", device, 0, grad, odd, window, **options)
@@ -140,11 +142,30 @@ def test_vmap_of_grad_gives_each_input_its_own_gradient(device, seed):
     assert_close(each.cpu().numpy(), torch.stack([dw, -2 * dw]).cpu().numpy(), 1e-13)
 
 
-def test_norms_are_taken_a_few_examples_at_a_time(device, monkeypatch):
-    monkeypatch.setattr(convolution, "NORM_ELEMENTS", 40)
+@pytest.mark.parametrize("limit", ["_NORM_ELEMENTS", "_PART_ELEMENTS"])
+def test_large_batches_are_taken_a_few_examples_at_a_time(device, monkeypatch, limit):
+    monkeypatch.setattr(convolution, limit, 40)
     rng = np.random.default_rng(0)
     grad, x = random_array(rng, (5, 3, 6)), random_array(rng, (5, 2, 8))
     compare("conv_grad_weight_norms", device, 1e-13, grad, x, (3, 2, 3))
+    compare("conv_grad_weight", device, 1e-13, grad, x, (3, 2, 3), per_example=True)
+
+
+def test_autocast_lowers_convolutions_and_their_gradients_still_flow(device):
+    x, weight = torch.ones(1, 2, 5, device=device), torch.ones(3, 2, 2, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        y = gpu.conv(x, weight.requires_grad_(), weight[:, 0, 0].detach())
+        assert y.dtype == gpu.conv_grad_bias(y).dtype == torch.bfloat16
+        assert gpu.conv(x.double(), weight).dtype == torch.float64
+    y.sum().backward()
+    assert (y == 5).all() and weight.grad.dtype == torch.float32 and (weight.grad == 4).all()
+
+
+def test_a_remembered_description_does_not_let_a_bad_option_pass():
+    gpu.conv(X, WEIGHT, stride=1), gpu.conv(X, WEIGHT, stride=[1])
+    for stride in (1.0, True, [1.0], [True]):
+        with pytest.raises(TypeError, match="stride"):
+            gpu.conv(X, WEIGHT, stride=stride)
 
 
 def test_out_is_filled_and_results_can_be_changed_in_place(device):
@@ -153,27 +174,6 @@ def test_out_is_filled_and_results_can_be_changed_in_place(device):
     assert gpu.conv(x, weight, out=out) is out and (out == 4).all()
     gpu.conv(x, weight.requires_grad_()).relu_().sum().backward()
     assert (weight.grad == 4).all()
-
-
-@pytest.mark.parametrize(("matmul", "inside"), [("ieee", "ieee"), ("tf32", "tf32")])
-def test_tf32_is_off_unless_allowed_and_switches_are_restored(monkeypatch, matmul, inside):
-    backends = torch.backends
-    monkeypatch.setattr(backends.cuda, "matmul", SimpleNamespace(fp32_precision=matmul))
-    before = backends.cudnn.conv.fp32_precision, backends.cudnn.enabled
-    with pytest.raises(KeyboardInterrupt), cudnn.settings(direct=True):
-        assert (backends.cudnn.conv.fp32_precision, backends.cudnn.enabled) == (inside, False)
-        raise KeyboardInterrupt
-    assert (backends.cudnn.conv.fp32_precision, backends.cudnn.enabled) == before
-
-
-@NO_GPU
-def test_work_stays_on_the_current_stream():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        x = torch.zeros(8, 4, 256, 256, device="cuda")
-        for _ in range(200):  # Work that a kernel on another stream would overtake.
-            x += 1
-        y = gpu.conv(x, torch.ones(4, 1, 1, 1, device="cuda"), groups=4)
-        assert (y == 200).all()
 
 
 X, WEIGHT = torch.ones(1, 2, 5), torch.ones(2, 2, 1)

@@ -99,6 +99,20 @@ def test_types_follow_numpy(gpu, dtype):
         np.testing.assert_allclose(ours.numpy(), host.numpy(), rtol=1e-6)
 
 
+def test_integer_matrices_are_multiplied_exactly(gpu, monkeypatch):
+    monkeypatch.delattr(torch, "matmul")  # On a GPU it takes no integers.
+    a = np.array([[2**55 + 1, 3], [0, -1]])
+    for left, right in (a, a[1]), (a[1], a[1]), (a > 0, a > 0):
+        product = cg.Tensor(left, device="cuda") @ right
+        assert product.device == "cuda:0" and product.tolist() == (left @ right).tolist()
+
+
+def test_the_autocast_of_pytorch_leaves_tensors_alone(gpu):
+    x = cg.Tensor(np.ones((1, 2, 2), "float32"), device="cuda")
+    with torch.autocast(x.data.tensor.device.type):
+        assert (x @ x).dtype == cg.conv(x, x).dtype == np.float32
+
+
 def run(device, make_optimizer):
     rng = np.random.default_rng(0)
     model = nn.Sequential(
@@ -137,6 +151,18 @@ def test_training_and_resuming(gpu, make, tmp_path):
     for model, *_ in device, resumed, moved:
         same(model.parameters(), host[0].parameters())
         np.testing.assert_allclose(train.predict(model, x), train.predict(host[0], x), rtol=1e-9)
+
+
+def test_a_training_step_reads_nothing_back(monkeypatch):
+    """The meta device has no values, so whatever would wait for a GPU's results raises."""
+    monkeypatch.setattr(device_array, "gpu_number", lambda number: 0)
+    monkeypatch.setattr(device_array, "_place", lambda name: torch.device("meta"))
+    monkeypatch.setattr(device_array.DeviceArray, "device", "cuda:0")
+    model, optimizer, _ = run("cuda", optim.AdamW)
+    logits = model(cg.Tensor(np.ones((2, 1, 6, 6)), device="cuda"))
+    nn.CrossEntropyLoss()(logits, [0, 2]).backward()
+    optimizer.step()
+    assert all(p.data.tensor.is_meta and p.grad.data.tensor.is_meta for p in model.parameters())
 
 
 def test_gradients_cross_devices(gpu):

@@ -19,7 +19,8 @@ TESTS = Path(__file__).parents[1]
 
 
 def drive(*arguments, interpret=False):
-    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": str(TESTS)}
+    path = os.pathsep.join(filter(None, (str(TESTS), os.environ.get("PYTHONPATH"))))
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": path}
     command = [sys.executable, str(TESTS / "gpu" / "triton_driver.py"), *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

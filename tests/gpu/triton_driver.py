@@ -52,6 +52,17 @@ def run(device):
     for case, dtype in (CASES[0], *CASES[5:7], (Case(6, (2, 1, 530), (1, 1, 2), {}), "float32")):
         per_example(device, case, dtype, (DEPTHWISE, EXAMPLES))
     per_example(device, WIDE, "float32", (EXAMPLES,))
+    flagged(device)
+
+
+def flagged(device):
+    """Operands whose values are not simply what their memory holds."""
+    x, weight = torch.ones(1, 1, 4, device=device), torch.ones(1, 1, 2, device=device)
+    negated = (x * 1j).conj().imag
+    assert (gpu.conv(negated, weight, algorithm=DEPTHWISE) == -2).all()
+    # The gradient of `sgn` is a tensor of zeros with a null pointer.
+    gpu.conv(x, weight.requires_grad_(), algorithm=DEPTHWISE).sgn().sum().backward()
+    assert (weight.grad == 0).all()
 
 
 def per_example(device, case, dtype, algorithms):
@@ -74,6 +85,7 @@ def compile_for(architecture):
         compiled = triton.compile(ASTSource(kernel, signature, fixed, attributes), target)
         assert compiled.asm["cubin"]
         assert ".tf32" not in compiled.asm["ptx"] and "atom." not in compiled.asm["ptx"]
+        assert compiled.metadata.shared <= 48 * 1024  # What every device gives a block.
         print(f"{kernel.__name__} sm_{architecture}")
 
     launch.start = build

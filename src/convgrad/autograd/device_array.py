@@ -17,19 +17,30 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from convgrad import gpu
 from convgrad.autograd.devices import Remote, shared_device
+from convgrad.gpu.operands import without_autocast
 
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 _TORCH_TYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
 _NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
 _NUMBERS = (bool, int, float, complex)
 
+
+def _matmul(a: Any, b: Any) -> Any:
+    if a.is_floating_point() or a.is_complex():
+        return torch.matmul(a, b)
+    # CUDA has no product of integer matrices, and floats would round large ones.
+    product = np.matmul(a.cpu().numpy(), b.cpu().numpy())
+    return _tensor(product, product.dtype, a.device)
+
+
 _SAME_NAME = (
     "add subtract multiply divide negative square sqrt exp expm1 log log1p sin cos tan arctan sinh "
-    "cosh tanh absolute maximum minimum logaddexp hypot isfinite isnan isinf matmul less "
+    "cosh tanh absolute maximum minimum logaddexp hypot isfinite isnan isinf less "
     "less_equal greater greater_equal not_equal bitwise_and bitwise_or bitwise_xor"
 )
 _UFUNCS = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "equal": torch.eq,
+    "matmul": _matmul,
     "power": torch.pow,
     "invert": torch.bitwise_not,
     "conjugate": torch.conj_physical,
@@ -63,7 +74,8 @@ def _tensor(value: Any, dtype: Any, place: Any) -> Any:
     wanted = _torch_type(dtype)
     if isinstance(value, DeviceArray):
         return value.tensor.to(place, wanted)
-    if type(value) in _NUMBERS:  # Filling does not wait for the device, as a transfer would.
+    # Filling does not wait for the device, as a transfer would.
+    if type(value) in _NUMBERS or getattr(value, "shape", None) == ():
         return torch.full((), np.array(value, dtype).item(), dtype=wanted, device=place)
     return torch.from_numpy(np.array(value, _NUMPY_TYPES[wanted], order="C")).to(place)
 
@@ -76,9 +88,10 @@ def upload(array: Any, device: str) -> DeviceArray:
 def _reduction(function: Callable[..., Any], inexact: bool = False) -> Callable[..., Any]:
     def method(self: DeviceArray, axis: Any = None, keepdims: bool = False) -> DeviceArray:
         x = self.tensor.double() if inexact and self.dtype.kind in "biu" else self.tensor
-        if axis == ():  # PyTorch would take this for every axis.
-            return DeviceArray(function(x[None], dim=0))
-        return DeviceArray(function(x, dim=axis, keepdim=keepdims))
+        with without_autocast(x.device):
+            if axis == ():  # PyTorch would take this for every axis.
+                return DeviceArray(function(x[None], dim=0))
+            return DeviceArray(function(x, dim=axis, keepdim=keepdims))
 
     return method
 
@@ -214,7 +227,8 @@ class DeviceArray(Remote, NDArrayOperatorsMixin):
             shared_device(ufunc.__name__, [self, out])
         given = [type(a) if type(a) in _NUMBERS[1:] else np.result_type(_type(a)) for a in args]
         types = ufunc.resolve_dtypes((*given, None if out is None else out.dtype))
-        result = _UFUNCS[ufunc.__name__](*map(self._like, args, types))
+        with without_autocast(self.tensor.device):
+            result = _UFUNCS[ufunc.__name__](*map(self._like, args, types))
         if out is None:
             return DeviceArray(result)
         out._target().copy_(result)
@@ -291,7 +305,7 @@ def call(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
     def dressed(value: Any) -> Any:
         return None if value is None else DeviceArray(value, *arrays)
 
-    with torch.autocast(arrays[0].tensor.device.type, enabled=False):
+    with without_autocast(arrays[0].tensor.device):
         result = getattr(gpu, name)(
             *map(bare, args), **{key: bare(v) for key, v in options.items()}
         )

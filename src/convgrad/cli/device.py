@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from convgrad import gpu
 from convgrad.cli.layer import Layer
 from convgrad.cli.measure import Record, Setup, about, peer_results, standings, verdict
 from convgrad.cli.operands import Arrays, from_layout, make_operands, relative_error
 from convgrad.cli.ours import Ours
 from convgrad.cli.timing import race
 from convgrad.cli.torch_peer import TorchPeer
+from convgrad.gpu import cudnn, planner
 
 DEVICE = "cuda"
 
@@ -22,8 +22,12 @@ def describe(algorithm: str) -> dict[str, str]:
     """Name the device, or say why the benchmark cannot run."""
     if not torch.cuda.is_available():
         raise ValueError(f"--device cuda: PyTorch {torch.__version__} sees no CUDA device")
-    gpu.planner.check_name(algorithm)
-    return {"GPU": torch.cuda.get_device_name(), "cuDNN": str(torch.backends.cudnn.version())}
+    planner.check_name(algorithm)
+    return {
+        "GPU": torch.cuda.get_device_name(),
+        "cuDNN": str(torch.backends.cudnn.version()),
+        "TF32": "on" if cudnn.tf32_allowed() else "off",
+    }
 
 
 def time_turn(step: Callable[[], object], seconds: float) -> float:
@@ -45,20 +49,19 @@ def time_turn(step: Callable[[], object], seconds: float) -> float:
 
 @contextmanager
 def _tuned() -> Iterator[None]:
-    """Turn cuDNN's autotuning on and TF32 off, for both contestants."""
-    cudnn = torch.backends.cudnn
-    before = cudnn.benchmark, cudnn.conv.fp32_precision
-    cudnn.benchmark, cudnn.conv.fp32_precision = True, "ieee"
+    """Turn cuDNN's autotuning on, and give PyTorch the precision that convgrad would take."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
-        yield
+        with cudnn.settings(direct=False):
+            yield
     except torch.OutOfMemoryError:
         raise MemoryError("it does not fit in the device's memory") from None
     finally:
-        cudnn.benchmark, cudnn.conv.fp32_precision = before
+        torch.backends.cudnn.benchmark = before
 
 
 class _Ours(Ours):
-    functions, device = gpu, "cuda"
+    device = "cuda"
 
     def __init__(self, layer: Layer, operands: Arrays, layout: str, algorithm: str) -> None:
         super().__init__(layer, operands, layout, algorithm)
@@ -82,7 +85,9 @@ class _OursPerExample(_Ours):
     def step(self) -> Any:
         x, weight, grad = self.operands
         data = (x, grad) if self.layer.transposed else (grad, x)
-        return gpu.conv_grad_weight(*data, weight.shape, per_example=True, **self.options)
+        return self.functions.conv_grad_weight(
+            *data, weight.shape, per_example=True, **self.options
+        )
 
     def results(self) -> Any:
         each = self.step()
@@ -91,7 +96,7 @@ class _OursPerExample(_Ours):
         return (each.flatten().cpu().numpy(),)
 
     def algorithms(self) -> str:
-        return gpu.planner.CUDNN if self.algorithm == "auto" else self.algorithm
+        return planner.CUDNN if self.algorithm == "auto" else self.algorithm
 
 
 class _PeerPerExample(_Peer):

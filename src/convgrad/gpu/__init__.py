@@ -1,4 +1,5 @@
-"""The public functions on PyTorch tensors of any device, differentiable by PyTorch's autograd.
+"""The back end for PyTorch tensors that are not on the CPU. It is reached through `convgrad.conv`
+and its kin, and is not public. Its functions run on any device, so that they can be tested.
 
 Every geometry is lowered to three plain passes, which run on cuDNN or on Triton kernels.
 Importing this package imports PyTorch; Triton is imported when one of its kernels is first run.
@@ -13,7 +14,7 @@ from convgrad.gpu.convolution import (
     conv_grad_weight_norms,
     conv_transpose,
 )
-from convgrad.gpu.planner import ALGORITHM_NAMES, explain
+from convgrad.gpu.planner import explain
 from convgrad.gpu.pooling import (
     avg_pool,
     avg_pool_grad,
@@ -28,7 +29,6 @@ from convgrad.gpu.pooling import (
 )
 
 __all__ = [
-    "ALGORITHM_NAMES",
     "avg_pool",
     "avg_pool_grad",
     "col2im",

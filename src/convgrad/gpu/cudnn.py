@@ -1,17 +1,19 @@
 """The three passes of a plain convolution through PyTorch, which calls cuDNN on a GPU."""
 
+import functools
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from convgrad.geometry import Convolution
+from convgrad.geometry import Convolution, Window
 from convgrad.gpu.lowering import every, pad
-from convgrad.gpu.operands import allocate, widened
-from convgrad.gpu.planner import Slot
+from convgrad.gpu.operands import allocate, widened, without_autocast
+from convgrad.gpu.planner import Slot, shape_of
 
 # PyTorch's switches are process-wide. The lock is held only while work is being queued.
 _switches = threading.RLock()
@@ -27,44 +29,60 @@ def settings(direct: bool) -> Iterator[None]:
     """Keep float32 exact, and with `direct` avoid cuDNN, which may pick Winograd or FFT."""
     cudnn = torch.backends.cudnn
     with _switches, ExitStack() as undo:
-
-        def switch(owner: object, name: str, value: object) -> None:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
         # The wider switch comes first: once set, the narrower one never inherits again.
-        for owner in (cudnn, cudnn.conv):
-            if cudnn.conv.fp32_precision == "tf32" and not tf32_allowed():
-                switch(owner, "fp32_precision", "ieee")
+        for owner in () if tf32_allowed() else (cudnn, cudnn.conv):
+            if cudnn.conv.fp32_precision == "tf32":
+                undo.callback(_restore, owner, owner.fp32_precision)
+                owner.fp32_precision = "ieee"
         if direct:
-            switch(cudnn, "enabled", False)
+            undo.callback(setattr, cudnn, "enabled", cudnn.enabled)
+            cudnn.enabled = False
         yield
+
+
+def _restore(owner: Any, precision: str) -> None:
+    """A switch that inherited its value must go on inheriting, which "none" asks for."""
+    owner.fp32_precision = "none"
+    if owner.fp32_precision != precision:
+        owner.fp32_precision = precision
 
 
 def run(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, direct: bool) -> Tensor:
     """Compute one slot from the other two, which come in the order of `Slot`."""
-    if not first.is_cuda:
-        return _pass(conv, slot, first, second)
-    with settings(direct), torch.autocast("cuda", enabled=False):
-        return _pass(conv, slot, first, second)
+    dtype = first.dtype
+    # PyTorch's own kernels and `_four_axes` keep running sums in the operands' type.
+    if direct or len(conv.windows) == 4:
+        first, second = widened(first), widened(second)
+    switched = first.is_cuda and (direct or first.dtype == torch.float32)
+    with settings(direct) if switched else nullcontext(), without_autocast(first.device):
+        return _pass(conv, slot, first, second).to(dtype)
 
 
 def _pass(conv: Convolution, slot: Slot, first: Tensor, second: Tensor) -> Tensor:
     windows = conv.windows
     if len(windows) == 4:
-        return _four_axes(conv, slot, widened(first), widened(second)).to(first.dtype)
+        return _four_axes(conv, slot, first, second)
+    if len(windows) == 1:
+        # PyTorch would do the same, but only after copying the channels to the front.
+        return _pass(_one_row(conv), slot, first.unsqueeze(2), second.unsqueeze(2)).squeeze(2)
     strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
     options = strides, [w.before for w in windows], dilations, False, [0] * len(windows)
     if slot == Slot.OUTPUT:
         return torch.convolution(first, second, None, *options, conv.groups)
     # The operand whose gradient is wanted is read only for its shape and memory format.
     if slot == Slot.INPUT:
-        x, weight = allocate(first, conv.input_shape), second
+        x, weight = allocate(first, shape_of(conv, slot)), second
     else:
-        x, weight = second, allocate(second, conv.weight_shape)
+        x, weight = second, allocate(second, shape_of(conv, slot))
     wanted = slot == Slot.INPUT, slot == Slot.WEIGHT, False
     backward = torch.ops.aten.convolution_backward.default
     return backward(first, x, weight, None, *options, conv.groups, wanted)[slot - 1]
+
+
+@functools.lru_cache(maxsize=256)
+def _one_row(conv: Convolution) -> Convolution:
+    axes = tuple(range(4))
+    return replace(conv, windows=(Window(1, 1), *conv.windows), data_axes=axes, weight_axes=axes)
 
 
 def _four_axes(conv: Convolution, slot: Slot, first: Tensor, second: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from convgrad.gpu.planner import Slot
 
 def run(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, algorithm: str) -> Tensor:
     """Compute one slot of a plain convolution from the other two, none of them empty."""
+    first, second = _in_memory(first), _in_memory(second)
     if slot != Slot.WEIGHT:
         return _slide(conv, first, second, back=slot == Slot.INPUT)
     if algorithm == planner.DEPTHWISE:
@@ -27,22 +28,24 @@ def run(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, algorithm:
 
 def squares(conv: Convolution, grad: Tensor, x: Tensor) -> Tensor:
     """Return the sum of squares of each tile of the weight gradient, one group after another."""
-    return _tiled_weight(conv, grad, x, squares=True)
+    return _tiled_weight(conv, _in_memory(grad), _in_memory(x), squares=True)
 
 
 def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Queue a kernel on the current stream of its tensors' device."""
     device = arguments[0].device
     if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
-        raise ValueError(
-            f"the Triton algorithms need CUDA tensors, but these are on {device}; "
-            f"set TRITON_INTERPRET=1 before Python starts to try them on CPU tensors"
-        )
-    # PyTorch may hold a negation back as a flag, which a kernel would not see.
-    operands = [tensor.resolve_neg() for tensor in arguments[:2]]
+        raise ValueError(f"the Triton algorithms need CUDA tensors, but these are on {device}")
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         # Triton's default for fused multiply-adds differs between its releases.
-        kernel[grid](*operands, *arguments[2:], **constants, enable_fp_fusion=True)
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """PyTorch may keep a negation, or all zeros, as a flag that a kernel would not see."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg()
 
 
 def _slide(conv: Convolution, source: Tensor, weight: Tensor, back: bool) -> Tensor:

@@ -39,9 +39,19 @@ def plain(conv: Convolution) -> Convolution:
     return replace(conv, windows=tuple(windows), data_axes=axes, weight_axes=axes)
 
 
+@functools.lru_cache(maxsize=256)
+def lowered_axes(conv: Convolution) -> tuple[tuple[int, Window], ...]:
+    """Return the axes that cuDNN cannot take as they are, each with its window."""
+    return tuple(
+        (axis, w)
+        for axis, w in enumerate(conv.windows, 2)
+        if w.dilated_size != w.size or not w.before == w.after == _kept(w)
+    )
+
+
 def extend(x: Tensor, conv: Convolution) -> Tensor:
     """Dilate, pad and crop an (N, C, *space) input, leaving even zero padding to the passes."""
-    for axis, window in enumerate(conv.windows, 2):
+    for axis, window in lowered_axes(conv):
         before, after = window.before - _kept(window), window.after - _kept(window)
         if window.mode != "zeros":
             x = torch.cat([_read(x, axis, run) for run in _runs(window)], axis)
@@ -56,7 +66,7 @@ def extend(x: Tensor, conv: Convolution) -> Tensor:
 
 def fold(grad: Tensor, conv: Convolution) -> Tensor:
     """Return the gradient of `extend`'s input, given that of its result."""
-    for axis, window in enumerate(conv.windows, 2):
+    for axis, window in lowered_axes(conv):
         if window.mode == "zeros":
             grad = pad(grad, axis, _kept(window) - window.before, _kept(window) - window.after)
             grad = every(grad, axis, 0, window.size, window.input_dilation)

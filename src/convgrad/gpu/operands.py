@@ -1,6 +1,7 @@
 """Checks on a call's tensors, their types, and the way back to the declared layout."""
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,7 @@ from convgrad.geometry import Array, Axes
 
 _INEXACT = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 _EXACT = ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+_NAMES = {getattr(torch, name): name for name in (*_INEXACT, *_EXACT)}
 
 
 def check_tensors(**operands: object) -> None:
@@ -30,15 +28,20 @@ def check_tensors(**operands: object) -> None:
             )
         if value.layout != torch.strided:
             raise TypeError(f"{name} must be dense, not {value.layout}; use .to_dense()")
-        if type_name(value.dtype) not in (*_INEXACT, *_EXACT):
+        if value.dtype not in _NAMES:
             raise TypeError(
                 f"{name} has dtype {value.dtype}, but it must hold booleans, integers or one of "
                 f"{', '.join(_INEXACT)}"
             )
         devices[name] = value.device
+    check_devices(devices)
+
+
+def check_devices(devices: dict[str, Any]) -> None:
+    """Require the named operands to be on one device."""
     if len(set(devices.values())) > 1:
         places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
-        raise ValueError(f"the operands must be on one device, but {places}; move them with .to()")
+        raise ValueError(f"the operands must be on one device, but {places}")
 
 
 def result_type(*tensors: Tensor) -> torch.dtype:
@@ -47,20 +50,54 @@ def result_type(*tensors: Tensor) -> torch.dtype:
     return functools.reduce(torch.promote_types, inexact) if inexact else torch.float64
 
 
+def product_type(first: Tensor, second: Tensor) -> torch.dtype:
+    """Return the type of a convolution's result. Autocast lowers it, as it does PyTorch's own."""
+    dtype, kind = result_type(first, second), first.device.type
+    if dtype.is_floating_point and dtype != torch.float64 and _is_autocast(kind):
+        return torch.get_autocast_dtype(kind)
+    return dtype
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    kind = device.type
+    return torch.autocast(kind, enabled=False) if _is_autocast(kind) else nullcontext()
+
+
+def _is_autocast(kind: str) -> bool:
+    return bool(torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind))
+
+
+def is_tracked(*tensors: Tensor) -> bool:
+    """Say whether autograd, in either mode, or a transform such as `vmap` follows a tensor."""
+    return torch._C._are_functorch_transforms_active() or any(
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    )
+
+
 def widened(tensor: Tensor) -> Tensor:
     """Return the tensor in a type fit for sums: its result type, and at least float32."""
     return tensor.to(torch.promote_types(result_type(tensor), torch.float32))
 
 
+def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    """Return a type that geometry's checks treat as they would this one."""
+    return np.dtype("float32" if dtype == torch.bfloat16 else _NAMES[dtype])
+
+
 def outline(tensor: Tensor) -> Array:
     """Return an array of the tensor's shape and type with no memory, for geometry's checks."""
-    name = "float32" if tensor.dtype == torch.bfloat16 else type_name(tensor.dtype)
-    return np.broadcast_to(np.zeros((), name), tuple(tensor.shape))
+    return np.broadcast_to(np.zeros((), numpy_type(tensor.dtype)), tuple(tensor.shape))
+
+
+def permuted(tensor: Tensor, axes: Axes) -> Tensor:
+    return tensor if axes == tuple(range(len(axes))) else tensor.permute(axes)
 
 
 def declared(tensor: Tensor, axes: Axes) -> Tensor:
     """Undo `permute(axes)`, giving a C-contiguous tensor."""
-    return tensor.permute([axes.index(axis) for axis in range(len(axes))]).contiguous()
+    return permuted(tensor, tuple([axes.index(axis) for axis in range(len(axes))])).contiguous()
 
 
 def channels_last(data: Tensor) -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from convgrad.geometry import Convolution
 from convgrad.gpu import cudnn, planner
-from convgrad.gpu.planner import Slot, side_by_side
+from convgrad.gpu.operands import is_tracked
+from convgrad.gpu.planner import Slot, shape_of, side_by_side
 
 
 def compute(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, request: str) -> Tensor:
@@ -21,7 +22,9 @@ def compute(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, reques
     Nothing is conjugated.
     """
     if not first.is_complex():
-        return _Pass.apply(first, second, conv, slot, request)
+        if is_tracked(first, second):
+            return _Pass.apply(first, second, conv, slot, request)
+        return _evaluate(conv, slot, first, second, request)
 
     def part(a: Tensor, b: Tensor) -> Tensor:
         return compute(conv, slot, a.resolve_neg(), b.resolve_neg(), request)
@@ -30,8 +33,16 @@ def compute(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, reques
     return torch.complex(real, part(first.real, second.imag) + part(first.imag, second.real))
 
 
-def shape_of(conv: Convolution, slot: Slot) -> tuple[int, ...]:
-    return (conv.output_shape, conv.input_shape, conv.weight_shape)[slot]
+def _evaluate(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, request: str) -> Tensor:
+    shape = shape_of(conv, slot)
+    if 0 in shape or not first.numel() or not second.numel():
+        return first.new_zeros(shape)
+    algorithm = planner.choose(conv, slot, request)
+    if algorithm in (planner.CUDNN, planner.DIRECT):
+        return cudnn.run(conv, slot, first, second, algorithm == planner.DIRECT)
+    from convgrad.gpu import launch
+
+    return launch.run(conv, slot, first, second, algorithm)
 
 
 def _others(slot: Slot) -> list[Slot]:
@@ -46,16 +57,8 @@ def _channel_axis(slot: Slot) -> int:
 class _Pass(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(first: Tensor, second: Tensor, conv: Convolution, slot: Slot, request: str) -> Any:
-        shape = shape_of(conv, slot)
-        if 0 in shape or not first.numel() or not second.numel():
-            return first.new_zeros(shape)
-        algorithm = planner.choose(conv, slot, request)
-        if algorithm in (planner.CUDNN, planner.DIRECT):
-            # Autograd forbids changing in place a view that was made in here.
-            return cudnn.run(conv, slot, first, second, algorithm == planner.DIRECT).detach()
-        from convgrad.gpu import launch
-
-        return launch.run(conv, slot, first, second, algorithm)
+        # Autograd forbids changing in place a view that was made in here.
+        return _evaluate(conv, slot, first, second, request).detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -69,13 +72,13 @@ class _Pass(torch.autograd.Function):  # type: ignore[misc]
         known[ctx.slot] = grad.to(ctx.saved_tensors[0].dtype)
         # That algorithm has no other pass, and a weight gradient's derivatives need both others.
         request = "auto" if ctx.request == planner.EXAMPLES else ctx.request
-        grads = [
-            _Pass.apply(*(known[other] for other in _others(slot)), ctx.conv, slot, request)
-            if needed
-            else None
-            for slot, needed in zip(_others(ctx.slot), ctx.needs_input_grad, strict=False)
-        ]
-        return (*grads, None, None, None)
+
+        def gradient(slot: Slot) -> Tensor:
+            first, second = (known[other] for other in _others(slot))
+            return compute(ctx.conv, slot, first, second, request)
+
+        needs = zip(_others(ctx.slot), ctx.needs_input_grad, strict=False)
+        return (*(gradient(slot) if needed else None for slot, needed in needs), None, None, None)
 
     @staticmethod
     def jvp(ctx: Any, d_first: Tensor | None, d_second: Tensor | None, *_: None) -> Any:

@@ -1,5 +1,6 @@
 """The algorithms for a GPU, and the choice among them."""
 
+import functools
 from dataclasses import replace
 from enum import IntEnum
 from importlib.util import find_spec
@@ -7,13 +8,13 @@ from math import prod
 from typing import NamedTuple
 
 from convgrad.geometry import Convolution
-from convgrad.gpu.lowering import plain
+from convgrad.gpu.lowering import lowered_axes, plain
 
 CUDNN, DIRECT = "cudnn", "direct"
 DEPTHWISE, EXAMPLES = "triton_depthwise", "triton_examples"
-ALGORITHM_NAMES = (CUDNN, DIRECT, DEPTHWISE, EXAMPLES)
+_NAMES = (CUDNN, DIRECT, DEPTHWISE, EXAMPLES)
 
-NARROW = 16  # The most channels in a group that the depthwise kernels take; they use no `dot`.
+_NARROW = 16  # The most channels in a group for the depthwise kernels, which use no `dot`.
 _INDEX_LIMIT = 2**30  # Kernels count cells of one channel, and programs, in 32 bits.
 _PROGRAMS = 4096  # Enough to fill any device. It is fixed, since it sets the order of sums.
 _SHARE = 2048  # The fewest positions that are worth a program of their own.
@@ -33,6 +34,11 @@ class Report(NamedTuple):
     declined: dict[str, str]
 
 
+@functools.lru_cache(maxsize=1024)
+def shape_of(conv: Convolution, slot: Slot) -> tuple[int, ...]:
+    return (conv.output_shape, conv.input_shape, conv.weight_shape)[slot]
+
+
 def choose(conv: Convolution, slot: Slot, request: str) -> str:
     """Return the algorithm for one pass of a plain convolution, or say why there is none."""
     if request == "auto":
@@ -45,8 +51,8 @@ def choose(conv: Convolution, slot: Slot, request: str) -> str:
 
 
 def check_name(request: str) -> None:
-    if request != "auto" and request not in ALGORITHM_NAMES:
-        names = ", ".join(map(repr, ("auto", *ALGORITHM_NAMES)))
+    if request != "auto" and request not in _NAMES:
+        names = ", ".join(map(repr, ("auto", *_NAMES)))
         raise ValueError(f"on a GPU, algorithm must be one of {names}, not {request!r}")
 
 
@@ -72,17 +78,15 @@ def explain(conv: Convolution, itemsize: int, request: str) -> list[Report]:
     Scratch counts the lowered input and partial sums, but not what PyTorch or cuDNN allocate.
     """
     core = plain(conv)
-    pairs = zip(conv.windows, core.windows, strict=True)
-    copied = any(w.mode != "zeros" or (w.size, w.before) != (p.size, p.before) for w, p in pairs)
     reports = []
     for slot in Slot:
         chosen = choose(core, slot, request)
-        scratch = copied * prod(core.input_shape) * itemsize
+        scratch = prod(core.input_shape) * itemsize if lowered_axes(conv) else 0
         if chosen == DEPTHWISE and slot == Slot.WEIGHT:
             scratch += weight_splits(core) * prod(core.weight_shape) * max(itemsize, 4)
         declined = {
             name: _obstacle(core, slot, name) or _passed_over(name, request)
-            for name in ALGORITHM_NAMES
+            for name in _NAMES
             if name != chosen
         }
         reports.append(Report(chosen, scratch, declined))
@@ -92,6 +96,8 @@ def explain(conv: Convolution, itemsize: int, request: str) -> list[Report]:
 def _passed_over(name: str, request: str) -> str:
     if request != "auto":
         return f"algorithm={request!r} was asked for"
+    if name == DIRECT:
+        return "it turns cuDNN off; ask for it with algorithm='direct'"
     return f"it has not been measured ahead of cuDNN; ask for it with algorithm={name!r}"
 
 
@@ -101,14 +107,19 @@ def _obstacle(conv: Convolution, slot: Slot, name: str) -> str | None:
     widest = max(conv.in_channels, conv.out_channels) // conv.groups
     if name == EXAMPLES and slot != Slot.WEIGHT:
         return "it computes only weight gradients"
-    if name == DEPTHWISE and widest > NARROW:
-        return f"a group has {widest} channels, and it takes at most {NARROW}"
+    if name == DEPTHWISE and widest > _NARROW:
+        return f"a group has {widest} channels, and it takes at most {_NARROW}"
     if len(conv.windows) > 3:
         return "it takes at most three spatial axes"
     cells = conv.batch * prod(window.padded_size + window.stride for window in conv.windows)
     elements = max(prod(conv.input_shape), prod(conv.output_shape), prod(conv.weight_shape))
     if max(cells, elements) > _INDEX_LIMIT:
         return "it takes at most 2**30 elements in a tensor, or padded cells in a channel"
-    if find_spec("triton") is None:
+    if not _has_triton():
         return "Triton is not installed (it exists for Linux: pip install 'convgrad[gpu]')"
     return None
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None

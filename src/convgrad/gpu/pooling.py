@@ -17,14 +17,16 @@ from convgrad.geometry.pooling import (
     PoolWindow,
     check_index_range,
     check_pooled,
-    describe_pooling,
     lookup_axes,
     ordered_type,
     parse_flag,
     worst_value,
 )
+from convgrad.gpu.descriptions import describe_pooling
 from convgrad.gpu.lowering import every, pad, resized
-from convgrad.gpu.operands import check_tensors, declared, outline, result_type, widened
+from convgrad.gpu.operands import check_tensors, declared, numpy_type, outline, result_type, widened
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def max_pool(
@@ -181,9 +183,13 @@ def col2im(
 
 
 def gather(x: Tensor, indices: Tensor, layout: str | None = None) -> Tensor:
-    """Return the cells of `x` at positions in its flattened spatial axes, and 0 for index -1."""
+    """Return the cells of `x` at positions in its flattened spatial axes, and 0 for index -1.
+
+    Only autograd calls this and `scatter`, with indices that are known to be in range. A check
+    would make every backward pass wait for the device.
+    """
     check_tensors(x=x, indices=indices)
-    axes = _checked_axes(tuple(x.shape), indices, layout)
+    axes = lookup_axes(tuple(x.shape), outline(indices), layout)
     return declared(_pick(x.permute(axes), indices.permute(axes).long(), 0), axes)
 
 
@@ -193,15 +199,17 @@ def scatter(
     """Return the sums of `values` at their `indices`: the gradient of `gather`."""
     check_tensors(values=values, indices=indices)
     shape = parse_shape("input_shape", input_shape)
-    axes = _checked_axes(shape, indices, layout)
+    axes = lookup_axes(shape, outline(indices), layout)
     check_pooled("values", outline(values), tuple(indices.shape))
     return _credit(values, indices.permute(axes).long(), shape, axes)
 
 
 def _extreme(pool: Pooling, x: Tensor, return_indices: bool, largest: bool) -> Any:
-    planes = x.permute(pool.data_axes)
+    planes = _orderable(x).permute(pool.data_axes)
     indices = _winners(pool, planes, largest)
-    best = declared(_pick(planes, indices, _worst(x, largest)), pool.data_axes)
+    best = declared(_pick(planes, indices, _worst(planes, largest)), pool.data_axes)
+    if x.dtype in _SIGNED:
+        best = (best ^ torch.iinfo(best.dtype).min).view(x.dtype)
     return (best, declared(indices, pool.data_axes)) if return_indices else best
 
 
@@ -210,14 +218,14 @@ def _extreme_grad(
 ) -> Tensor:
     check_pooled("grad", outline(grad), pool.output_shape)
     if indices is not None:
-        check_pooled("indices", outline(indices), pool.output_shape)
+        _check_indices(indices, pool, layout)
         return scatter(grad, indices, pool.input_shape, layout)
-    winners = _winners(pool, x.permute(pool.data_axes), largest)
+    winners = _winners(pool, _orderable(x).permute(pool.data_axes), largest)
     return _credit(grad, winners, pool.input_shape, pool.data_axes)
 
 
 def _worst(x: Tensor, largest: bool) -> float:
-    return worst_value(ordered_type(outline(x).dtype), largest)
+    return worst_value(ordered_type(numpy_type(x.dtype)), largest)
 
 
 def _winners(pool: Pooling, planes: Tensor, largest: bool) -> Tensor:
@@ -240,15 +248,21 @@ def _winners(pool: Pooling, planes: Tensor, largest: bool) -> Tensor:
     return indices
 
 
-def _checked_axes(shape: tuple[int, ...], indices: Tensor, layout: str | None) -> Axes:
+def _check_indices(indices: Tensor, pool: Pooling, layout: str | None) -> None:
+    check_pooled("indices", outline(indices), pool.output_shape)
     if indices.is_floating_point():
         raise TypeError(f"indices must hold integers, not {indices.dtype}")
-    axes = lookup_axes(shape, outline(indices), layout)
+    lookup_axes(pool.input_shape, outline(indices), layout)
     # This waits for the device, but a bad index there would end the process's use of it.
     if indices.numel() and not indices.is_meta:
         bounds = torch.stack(indices.long().aminmax()).tolist()
-        check_index_range(np.array(bounds), prod(shape[axis] for axis in axes[2:]))
-    return axes
+        check_index_range(np.array(bounds), prod(along.size for along in pool.windows))
+
+
+def _orderable(x: Tensor) -> Tensor:
+    """PyTorch cannot compare wide unsigned types. With the top bit flipped, signed ones will do."""
+    signed = _SIGNED.get(x.dtype)
+    return x if signed is None else x.view(signed) ^ torch.iinfo(signed).min
 
 
 def _pick(planes: Tensor, indices: Tensor, missing: float) -> Tensor:

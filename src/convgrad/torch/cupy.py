@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from convgrad import geometry, gpu
+from convgrad.gpu.operands import check_devices, without_autocast
 
 _FACTORS = ("x", "weight", "grad")
 _ARRAYS = (*_FACTORS, "bias", "out", "indices", "columns")
 
 
 @contextmanager
-def on_cupy_stream(cupy: Any, device: Any) -> Iterator[None]:
+def _on_cupy_stream(cupy: Any, device: Any) -> Iterator[None]:
     """Make PyTorch queue its work where CuPy does, so that neither has to wait for the other."""
     with device:
         pointer = cupy.cuda.get_current_stream().ptr
@@ -38,13 +39,25 @@ def _as_tensor(name: str, array: Any) -> torch.Tensor:
     return torch.from_dlpack(array)
 
 
+class _Queued:
+    """A result on CuPy's own stream, so that nothing need wait for it.
+
+    PyTorch would refuse to export a tensor to the per-thread default stream.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self.__dlpack_device__ = tensor.__dlpack_device__
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        return self._tensor.__dlpack__(stream=-1, **options)
+
+
 def _as_arrays(cupy: Any, result: Any) -> Any:
-    if isinstance(result, tuple):
-        items = [None if item is None else cupy.from_dlpack(item) for item in result]
-        return (
-            geometry.Gradients(*items) if isinstance(result, geometry.Gradients) else tuple(items)
-        )
-    return cupy.from_dlpack(result)
+    if not isinstance(result, tuple):
+        return None if result is None else cupy.from_dlpack(_Queued(result))
+    items = [_as_arrays(cupy, item) for item in result]
+    return geometry.Gradients(*items) if isinstance(result, geometry.Gradients) else tuple(items)
 
 
 def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,11 +78,14 @@ def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
             raise ValueError(
                 "CuPy arrays need a CUDA build of PyTorch, and this one sees no device"
             )
-        with on_cupy_stream(cupy, next(iter(arrays.values())).device):
+        check_devices({name: f"cuda:{array.device.id}" for name, array in arrays.items()})
+        with _on_cupy_stream(cupy, next(iter(arrays.values())).device):
             if function.__name__.startswith("conv"):
                 _promote_integers(arrays)
-            bound.arguments.update({name: _as_tensor(name, a) for name, a in arrays.items()})
-            result = function(*bound.args, **bound.kwargs)
+            tensors = {name: _as_tensor(name, array) for name, array in arrays.items()}
+            bound.arguments.update(tensors)
+            with without_autocast(next(iter(tensors.values())).device):
+                result = function(*bound.args, **bound.kwargs)
             return arrays["out"] if "out" in arrays else _as_arrays(cupy, result)
 
     return call
