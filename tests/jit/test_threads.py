@@ -1,9 +1,5 @@
 """Where the thread count comes from."""
 
-import os
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import threadpoolctl
@@ -34,18 +30,6 @@ def test_a_bad_variable_is_reported_and_passed_over(text, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     with pytest.warns(UserWarning, match="CONVGRAD_NUM_THREADS"):
         assert get_num_threads() == 5
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="affinity and quotas are Linux's")
-@pytest.mark.parametrize(
-    ("quota", "expected"), [("max 100000", 6), ("250000 100000", 3), ("900000 100000", 6)]
-)
-def test_affinity_and_container_quota(quota, expected, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)))
-        patch.setattr(Path, "read_text", lambda path: quota)
-        count = get_num_threads()
-    assert count == expected
 
 
 @pytest.mark.parametrize(

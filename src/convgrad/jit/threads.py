@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
 MAX_THREADS = 256
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 _count = 0
 
@@ -75,12 +76,42 @@ def _from_environment() -> int:
 
 
 def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    return min([len(os.sched_getaffinity(0)), *filter(None, map(_quota, _control_groups()))])
+
+
+def _control_groups() -> Iterator[Path]:
+    """The folders of this process's groups and of all groups above, since each quota applies.
+
+    A container may see only its own group, mounted at the top. That is among those above.
+    """
+    yield _CGROUPS
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no container, or no quota ("max")
-        return cores
+        lines = os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines()
+    except OSError:
+        return
+    for line in lines:
+        controllers, _, name = line.partition(":")[2].partition(":")
+        group = Path(name.lstrip("/"))
+        if not controllers:  # version 2 has one tree
+            trees = [_CGROUPS]
+        elif "cpu" in controllers.split(","):
+            trees = [_CGROUPS / controllers, _CGROUPS / "cpu"]
+        else:
+            continue
+        if ".." not in group.parts:  # else the group lies outside what is mounted
+            yield from (tree / part for tree in trees for part in (group, *group.parents))
+
+
+def _quota(group: Path) -> int:
+    """The cores that a group's quota can keep busy, or 0 if it has none ("max" or -1)."""
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+            if quota > 0 and period > 0:
+                return -(-quota // period)
+    return 0
 
 
 def _register_with_threadpoolctl() -> None:
