@@ -1,6 +1,7 @@
 """The disk cache saves a compilation, and whatever is wrong with it costs no more than one."""
 
 import ctypes
+import errno
 import itertools
 import os
 import shutil
@@ -98,14 +99,26 @@ def test_a_file_in_place_of_the_folder(number, folder):
     assert folder.read_text() == "mine"
 
 
-def test_a_read_only_folder_is_still_read(number, folder, compilations):
+def test_a_read_only_folder_is_still_read(number, folder, compilations, monkeypatch):
+    def refuse(path, *_, **__):  # permissions would not stop root
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
     load_and_run(number)
-    folder.chmod(0o500)
-    try:
-        assert (load_and_run(number), load_and_run(-number)) == (number, -number)
-    finally:
-        folder.chmod(0o700)
+    for name in ("mkdir", "write_bytes", "unlink"):
+        monkeypatch.setattr(Path, name, refuse)
+    assert (load_and_run(number), load_and_run(-number)) == (number, -number)
     assert len(compilations) == 2
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_an_interrupted_write_leaves_nothing_behind(folder, monkeypatch):
+    def interrupt(path, target):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        cache.write("key", b"code")
+    assert not list(folder.iterdir())
 
 
 def test_a_user_without_a_home_folder(number, tmp_path, monkeypatch):
@@ -126,6 +139,8 @@ def test_the_oldest_entries_go_and_other_files_stay(folder, monkeypatch):
     monkeypatch.setattr(cache, "LIMIT_BYTES", 2500)
     folder.mkdir()
     (folder / "notes.txt").write_bytes(bytes(5000))
+    (folder / "killed.draft").write_bytes(bytes(1000))
+    os.utime(folder / "killed.draft", (0, 0))
     for age in range(5):
         cache.write(str(age), bytes(1000))
         os.utime(folder / f"{age}.kernel", (age, age))

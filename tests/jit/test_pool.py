@@ -143,22 +143,3 @@ def test_fork_and_exit_while_another_thread_is_in_a_call():
             print(os.waitpid(child, 0)[1])
     """
     assert run_program(source) == ["0"] * 5
-
-
-@posix_only
-def test_ctrl_c_ends_a_long_call_and_the_next_one_works():
-    # Left alone, the call would take many times the program's time limit.
-    source = """
-        cg.set_num_threads(2)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        x = np.broadcast_to(np.float32(1), (50_000, 256, 56, 56))
-        def gradient(x):
-            return cg.conv_grad_weight(x, x, (256, 256, 3, 3), padding=1, algorithm="direct")
-        gradient(x[:1])
-        signal.setitimer(signal.ITIMER_REAL, 1)
-        try:
-            gradient(x)
-        except KeyboardInterrupt:
-            print(gradient(x[:1])[0, 0, 1, 1])
-    """
-    assert run_program(source) == ["3136.0"]

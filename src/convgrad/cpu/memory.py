@@ -36,7 +36,12 @@ class Block:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._array = np.empty(size + LINE, np.uint8)
+        try:
+            self._array = np.empty(size + LINE, np.uint8)
+        except MemoryError:  # under a cap, what is kept for reuse may be all that is in the way
+            _shelf.clear()
+            _scratch.clear()
+            self._array = np.empty(size + LINE, np.uint8)
         start = self._array.ctypes.data
         self.address: int = start + -start % LINE
 
@@ -68,6 +73,13 @@ class _Shelf:
             try:
                 self._blocks.append(block)
                 self._drop_down_to(limit)
+            finally:
+                self._lock.release()
+
+    def clear(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                self._blocks.clear()
             finally:
                 self._lock.release()
 

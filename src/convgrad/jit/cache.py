@@ -12,7 +12,7 @@ import os
 from pathlib import Path
 
 LIMIT_BYTES = 64 << 20
-_SUFFIX = ".kernel"
+_SUFFIX, _DRAFT_SUFFIX = ".kernel", ".draft"
 
 
 def cache_dir() -> Path:
@@ -42,23 +42,27 @@ def write(key: str, code: bytes) -> None:
         folder = cache_dir()
     except RuntimeError:
         return
-    draft = folder / f"{key}.{os.urandom(8).hex()}.draft"
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_bytes(_digest(key, code) + code)
-        draft.replace(folder / (key + _SUFFIX))
+    draft = folder / f"{key}.{os.urandom(8).hex()}{_DRAFT_SUFFIX}"
+    with contextlib.suppress(OSError):
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft.write_bytes(_digest(key, code) + code)
+            draft.replace(folder / (key + _SUFFIX))
+        finally:
+            draft.unlink(missing_ok=True)
         _trim(folder)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _trim(folder: Path) -> None:
-    """Drop the oldest entries once the folder passes its limit."""
-    entries = [(entry.stat(), entry) for entry in folder.glob("*" + _SUFFIX)]
+    """Drop the oldest entries, and drafts left by killed processes, once past the limit."""
+    entries = []
+    for entry in folder.iterdir():
+        if entry.suffix in (_SUFFIX, _DRAFT_SUFFIX):
+            with contextlib.suppress(FileNotFoundError):  # other processes write and trim too
+                entries.append((entry.stat(), entry))
     excess = sum(stat.st_size for stat, _ in entries) - LIMIT_BYTES
     for stat, entry in sorted(entries, key=lambda pair: pair[0].st_mtime):
         if excess <= 0:
             break
-        entry.unlink()
+        entry.unlink(missing_ok=True)
         excess -= stat.st_size

@@ -252,7 +252,10 @@ class _Pool:
         self._words[at : at + _SEAT.words] = _SEAT.pack(lock=lock, pool=self.address, number=number)
         start = _python("PyThread_start_new_thread", ctypes.c_void_p, ctypes.c_void_p)
         thread = start(_worker.address(), self.address + 8 * at)
-        return bool(ctypes.c_long(thread).value != -1)
+        if ctypes.c_long(thread).value != -1:
+            return True
+        _python("PyThread_free_lock", ctypes.c_void_p)(lock)  # every later call tries again
+        return False
 
 
 _pools: dict[int, _Pool] = {}

@@ -1,0 +1,71 @@
+"""Ctrl-C. Waits are counted in the caller's processor time, which other programs cannot stretch."""
+
+from faults.programs import posix_only, run
+
+pytestmark = posix_only
+
+# Left alone, each call would take minutes or more.
+CALLS = """
+        images, signals = ones(50_000, 256, 56, 56), ones(9999, 8, 2**16)
+        calls = {
+            "direct": lambda n: cg.conv_grad_weight(
+                images[:n], images[:n], (256, 256, 3, 3), padding=1, algorithm="direct"
+            )[0, 0, 1, 1] / 56**2,
+            "fft": lambda n: cg.conv_grad_weight(
+                signals[:n], signals[:n], (8, 8, 2001), padding=1000, algorithm="fft"
+            )[0, 0, 1000] / 2**16,
+            "pooling": lambda n: cg.avg_pool(ones(n, 16, 1024, 1024), 1024)[0, 0, 0, 0],
+        }
+"""
+
+
+def test_a_long_call_stops_within_a_second_and_the_next_one_works(tmp_path):
+    # Python runs a handler only where it could raise KeyboardInterrupt, so the longest time
+    # between two runs is the longest that Ctrl-C could have waited.
+    source = """
+        def look(*_):
+            times.append(time.thread_time())
+            if times[-1] - times[0] > 0.4:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, look)
+        for name, call in calls.items():
+            call(1)
+            times = [time.thread_time()]
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+                call(50_000)
+            except KeyboardInterrupt:
+                times.append(time.thread_time())
+                print(name, np.diff(times).max() < 1, round(float(call(1)), 3))
+    """
+    words = run(tmp_path, CALLS + source, CONVGRAD_NUM_THREADS="2")
+    assert words == [
+        word for name in ("direct", "fft", "pooling") for word in (name, "True", "1.0")
+    ]
+
+
+def test_interrupts_while_planning_and_compiling_leave_nothing_broken(tmp_path):
+    source = """
+        import random
+        from concurrent.futures import ThreadPoolExecutor
+        import convgrad.cpu, convgrad.jit.target
+        convgrad.jit.target.host()
+        sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finaliser
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        rng, interrupts, done = random.Random(int(sys.argv[1])), 0, False
+        while not done:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.1, 1) * 1e-3 * 1.2**interrupts)
+                try:
+                    done = step() or sys.exit("wrong result")
+                finally:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupts += 1
+        other = ThreadPoolExecutor().submit(cg.conv, [[[1.0, 2]]], [[[1.0, 10]]])  # no lock is held
+        print(interrupts > 0, step(2), other.result(100).item())
+    """
+    words = run(tmp_path, source, 0, CONVGRAD_CACHE_DIR=str(tmp_path / "kernels"))
+    assert words == ["True", "True", "21.0"]

@@ -1,0 +1,113 @@
+"""Many threads, many processes, and a kernel cache that they share or cannot use."""
+
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from faults.programs import posix_only, run
+
+import convgrad as cg
+from convgrad.jit import cache
+
+
+def test_many_threads_get_the_bits_of_one():
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal(s, "f4") for s in [(4, 16, 30, 47), (16, 16, 3, 3)])
+    callers, together, before = 8, threading.Barrier(8), cg.get_num_threads()
+
+    def work(width):
+        part = x[..., :width]
+        y = cg.conv(part, weight)
+        return y, *cg.conv_backward(y, part, weight), cg.conv(part, weight, algorithm="fft")
+
+    def caller(number):
+        together.wait()  # the first round plans at the same time too
+        results = []
+        for turn in range(4):
+            cg.set_num_threads(1 + (number + turn) % 4)
+            results.append(work(44 + (number // 2 + turn) % 4))
+        return results
+
+    try:
+        with ThreadPoolExecutor(callers) as threads:
+            found = list(threads.map(caller, range(callers)))
+    finally:
+        cg.set_num_threads(before)
+    expected = [work(44 + n) for n in range(4)]
+    for number, results in enumerate(found):
+        for turn, result in enumerate(results):
+            assert all(map(np.array_equal, result, expected[(number // 2 + turn) % 4]))
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_process_pools_after_a_threaded_call(method, tmp_path):
+    source = """
+        import multiprocessing, warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded.*fork")
+        if __name__ == "__main__":
+            step()
+            with multiprocessing.get_context(sys.argv[1]).Pool(2) as pool:
+                print(all(pool.map_async(step, range(8)).get(200)), step())
+    """
+    assert run(tmp_path, source, method, CONVGRAD_NUM_THREADS="3") == ["True", "True"]
+
+
+@posix_only
+def test_eight_processes_fill_one_empty_cache(tmp_path, monkeypatch):
+    source = """
+        import multiprocessing
+        def fill(barrier):
+            barrier.wait()
+            sys.exit(cg.conv([[[1.0, 2, 3]]], [[[1.0, 10]]]).tolist() != [[[21, 32]]])
+        import convgrad.cpu  # once for all, and it compiles nothing
+        context = multiprocessing.get_context("fork")
+        barrier = context.Barrier(int(sys.argv[1]))
+        children = [context.Process(target=fill, args=[barrier]) for _ in range(barrier.parties)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+            print(child.exitcode)
+    """
+    folder = tmp_path / "kernels"
+    monkeypatch.setenv("CONVGRAD_CACHE_DIR", str(folder))
+    assert run(tmp_path, source, 8) == ["0"] * 8
+    entries = list(folder.iterdir())
+    assert entries
+    assert all(entry.suffix == ".kernel" and cache.read(entry.stem) for entry in entries)
+
+    for entry in entries:  # as after a power cut
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert run(tmp_path, source, 1) == ["0"]
+    assert all(cache.read(entry.stem) for entry in entries)
+
+
+@posix_only
+def test_a_full_disk_costs_only_the_compilation(tmp_path):
+    source = """
+        import resource
+        sys.dont_write_bytecode = True
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        print(*cg.conv([[[1.0, 2, 3]]], [[[1.0, 10]]]).ravel())
+    """
+    folder = tmp_path / "kernels"
+    assert run(tmp_path, source, CONVGRAD_CACHE_DIR=str(folder)) == ["21.0", "32.0"]
+    assert not list(folder.iterdir())
+
+
+def test_exit_with_workers_alive_and_calls_still_being_made(tmp_path):
+    source = """
+        import atexit
+        def busy():
+            while step():
+                started.set()
+            os._exit(2)
+        started = threading.Event()
+        atexit.register(lambda: print(step()))
+        threading.Thread(target=busy, daemon=True).start()
+        started.wait()
+        kept = cg.conv(ones(4, 16, 30, 30), ones(16, 16, 3, 3), algorithm="direct")
+    """
+    assert run(tmp_path, source, CONVGRAD_NUM_THREADS="4") == ["True"]
