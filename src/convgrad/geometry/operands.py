@@ -91,7 +91,7 @@ def check_out(
 
 def parse_wrt(wrt: object) -> frozenset[str]:
     """Return the names of the gradients that `wrt` asks for."""
-    names = list(wrt) if isinstance(wrt, set | frozenset) else as_items(wrt)
+    names = list(wrt) if isinstance(wrt, set | frozenset) else as_items(wrt, "wrt")
     if names is None:
         names = [wrt]
     for name in names:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, SupportsIndex, TypeAlias, TypedDict
 
 import numpy as np
@@ -15,6 +16,10 @@ Modes: TypeAlias = str | Sequence[str]
 
 # Kernels compute byte offsets in signed 64-bit integers; this leaves them room to spare.
 AXIS_LIMIT = 2**48
+
+# A range or a broadcast array can be too long to list. No shape or option comes near this.
+_MOST_ITEMS = 64
+_NOT_LISTS = (str, bytes, bytearray, memoryview)
 
 
 class Options(TypedDict, total=False):
@@ -30,13 +35,17 @@ class Options(TypedDict, total=False):
     weight_layout: str | None
 
 
-def as_items(value: object) -> list[Any] | None:
+def as_items(value: object, name: str = "an option") -> list[Any] | None:
     """Return the items of a sequence or array, or None for a single value."""
     if isinstance(value, np.ndarray):
-        return list(value) if value.ndim else None
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return list(value)
-    return None
+        if not value.ndim:
+            return None
+    elif not isinstance(value, Sequence) or isinstance(value, _NOT_LISTS):
+        return None
+    items = list(islice(value, _MOST_ITEMS + 1))
+    if len(items) > _MOST_ITEMS:
+        raise ValueError(f"{name} is far too long: it has over {_MOST_ITEMS} entries")
+    return items
 
 
 def parse_int(name: str, value: Any, minimum: int = -AXIS_LIMIT) -> int:
@@ -56,12 +65,14 @@ def parse_int(name: str, value: Any, minimum: int = -AXIS_LIMIT) -> int:
 def check_limit(name: str, number: int) -> None:
     """Refuse a length along one axis that could overflow an offset."""
     if abs(number) > AXIS_LIMIT:
-        raise ValueError(f"{name} is too large: {number} is past 2**48, so offsets could overflow")
+        bits = number.bit_length()
+        shown = number if bits <= 256 else f"a number of {bits} bits"
+        raise ValueError(f"{name} is too large: {shown} is past 2**48, so offsets could overflow")
 
 
 def per_axis(name: str, value: object, rank: int) -> list[Any]:
     """Repeat a single value for every spatial axis, or check that there is one for each."""
-    items = as_items(value)
+    items = as_items(value, name)
     if items is None:
         return [value] * rank
     if len(items) != rank:
@@ -81,7 +92,7 @@ def parse_shape(name: str, shape: object) -> tuple[int, ...]:
     """Return a shape as a tuple of Python ints."""
     if isinstance(shape, np.ndarray) and shape.ndim > 1:
         raise TypeError(f"{name} must be a sequence of integers, not an array; pass its .shape")
-    items = as_items(shape)
+    items = as_items(shape, name)
     if items is None:
         raise TypeError(f"{name} must be a sequence of integers, not {shape!r}")
     return tuple(parse_int(name, item, 0) for item in items)

@@ -12,7 +12,7 @@ SAME = ("same", "same_lower")
 
 def parse_padding(padding: object, rank: int) -> list[AxisPadding]:
     """Return a name or a (before, after) pair for each spatial axis."""
-    items = as_items(padding)
+    items = as_items(padding, "padding")
     if items is not None and len(items) == 2 * rank and all(map(_is_number, items)):
         numbers = [parse_int("padding", item) for item in items]
         pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
@@ -37,7 +37,7 @@ def resolve_padding(padding: AxisPadding, size: int, extent: int, stride: int) -
 
 
 def _is_number(item: object) -> bool:
-    return not isinstance(item, str) and as_items(item) is None
+    return not isinstance(item, str) and as_items(item, "padding") is None
 
 
 def _parse_axis(padding: object) -> AxisPadding:
@@ -45,7 +45,7 @@ def _parse_axis(padding: object) -> AxisPadding:
         if padding.lower() not in NAMES:
             raise ValueError(f"padding must be integers or one of {NAMES}, not {padding!r}")
         return padding.lower()
-    pair = as_items(padding)
+    pair = as_items(padding, "padding")
     if pair is None:
         pair = [padding, padding]
     if len(pair) != 2:

@@ -8,10 +8,10 @@ import numpy as np
 
 from convgrad.geometry.dtypes import check_dtype
 from convgrad.geometry.layout import Axes, check_rank, declared_order, parse_layouts
+from convgrad.geometry.limits import check_elements
 from convgrad.geometry.operands import Array
 from convgrad.geometry.options import Ints, Padding, Shape, check_limit, parse_ints, parse_shape
 from convgrad.geometry.padding import parse_padding, resolve_padding
-from convgrad.geometry.shapes import ELEMENT_LIMIT
 from convgrad.geometry.window import Window, spread
 
 
@@ -95,9 +95,8 @@ def describe_pooling(
         axis = PoolWindow(sizes[a], kernel[a], strides[a], dilations[a], 1, before, after)
         windows.append(_checked(replace(axis, ceil_mode=ceil_mode), letter, layouts.data))
     pooling = Pooling(batch, channels, tuple(windows), layouts.data_axes)
-    for name, sized in (("input", shape), ("output", pooling.output_shape)):
-        if math.prod(max(size, 1) for size in sized) > ELEMENT_LIMIT:
-            raise ValueError(f"the {name} is too large: shape {sized} has over 2**58 elements")
+    check_elements("input", shape)
+    check_elements("output", pooling.output_shape)
     return pooling
 
 

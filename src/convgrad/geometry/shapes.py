@@ -1,10 +1,10 @@
 """The shape rules: from shapes and raw options to a checked `Convolution`."""
 
-import math
 from typing import NamedTuple, SupportsIndex, Unpack
 
 from convgrad.geometry.convolution import Convolution
 from convgrad.geometry.layout import Layouts, check_rank, parse_layouts
+from convgrad.geometry.limits import check_limits
 from convgrad.geometry.options import (
     Ints,
     Modes,
@@ -19,9 +19,6 @@ from convgrad.geometry.options import (
 from convgrad.geometry.padding import parse_padding
 from convgrad.geometry.sliding import Sliding
 from convgrad.geometry.window import Window
-
-# The widest element takes 16 bytes, so byte offsets stay within 63 bits.
-ELEMENT_LIMIT = 2**58
 
 
 class _Request(NamedTuple):
@@ -147,13 +144,7 @@ def _assemble(request: _Request, windows: tuple[Window, ...]) -> Convolution:
         data_axes=request.layouts.data_axes,
         weight_axes=request.layouts.weight_axes,
     )
-    shapes = {"input": conv.input_shape, "weight": conv.weight_shape, "output": conv.output_shape}
-    for name, shape in shapes.items():
-        # Empty axes are skipped because the other axes still have strides.
-        if math.prod(filter(None, shape)) > ELEMENT_LIMIT:
-            raise ValueError(
-                f"the {name} shape {shape} is too large: past 2**58 elements, offsets overflow"
-            )
+    check_limits(conv)
     return conv
 
 

@@ -22,20 +22,27 @@ def freeze(values: Iterable[object]) -> tuple[Hashable, ...]:
     The raw values will not do: lists cannot be hashed, and since 1 == 1.0 == True,
     a bad option would find the plan of a good one.
     """
+    try:
+        return _freeze_all(values)
+    except (RecursionError, ValueError):  # endlessly nested or long: the parser will say which
+        return (object(),)
+
+
+def _freeze_all(values: Iterable[object]) -> tuple[Hashable, ...]:
     return tuple([value if type(value) in _PLAIN else _freeze(value) for value in values])
 
 
 def _freeze(value: Any) -> Hashable:
     if type(value) is tuple or type(value) is list:
-        return freeze(value)
+        return _freeze_all(value)
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, set | frozenset):
-        return frozenset(freeze(value))
+        return frozenset(_freeze_all(value))
     if isinstance(value, np.ndarray) and value.size > _LONGEST_OPTION:
         return object()
     if (items := as_items(value)) is not None:
-        return freeze(items)
+        return _freeze_all(items)
     if not isinstance(value, bool | np.bool_):
         try:
             return operator.index(value)
