@@ -21,6 +21,20 @@ _RESERVED = "convgrad/"
 _BUFFERS = _RESERVED + "optimizer/"
 _REMAINING = _RESERVED + "batches/remaining"
 
+# The form of a record. A list stands for any number of its item, and the key `str` for any key.
+_FORM: dict[Any, Any] = {
+    "generators": dict,
+    "extra": dict,
+    "optimizer": {"type": str, "groups": [{"params": [str]}], "steps": {str: int}},
+    "batches": {
+        "examples": int,
+        "batch_size": int,
+        "shuffle": object,
+        "drop_last": object,
+        "generator": dict,
+    },
+}
+
 
 def save(
     path: str | os.PathLike[str],
@@ -86,10 +100,28 @@ def load(
     _check_arguments(model, optimizer, batches)
     try:
         arrays, record = files.read(Path(path))
+        _check_form(record, dict, "record")
+        for name in sorted(_FORM.keys() & record.keys()):
+            _check_form(record[name], _FORM[name], name)
         _restore(arrays, record, model, optimizer, batches)
-    except ValueError as error:
+    except (ValueError, TypeError, OverflowError) as error:  # The last two for a saved option.
         raise ValueError(f"cannot load {path}: {error}") from None
     return dict(record.get("extra", {}))
+
+
+def _check_form(value: Any, form: Any, name: str) -> None:
+    """A right checksum does not show that the program that wrote the file kept to the format."""
+    kind = form if isinstance(form, type) else type(form)
+    if not isinstance(value, kind):
+        raise ValueError(f"it is damaged: {name} is {type(value).__name__}, not {kind.__name__}")
+    if isinstance(form, list):
+        for index, item in enumerate(value):
+            _check_form(item, form[0], f"{name}[{index}]")
+    elif isinstance(form, dict):
+        for key, inner in (dict.fromkeys(value, form[str]) if str in form else form).items():
+            if key not in value:
+                raise ValueError(f"it is damaged: {name} lacks {key!r}")
+            _check_form(value[key], inner, f"{name}[{key!r}]")
 
 
 def _restore(
@@ -118,6 +150,8 @@ def _restore(
             undo.callback(generators.restore, rngs[name], generators.state_of(rngs[name]), name)
             generators.restore(rngs[name], states[name], f"layer {name!r}")
         if batches is not None:
+            if _REMAINING not in arrays or arrays[_REMAINING].dtype.kind not in "iu":
+                raise ValueError(f"it is damaged: it has no integer array {_REMAINING}")
             batches.load_state_dict({**record["batches"], "remaining": arrays[_REMAINING]})
         undo.pop_all()
 
@@ -186,11 +220,17 @@ def _unpack_optimizer(
     saved, own = [group["params"] for group in record["groups"]], _group_names(optimizer, model)
     if list(map(sorted, saved)) != list(map(sorted, own)):
         raise ValueError(f"its optimizer has the parameter groups {saved}, not {own}")
-    state = {name: {"step": step} for name, step in record["steps"].items()}
+    if any(step >= 2**63 for step in record["steps"].values()):
+        raise ValueError("it is damaged: a step count is past 2**63")
+    names, steps = [name for group in own for name in group], record["steps"]
+    state = {name: {"step": steps[name]} for name in names if name in steps}
     for key, array in arrays.items():
         if key.startswith(_BUFFERS):
             name, _, buffer = key.removeprefix(_BUFFERS).rpartition("/")
+            if name not in state:
+                raise ValueError(f"it is damaged: {key} has no step count")
+            if array.dtype.kind != arrays[name].dtype.kind:
+                raise ValueError(f"{key} is {array.dtype}, but {name} is {arrays[name].dtype}")
             state[name][buffer] = array
-    names = [name for group in own for name in group]
     positioned = {position: state[name] for position, name in enumerate(names) if name in state}
     return {"state": positioned, "param_groups": record["groups"]}

@@ -43,7 +43,7 @@ def write(path: Path, arrays: Mapping[str, NDArray[Any]], record: Mapping[str, A
     _replace(path, safetensors.numpy.save(packed, metadata))
 
 
-def read(path: Path) -> tuple[Arrays, dict[str, Any]]:
+def read(path: Path) -> tuple[Arrays, Any]:
     """The verified arrays and record of a file. Another program's record is empty."""
     content = path.read_bytes()  # Once, so that a concurrent `write` cannot mix two files.
     try:
@@ -70,7 +70,10 @@ def read(path: Path) -> tuple[Arrays, dict[str, Any]]:
         raise ValueError(f"it is damaged: its metadata lacks {missing[0]}")
     if _checksum(arrays, metadata[_RECORD_KEY]) != metadata[_CHECKSUM_KEY]:
         raise ValueError("it is damaged: its content does not match its checksum")
-    return arrays, json.loads(metadata[_RECORD_KEY])
+    try:
+        return arrays, json.loads(metadata[_RECORD_KEY])
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is damaged: its record is not JSON ({error})") from None
 
 
 def _decode(name: str, entry: Mapping[str, Any]) -> NDArray[Any]:
