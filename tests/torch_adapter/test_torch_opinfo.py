@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import gradcheck, gradgradcheck
 from torch.testing._internal.common_methods_invocations import op_db
 
 from convgrad.torch import enabled, report
@@ -32,3 +33,26 @@ def test_samples(op, dtype):
         for ours, theirs in zip(actual, expected, strict=True):
             assert (ours.shape, ours.stride()) == (theirs.shape, theirs.stride()), sample.summary()
             assert (ours - theirs).norm() <= tolerance * theirs.norm(), sample.summary()
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_gradcheck_and_gradgradcheck(op):
+    # Only the first three samples, since each second derivative needs kernels of its own.
+    for sample in list(op.sample_inputs("cpu", torch.float64, requires_grad=True))[:3]:
+
+        def layer(*args, options=sample.kwargs):
+            return op(*args, **options)
+
+        args = sample.input, *sample.args
+        with enabled(always=True):
+            assert gradcheck(layer, args, check_forward_ad=True, fast_mode=True)
+            assert gradgradcheck(layer, args, fast_mode=True)
+        assert {route.kernel for route in report()} == {"convgrad"}, str(report())
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.error_inputs_func], ids=lambda op: op.name)
+def test_error_samples(op):
+    for bad in op.error_inputs("cpu"):
+        sample = bad.sample_input
+        with enabled(always=True), pytest.raises(bad.error_type, match=bad.error_regex):
+            op(sample.input, *sample.args, **sample.kwargs)

@@ -2,10 +2,12 @@
 
 import contextlib
 import random
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional
 
 import convgrad.torch
@@ -79,18 +81,57 @@ def test_values_and_strides_of_random_layers(seed):
     agree(run, 1e-5 if dtype == torch.float32 else 1e-13)
 
 
-@pytest.mark.parametrize("function", [functional.conv2d, functional.conv_transpose2d])
-def test_gradcheck_and_gradgradcheck(function):
-    shapes = (2, 4, 5, 4), (4, 2, 3, 2), (4,)
-    args = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t[1:, ::2, 1:, ::2],
+        lambda t: t.transpose(2, 3),
+        lambda t: t[:1, :1].expand(2, 4, -1, -1),
+        torch._neg_view,
+    ],
+    ids=["sliced", "transposed", "expanded", "negated"],
+)
+def test_views(view):
+    x, weight = (view(torch.randn(2, 4, n, n)).requires_grad_() for n in (8, 3))
 
-    def layer(*args):
-        return function(*args, stride=(2, 1), padding=1, groups=2)
+    def run():
+        y = functional.conv2d(x, weight)
+        return y, *torch.autograd.grad(y.sum(), (x, weight))
 
-    with enabled(always=True):
-        assert gradcheck(layer, args, check_forward_ad=True, fast_mode=True)
-        assert gradgradcheck(layer, args, fast_mode=True)
-    assert {route.kernel for route in report()} == {"convgrad"}
+    agree(run)
+
+
+def test_unbatched_input_and_inference_mode():
+    model, x = small_model(), torch.randn(3, 8, 8)
+    with torch.inference_mode():
+        agree(lambda: [model(x)])
+    agree(lambda: step(model, x))  # The plans made in inference mode must serve here too.
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_nothing_is_copied(memory_format):
+    layer = torch.nn.Conv2d(8, 8, 3).to(memory_format=memory_format)
+    x = torch.randn(4, 8, 64, 64).contiguous(memory_format=memory_format).requires_grad_()
+    grad = layer(x).detach()
+
+    def run():
+        torch.autograd.grad(layer(x), (x, layer.weight), grad)
+
+    with enabled():
+        run()
+        with torch.autograd.profiler.profile() as profile:
+            run()
+        tracemalloc.start()  # It sees NumPy's memory, and the profiler sees PyTorch's.
+        try:
+            run()
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert report().calls("convgrad") == 6
+    names = {event.name for event in profile.function_events}
+    assert "aten::convolution_backward" in names
+    assert "aten::copy_" not in names
+    assert peak < x.nbytes / 4
 
 
 def test_func_transforms():
@@ -101,6 +142,7 @@ def test_func_transforms():
 
     agree(lambda: [torch.vmap(torch.func.grad(loss), (None, 0))(weight, x)])
     agree(lambda: torch.func.jvp(functional.conv2d, (x, weight), (x.cos(), weight.cos())))
+    agree(lambda: [torch.func.hessian(loss)(weight[:1], x)])
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
@@ -181,6 +223,12 @@ def test_one_channel_signal_with_ambiguous_strides():
     agree(lambda: [functional.conv1d(x, weight)])
 
 
+def test_memory_format_that_is_lost_in_conversion():
+    x = torch.randn(2, 1, 5, 5).double()
+    weight = torch.randn(4, 2, 2, 2).double().to(memory_format=torch.channels_last)
+    agree(lambda: [functional.conv2d(x, weight[::2, :1, :1, :1])])
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_traced_model_is_right_on_new_inputs():
     model, (example, x) = small_model(), torch.randn(2, 2, 3, 8, 8)
@@ -209,6 +257,33 @@ def test_blocks_restore_what_held_before():
     assert [(route.kernel, route.calls) for route in report()] == [("convgrad", 1), ("pytorch", 1)]
 
 
+def test_blocks_may_end_in_any_order():
+    ones, first, second = torch.ones(1, 1, 2), contextlib.ExitStack(), contextlib.ExitStack()
+    first.enter_context(enabled())
+    second.enter_context(enabled(always=True))
+    for block in (first, second):
+        block.close()
+        functional.conv1d(ones, ones)
+    assert [(route.kernel, route.calls) for route in report()] == [("convgrad", 1)]
+
+
+def test_switching_while_other_threads_convolve():
+    x, weight = torch.ones(1, 1, 4), torch.ones(1, 1, 2, requires_grad=True)
+
+    def work():
+        for _ in range(300):
+            (gradient,) = torch.autograd.grad(functional.conv1d(x, weight).sum(), weight)
+            assert gradient.tolist() == [[[3.0, 3.0]]]
+
+    with ThreadPoolExecutor(2) as executor:
+        workers = [executor.submit(work) for _ in range(2)]
+        while not all(worker.done() for worker in workers):
+            with enabled(always=True):
+                time.sleep(1e-4)
+        for worker in workers:
+            worker.result()
+
+
 def test_direct_is_exact_on_small_integers():
     x, weight = torch.randint(-4, 5, (2, 32, 24, 24)), torch.randint(-4, 5, (32, 32, 3, 3))
     with enabled(algorithm="direct"):
@@ -235,6 +310,10 @@ def test_follows_pytorchs_threads_with_the_same_bits():
 def test_refusals(monkeypatch):
     with pytest.raises(ValueError, match="'auto' or 'direct'"):
         convgrad.torch.enable(algorithm="winograd")
+    with pytest.raises(TypeError, match="always must be True or False"):
+        convgrad.torch.enable(always="no")
     monkeypatch.setattr(torch, "__version__", "2.130.0")
+    with pytest.raises(RuntimeError, match="supports PyTorch"):
+        convgrad.avg_pool(torch.ones(1, 1, 2), 2)
     with pytest.raises(RuntimeError, match=r"supports PyTorch 2\.13\.x, but 2\.130\.0"):
         convgrad.torch.enable()

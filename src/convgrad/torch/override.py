@@ -5,6 +5,7 @@ rules and reach us only with plain tensors.
 """
 
 import threading
+from collections import deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,11 +13,14 @@ from typing import Any
 import torch
 
 from convgrad import geometry
+from convgrad.geometry.pooling import parse_flag
 from convgrad.ops.cache import Cache
 from convgrad.torch import plans
 from convgrad.torch.host import Tensor, check_version, untraced
 from convgrad.torch.plans import Options, Plan, Settings
 from convgrad.torch.routes import Report, Tally
+
+_FORWARD, _BACKWARD = "aten::convolution", "aten::convolution_backward"
 
 _plans: Cache[Plan] = Cache(max_entries=1024, max_bytes=64 << 20)
 
@@ -25,52 +29,78 @@ def _form(tensor: Tensor) -> Hashable:
     return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype)
 
 
+def _key(tensors: tuple[Tensor, ...], options: Any, settings: Settings) -> Hashable:
+    stride, padding, dilation, transposed, extra, groups = options
+    return (
+        tuple(map(_form, tensors)),
+        (tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups),
+        # These two sway PyTorch's choice of kernel, and with it the results' memory format.
+        (torch.get_num_threads() > 1, torch._C._get_mkldnn_enabled()),
+        settings,
+    )
+
+
+def _current_kernels() -> list[Any]:
+    return [torch.library.get_kernel(name, "CPU") for name in (_FORWARD, _BACKWARD)]
+
+
 class _Override:
     def __init__(self) -> None:
-        self.settings: Settings | None = None
         self.tally = Tally()
         self._lock = threading.Lock()
         self._library: Any = None
+        # The settings outside any block, then those of each open block. The last ones hold, and
+        # None is off. This is no stack: blocks on different threads may end in any order.
+        self._scopes: dict[object, Settings | None] = {None: None}
+        # PyTorch frees a kernel when it is removed, though another thread may have looked it up
+        # and be waiting for the GIL. So the latest ones are kept alive.
+        self._retired: deque[Any] = deque(maxlen=1024)
 
-    def switch(self, settings: Settings | None) -> Settings | None:
-        """Adopt `settings`, where None is off, and return those that held before."""
+    def switch(self, settings: Settings | None) -> None:
+        """Change the settings of the newest scope."""
         with self._lock:
-            previous = self.settings
-            if settings is not None:
-                self._latest = settings  # A call in flight on another thread may outlast `disable`.
-                if previous is None:
-                    self._install()
-            elif previous is not None:
-                self._library._destroy()
-            self.settings = settings
-            return previous
+            self._scopes[next(reversed(self._scopes))] = settings
+            self._apply()
+
+    @contextmanager
+    def scope(self, settings: Settings) -> Iterator[None]:
+        token = object()
+        try:
+            with self._lock:
+                self._scopes[token] = settings
+                self._apply()
+            yield
+        finally:
+            with self._lock:
+                self._scopes.pop(token, None)
+                self._apply()
+
+    def _apply(self) -> None:
+        if settings := next(reversed(self._scopes.values())):
+            self._settings = settings  # Never cleared: a call in flight may outlast `disable`.
+            if self._library is None:
+                self._install()
+        elif self._library is not None:
+            self._retired.append(_current_kernels())
+            self._library._destroy()
+            self._library = None
 
     def _install(self) -> None:
         self.tally = Tally()
-        self._original_forward = torch.library.get_kernel("aten::convolution", "CPU")
-        self._original_backward = torch.library.get_kernel("aten::convolution_backward", "CPU")
+        self._original_forward, self._original_backward = _current_kernels()
         self._library = torch.library.Library("aten", "IMPL")
-        self._library.impl("convolution", self._forward, "CPU", with_keyset=True)
-        self._library.impl("convolution_backward", self._backward, "CPU", with_keyset=True)
-
-    def _key(self, first: Tensor, second: Tensor, third: Tensor, options: Any) -> Hashable:
-        stride, padding, dilation, transposed, extra, groups = options
-        return (
-            (_form(first), _form(second), _form(third)),
-            (tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups),
-            # These two sway PyTorch's choice of kernel, and with it the results' memory format.
-            (torch.get_num_threads() > 1, torch._C._get_mkldnn_enabled()),
-            self._latest,
-        )
+        self._library.impl(_FORWARD, self._forward, "CPU", with_keyset=True)
+        self._library.impl(_BACKWARD, self._backward, "CPU", with_keyset=True)
 
     @untraced
     def _forward(self, keys: Any, x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Any:
         if torch._C._is_tracing():  # The tracer records only what the original kernel calls.
             self.tally.add("forward", "any shape", "under torch.jit.trace")
             return self._original_forward.call_boxed(keys, x, weight, bias, *options)
-        key = self._key(x, weight, bias, options)
+        settings = self._settings
+        key = _key((x, weight, bias), options, settings)
         plan = _plans.get(key) or _plans.add(
-            key, plans.forward(x, weight, bias, Options(*options), self._latest)
+            key, plans.forward(x, weight, bias, Options(*options), settings)
         )
         self.tally.add("forward", plan.layer, plan.reason)
         if plan.run is None:
@@ -80,9 +110,10 @@ class _Override:
     @untraced
     def _backward(self, keys: Any, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
         _bias_shape, *options, wanted = rest
-        key = self._key(grad, x, weight, options), *wanted
+        settings = self._settings
+        key = _key((grad, x, weight), options, settings), *wanted
         plan = _plans.get(key) or _plans.add(
-            key, plans.backward(grad, x, weight, Options(*options), wanted, self._latest)
+            key, plans.backward(grad, x, weight, Options(*options), wanted, settings)
         )
         self.tally.add("backward", plan.layer, plan.reason)
         if plan.run is None:
@@ -100,9 +131,7 @@ def _settings(algorithm: str, always: bool) -> Settings:
         raise ValueError(
             f"algorithm must be 'auto' or 'direct', which serve every layer, not {algorithm!r}"
         )
-    if not isinstance(always, bool):
-        raise TypeError(f"always must be True or False, not {always!r}")
-    return Settings(algorithm, always)
+    return Settings(algorithm, parse_flag("always", always))
 
 
 def enable(*, algorithm: str = "auto", always: bool = False) -> None:
@@ -135,11 +164,8 @@ def enabled(*, algorithm: str = "auto", always: bool = False) -> Iterator[None]:
 
     A backward pass uses the kernels that are in place when it runs, so put it in the block too.
     """
-    previous = _override.switch(_settings(algorithm, always))
-    try:
+    with _override.scope(_settings(algorithm, always)):
         yield
-    finally:
-        _override.switch(previous)
 
 
 def report() -> Report:

@@ -84,8 +84,16 @@ def _is_channels_last(x: Tensor, weight: Tensor, backend: Any) -> bool:
     if x.ndim == 3:  # PyTorch runs these as images of one row, from a contiguous input.
         x = x if x.is_contiguous() else x.new_empty(x.shape)
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-    memory_format = torch._C._conv_determine_backend_memory_format(x, weight, backend)
-    return bool(memory_format != torch.contiguous_format)
+    choose = torch._C._conv_determine_backend_memory_format
+    first = choose(x, weight, backend)
+    if first == torch.contiguous_format:
+        return False
+    # PyTorch converts the operands and chooses again. With axes of size 1, the choice may change.
+    x, weight = (
+        t if t.is_contiguous(memory_format=first) else torch.empty_like(t, memory_format=first)
+        for t in (x, weight)
+    )
+    return bool(choose(x, weight, backend) == first)
 
 
 def _describe(

@@ -16,7 +16,7 @@ class Route(NamedTuple):
     kernel: str
     """Either "convgrad" or "pytorch"."""
     reason: str
-    """Why PyTorch's kernel was used; empty for ours."""
+    """Why PyTorch's kernel was used, for people to read; empty for ours."""
     calls: int
 
 
