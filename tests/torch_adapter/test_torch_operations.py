@@ -64,8 +64,11 @@ def test_values_and_two_orders_of_derivative(name):
     torch.testing.assert_close(bound(name)(*args), [*map(torch.tensor, expected)])
     with torch.no_grad():
         torch.testing.assert_close(bound(name)(*args), [*map(torch.tensor, expected)])
-    assert gradcheck(bound(name), args, check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(bound(name), args, check_fwd_over_rev=True, fast_mode=True)
+    modes = {"fast_mode": True, "check_batched_grad": True}
+    assert gradcheck(
+        bound(name), args, check_forward_ad=True, check_batched_forward_grad=True, **modes
+    )
+    assert gradgradcheck(bound(name), args, check_fwd_over_rev=True, **modes)
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name.startswith("conv")])
@@ -116,6 +119,43 @@ def test_vjp_after_its_transform_has_ended():
         torch.testing.assert_close(ours(grad), theirs(grad))
 
 
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_vectorized_jacobian(strategy):
+    args = torch.randn(2, 2, 6), torch.randn(4, 2, 3), torch.randn(4)
+    ours, theirs = (
+        torch.autograd.functional.jacobian(conv, args, vectorize=True, strategy=strategy)
+        for conv in (cg.conv, functional.conv1d)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_vmap_over_no_examples():
+    x, weights = torch.randn(2, 2, 6), torch.randn(0, 4, 2, 3, requires_grad=True)
+    y = torch.vmap(cg.conv, (None, 0))(x, weights)
+    assert y.shape == (0, 2, 4, 4)
+    assert torch.autograd.grad(y.sum(), weights)[0].shape == weights.shape
+    results = torch.vmap(lambda x: cg.max_pool(x, 2, return_indices=True))(x[None][:0])
+    assert [result.shape for result in results] == [(0, 2, 2, 3)] * 2
+
+
+def test_errors_under_vmap_give_the_sizes_of_one_call():
+    x, mapped = torch.ones(2, 4, 8), torch.vmap(cg.conv, (None, 0))
+    with pytest.raises(ValueError, match="has 4 channels, but the weight expects 2"):
+        mapped(x, torch.ones(3, 6, 2, 3))
+    with pytest.raises(ValueError, match="weight"):
+        mapped(x, torch.ones(3))
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_an_option_may_change_before_the_backward_pass(kind):
+    x, weight = torch.randn(2, 2, 6), torch.randn(4, 2, 3, requires_grad=True)
+    padding = kind([[2, 0]])
+    y = cg.conv(x, weight, padding=padding, stride=torch.tensor(1))
+    padding[0][0], padding[0][1] = 0, 2
+    expected = functional.conv1d(functional.pad(x, (2, 0)), weight)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), weight) for z in (y, expected)))
+
+
 def test_under_compile():
     x, weight = torch.randn(2, 2, 6), torch.randn(4, 2, 3, requires_grad=True)
 
@@ -162,8 +202,12 @@ def test_refusals():
         cg.conv(x, weight=x.to("meta"))
     with pytest.raises(TypeError, match="out="):
         cg.conv(x, x, out=x)
-    with pytest.raises(TypeError, match="dense tensor"):
+    with pytest.raises(TypeError, match="must be dense"):
         cg.conv(x.to_sparse(), x)
+    with pytest.raises(TypeError, match=r"x has dtype torch\.float8_e4m3fn"):
+        cg.conv(x.to(torch.float8_e4m3fn), x)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'return_indices'"):
+        cg.max_pool_grad(x, x, 1, return_indices=True)
     with pytest.raises(TypeError, match="imaginary"):
         cg.conv(x, x, torch.ones(1, dtype=torch.complex64))
     with pytest.raises(ValueError, match="has 1 channels, but the weight expects 2"):

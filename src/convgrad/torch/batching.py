@@ -21,6 +21,37 @@ def mapped(
     options: dict[str, Any],
 ) -> tuple[Any, Any]:
     """Return the result of `size` calls, and the axis along which they lie in it."""
+
+    def on_zeros() -> Any:
+        """One call, on operands that are zero but stay connected to autograd."""
+        pairs = zip(tensors, axes, strict=True)
+        zeros = [t if at is None else t.narrow(at, 0, 0).sum(at, dtype=t.dtype) for t, at in pairs]
+        return function(*zeros, **options)
+
+    if not size:  # There cannot be zero groups.
+        return _each_result(on_zeros(), lambda tensor: tensor[None][:0], 0)
+    try:
+        return _folded(function, roles, size, tensors, axes, options)
+    except (ValueError, IndexError) as error:
+        failure = error
+    on_zeros()  # Its error has the caller's numbers rather than the folded ones.
+    raise failure
+
+
+def _each_result(result: Any, change: Callable[[Tensor], Tensor], axis: int) -> tuple[Any, Any]:
+    if isinstance(result, tuple):
+        return tuple(map(change, result)), (axis,) * len(result)
+    return change(result), axis
+
+
+def _folded(
+    function: Callable[..., Any],
+    roles: Sequence[str],
+    size: int,
+    tensors: Sequence[Tensor],
+    axes: Sequence[int | None],
+    options: dict[str, Any],
+) -> tuple[Any, Any]:
     roles, result_role = roles[: len(tensors)], roles[-1]  # A bias may be left out.
     options = dict(options)
     if "input_shape" in options:
@@ -49,16 +80,18 @@ def mapped(
         for tensor, axis, role in zip(tensors, axes, roles, strict=True)
     ]
     result, at = function(*folded, **options), joins[result_role]
+    return _each_result(result, lambda tensor: _unfold(tensor, at, size), at)
 
-    def unfold(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(at, (size, tensor.shape[at] // size))
 
-    if isinstance(result, tuple):
-        return tuple(map(unfold, result)), (at,) * len(result)
-    return unfold(result), at
+# These two use `reshape` because `is_grads_batched` knows neither `flatten` nor `unflatten`.
+def _unfold(tensor: Tensor, at: int, size: int) -> Tensor:
+    shape = tensor.shape
+    return tensor.reshape(*shape[:at], size, shape[at] // size, *shape[at + 1 :])
 
 
 def _fold(tensor: Tensor, axis: int | None, into: int, size: int) -> Tensor:
     if axis is None:
         tensor, axis = tensor.expand(size, *tensor.shape), 0
-    return tensor.movedim(axis, into).flatten(into, into + 1)
+    tensor = tensor.movedim(axis, into)
+    shape = tensor.shape
+    return tensor.reshape(*shape[:into], size * shape[into + 1], *shape[into + 2 :])

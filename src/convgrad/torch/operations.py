@@ -4,35 +4,28 @@ These settle the device and the types. The functions for arrays check everything
 """
 
 import functools
-import importlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from convgrad import geometry
+from convgrad import geometry, gpu, ops
 from convgrad.geometry.dtypes import check_dtype
 from convgrad.geometry.pooling import parse_flag
+from convgrad.gpu.operands import check_tensors, result_type
 from convgrad.torch import rules
 from convgrad.torch.host import Tensor, check_version, to_tensor, untraced
 from convgrad.torch.primitive import Primitive, is_recorded
 
-
-def _device(operands: dict[str, Any]) -> Any:
-    """Return the device that the tensors among the operands share."""
-    devices = {name: t.device for name, t in operands.items() if isinstance(t, torch.Tensor)}
-    if len(set(devices.values())) > 1:
-        places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
-        raise ValueError(f"the tensors must be on one device, but {places}; move them with .to()")
-    return next(iter(devices.values()), torch.device("cpu"))
+_OPERANDS = ("grad", "x", "columns", "weight", "bias", "indices")
 
 
 def _as_tensor(name: str, value: Any, device: Any) -> Tensor:
     if isinstance(value, torch.Tensor):
-        if value.layout != torch.strided or value.is_nested:
-            kind = "nested" if value.is_nested else value.layout
-            raise TypeError(f"{name} must be a dense tensor, but it is {kind}; use .to_dense()")
+        if value.is_nested:
+            raise TypeError(f"{name} must be dense, not nested; use .to_padded_tensor()")
         return value
     if value is None and name in ("bias", "indices"):
         return None
@@ -42,7 +35,25 @@ def _as_tensor(name: str, value: Any, device: Any) -> Tensor:
     return to_tensor(np.array(array, array.dtype.newbyteorder("="), order="C")).to(device)
 
 
-def _check_eager(name: str, values: list[Any]) -> None:
+def _as_tensors(operands: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:
+    """Return the operands as checked tensors, and the device that they share."""
+    devices = (value.device for value in operands.values() if isinstance(value, torch.Tensor))
+    device = next(devices, torch.device("cpu"))
+    tensors = {name: _as_tensor(name, value, device) for name, value in operands.items()}
+    check_tensors(**tensors)
+    return tensors, device
+
+
+def _snapshot(option: Any) -> Any:
+    """Copy an option as plain values, since the caller may change it before the backward pass."""
+    if isinstance(option, torch.Tensor | np.ndarray):
+        return option.tolist()
+    if isinstance(option, list):
+        return list(map(_snapshot, option))
+    return tuple(map(_snapshot, option)) if isinstance(option, tuple) else option
+
+
+def _check_eager(name: str, tensors: Iterable[Tensor]) -> None:
     """A tracer cannot see our kernels, and would record their result as a constant."""
     proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     if proxies is not None or torch._C._is_tracing():
@@ -50,46 +61,37 @@ def _check_eager(name: str, values: list[Any]) -> None:
             f"convgrad.{name} cannot be traced or exported; use PyTorch's own function, "
             f"which convgrad.torch.enable() speeds up"
         )
-    for value in values:
-        if isinstance(value, torch.Tensor) and value._python_dispatch:
+    for tensor in tensors:
+        if tensor is not None and tensor._python_dispatch:
             raise TypeError(
                 f"convgrad.{name} needs tensors that hold their own data, "
-                f"not a {type(value).__name__}"
+                f"not a {type(tensor).__name__}"
             )
 
 
-def _routed(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make tensors of the named operands, and leave devices other than the CPU to `convgrad.gpu`.
+def _routed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make tensors of the operands, and leave devices other than the CPU to `convgrad.gpu`."""
+    name = function.__name__
+    signature = inspect.signature(getattr(ops, name))
 
-    The names are those of the leading parameters, in order, except for the keyword `indices`.
-    """
+    @untraced
+    @functools.wraps(function)
+    def route(*args: Any, **kwargs: Any) -> Any:
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{name}(): {error}") from None
+        if given.pop("out", None) is not None:
+            raise TypeError("out= cannot be used with PyTorch tensors; use the result instead")
+        tensors, device = _as_tensors({key: given.pop(key) for key in _OPERANDS if key in given})
+        options = {key: _snapshot(value) for key, value in given.items()}
+        if device.type != "cpu":
+            return getattr(gpu, name)(**tensors, **options)
+        check_version()
+        _check_eager(name, tensors.values())
+        return function(**tensors, **options)
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @untraced
-        @functools.wraps(function)
-        def route(*args: Any, **kwargs: Any) -> Any:
-            if kwargs.pop("out", None) is not None:
-                raise TypeError("out= cannot be used with PyTorch tensors; use the result instead")
-            leading = dict(zip([n for n in names if n != "indices"], args, strict=False))
-            named = {name: kwargs[name] for name in names if name in kwargs}
-            device = _device(leading | named)
-            tensors = [_as_tensor(name, value, device) for name, value in leading.items()]
-            kwargs.update({name: _as_tensor(name, value, device) for name, value in named.items()})
-            if device.type == "cpu":
-                check_version()
-                _check_eager(function.__name__, [*tensors, *kwargs.values()])
-                target = function
-            else:
-                target = getattr(importlib.import_module("convgrad.gpu"), function.__name__)
-            return target(*tensors, *args[len(tensors) :], **kwargs)
-
-        return route
-
-    return decorate
-
-
-def _inexact(dtype: Any) -> Any:
-    return dtype if dtype.is_floating_point or dtype.is_complex else torch.float64
+    return route
 
 
 def _cast(tensor: Tensor, dtype: Any) -> Tensor:
@@ -97,12 +99,12 @@ def _cast(tensor: Tensor, dtype: Any) -> Tensor:
 
 
 def _floating(tensor: Tensor) -> Tensor:
-    return _cast(tensor, _inexact(tensor.dtype))
+    return _cast(tensor, result_type(tensor))
 
 
 def _promoted(*operands: Tensor) -> list[Tensor]:
     """Cast the operands to one type, by PyTorch's promotion and its rule for autocast."""
-    dtype = _inexact(functools.reduce(torch.promote_types, [t.dtype for t in operands]))
+    dtype = result_type(*operands)
     if torch.is_autocast_enabled("cpu") and dtype.is_floating_point and dtype != torch.float64:
         dtype = torch.get_autocast_dtype("cpu")
     return [_cast(tensor, dtype) for tensor in operands]
@@ -115,22 +117,22 @@ def _with_bias(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     return x, weight, _cast(bias, x.dtype)
 
 
-@_routed("x", "weight", "bias")
+@_routed
 def conv(x: Tensor, weight: Tensor, bias: Tensor = None, **options: Any) -> Tensor:
     return rules.conv(*_with_bias(x, weight, bias), **options)
 
 
-@_routed("x", "weight", "bias")
+@_routed
 def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor = None, **options: Any) -> Tensor:
     return rules.transposed(*_with_bias(x, weight, bias), **options)
 
 
-@_routed("grad", "weight")
+@_routed
 def conv_grad_input(grad: Tensor, weight: Tensor, input_shape: Any, **options: Any) -> Tensor:
     return rules.grad_input(*_promoted(grad, weight), input_shape=input_shape, **options)
 
 
-@_routed("grad", "x")
+@_routed
 def conv_grad_weight(
     grad: Tensor, x: Tensor, weight_shape: Any, *, per_example: bool = False, **options: Any
 ) -> Tensor:
@@ -139,17 +141,17 @@ def conv_grad_weight(
     return primitive(*_promoted(grad, x), weight_shape=weight_shape, **options)
 
 
-@_routed("grad", "x")
+@_routed
 def conv_grad_weight_norms(grad: Tensor, x: Tensor, weight_shape: Any, **options: Any) -> Tensor:
     return rules.grad_weight_norms(*_promoted(grad, x), weight_shape=weight_shape, **options)
 
 
-@_routed("grad")
+@_routed
 def conv_grad_bias(grad: Tensor, *, layout: str | None = None) -> Tensor:
     return rules.grad_bias(_floating(grad), layout)
 
 
-@_routed("grad", "x", "weight")
+@_routed
 def conv_backward(
     grad: Tensor, x: Tensor, weight: Tensor, *, wrt: Any = geometry.GRADIENT_NAMES, **options: Any
 ) -> geometry.Gradients:
@@ -168,12 +170,12 @@ def _extreme(pool: Primitive, x: Tensor, return_indices: bool = False, **options
     return pool(x, return_indices=return_indices, **options)
 
 
-@_routed("x")
+@_routed
 def max_pool(x: Tensor, window: Any, **options: Any) -> Any:
     return _extreme(rules.max_pool, x, window=window, **options)
 
 
-@_routed("x")
+@_routed
 def min_pool(x: Tensor, window: Any, **options: Any) -> Any:
     return _extreme(rules.min_pool, x, window=window, **options)
 
@@ -186,31 +188,31 @@ def _extreme_grad(
     return rules.extreme_grad(_floating(grad), indices, input_shape=x.shape, **options)
 
 
-@_routed("grad", "x", "indices")
+@_routed
 def max_pool_grad(grad: Tensor, x: Tensor, window: Any, **options: Any) -> Tensor:
     return _extreme_grad(rules.max_pool, grad, x, window=window, **options)
 
 
-@_routed("grad", "x", "indices")
+@_routed
 def min_pool_grad(grad: Tensor, x: Tensor, window: Any, **options: Any) -> Tensor:
     return _extreme_grad(rules.min_pool, grad, x, window=window, **options)
 
 
-@_routed("x")
+@_routed
 def avg_pool(x: Tensor, window: Any, **options: Any) -> Tensor:
     return rules.avg_pool(x, window=window, **options)
 
 
-@_routed("grad")
+@_routed
 def avg_pool_grad(grad: Tensor, input_shape: Any, window: Any, **options: Any) -> Tensor:
     return rules.avg_pool_grad(grad, input_shape=input_shape, window=window, **options)
 
 
-@_routed("x")
+@_routed
 def im2col(x: Tensor, window: Any, **options: Any) -> Tensor:
     return rules.im2col(x, window=window, **options)
 
 
-@_routed("columns")
+@_routed
 def col2im(columns: Tensor, input_shape: Any, window: Any, **options: Any) -> Tensor:
     return rules.col2im(columns, input_shape=input_shape, window=window, **options)

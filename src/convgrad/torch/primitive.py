@@ -39,9 +39,25 @@ class Primitive:
     saves: tuple[int, ...] = ()
 
     def __call__(self, *tensors: Tensor, **options: Any) -> Any:
+        if any(map(_is_vectorized, tensors)):
+            return self._vectorized(tensors, options)
         if is_recorded(*tensors):
             return _Step.apply(self, _Options(options), *tensors)
         return _run(self.function, tensors, options)
+
+    def _vectorized(self, tensors: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
+        """Map over the batch of `is_grads_batched` or `vectorize=True`, which `vmap` never sees."""
+        level = torch._C._vmapmode_increment_nesting() - 1
+        torch._C._vmapmode_decrement_nesting()
+        axes = [0 if _is_vectorized(tensor) else None for tensor in tensors]
+        bare = [
+            torch._remove_batch_dim(t, level, 1, 0) if _is_vectorized(t) else t for t in tensors
+        ]
+        if any(map(_is_vectorized, bare)):
+            raise NotImplementedError("batched gradients cannot be nested; use torch.func.vmap")
+        size = len(bare[axes.index(0)])
+        result, axis = batching.mapped(self, self.roles, size, bare, axes, options)
+        return torch._add_batch_dim(result.movedim(axis, 0).contiguous(), 0, level)
 
 
 @dataclass(frozen=True)
@@ -51,9 +67,15 @@ class _Options:
     values: dict[str, Any]
 
 
+def _is_vectorized(tensor: Tensor) -> bool:
+    return tensor is not None and torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def is_recorded(*tensors: Tensor) -> bool:
     """Whether a derivative or a transform may be following any of the tensors."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    if any(map(_is_vectorized, tensors)):
         return True
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 

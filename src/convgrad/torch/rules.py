@@ -110,7 +110,7 @@ def _norms_rule(outer: Tensor, call: Call) -> Sequence[Tensor]:
 
 def _norms_tangent(_: Primitive, tangents: Sequence[Tensor], call: Call) -> Tensor:
     change = _bilinear(grad_weight_each, tangents, call)
-    return (_directions(call).conj() * change).real.flatten(1).sum(1)
+    return (_directions(call).conj() * change).real.sum(tuple(range(1, change.ndim)))
 
 
 def _transposed_rule(outer: Tensor, call: Call) -> Sequence[Tensor]:
