@@ -3,10 +3,13 @@
     pip install 'convgrad[torch,demo]' huggingface_hub
     python examples/pretrained_resnet.py
 
+The first run downloads the weights from the Hugging Face Hub.
 Both float32 runs are compared with PyTorch in float64, which shows what rounding alone does.
 """
 
+import sys
 from collections import OrderedDict
+from importlib.util import find_spec
 
 import torch
 from torch import nn
@@ -65,6 +68,10 @@ def logits_and_gradients(model, images):
 
 
 def main():
+    packages = {"huggingface_hub": "huggingface_hub", "skimage": "scikit-image"}
+    if missing := [package for module, package in packages.items() if not find_spec(module)]:
+        sys.exit(f"This example needs more packages: pip install {' '.join(missing)}")
+
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
