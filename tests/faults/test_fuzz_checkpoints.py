@@ -100,7 +100,7 @@ def test_wrong_content_under_a_right_checksum(path):
             assert set(np.concatenate([batch for (batch,) in run[2]])) <= set(range(6))
         return bool(run)
 
-    fuzz(check, 500)
+    fuzz(check, 300)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,12 @@ from convgrad.geometry import Array
 from convgrad.geometry.dtypes import check_dtype
 
 SUFFIXES = (".npy", ".mtx", ".mtx.gz", ".mm", ".mm.gz")
+# Version 3 differs from 2 only in the encoding of field names, which numeric arrays lack.
+_NPY_HEADERS = {
+    (1, 0): npy.read_array_header_1_0,
+    (2, 0): npy.read_array_header_2_0,
+    (3, 0): npy.read_array_header_2_0,
+}
 
 
 @contextmanager
@@ -68,11 +74,11 @@ def _parse_npy(data: bytes) -> Array:
     """Unlike `numpy.load`, compare the header with the file's length before allocating."""
     stream = io.BytesIO(data)
     try:
-        major, _ = npy.read_magic(stream)
-        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(stream)
-    except (ValueError, TypeError, SyntaxError, TokenError):
+        shape, fortran_order, dtype = _NPY_HEADERS[npy.read_magic(stream)](stream)
+    except (ValueError, TypeError, LookupError, SyntaxError, TokenError):
         raise ValueError("the .npy header is cut off or damaged") from None
+    if any(type(size) is not int or size < 0 for size in shape):
+        raise ValueError(f"the .npy header is damaged: {shape} is not a shape")
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which are never loaded; save a numeric array")
     check_dtype("the array", dtype)

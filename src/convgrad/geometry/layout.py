@@ -64,7 +64,7 @@ def declared_order(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
 def _checked(name: str, layout: object, letters: str) -> str:
     if not isinstance(layout, str):
         raise TypeError(f"{name} must be a string of axis letters like {letters!r}, not {layout!r}")
-    if sorted(layout.upper()) != sorted(letters):
+    if not layout.isascii() or sorted(layout.upper()) != sorted(letters):
         raise ValueError(
             f"{name} must use each letter of {letters!r} once for an array with "
             f"{len(letters)} axes, but it is {layout!r}"

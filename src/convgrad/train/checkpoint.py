@@ -111,7 +111,7 @@ def load(
 
 def _check_form(value: Any, form: Any, name: str) -> None:
     """A right checksum does not show that the program that wrote the file kept to the format."""
-    kind = form if isinstance(form, type) else type(form)
+    kind: Any = form if isinstance(form, type) else type(form)
     if not isinstance(value, kind):
         raise ValueError(f"it is damaged: {name} is {type(value).__name__}, not {kind.__name__}")
     if isinstance(form, list):
