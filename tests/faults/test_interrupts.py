@@ -6,6 +6,7 @@ pytestmark = posix_only
 
 # Left alone, each call would take minutes or more.
 CALLS = """
+        os.cpu_count = lambda: 64  # as in a small container on a large host
         images, signals = ones(50_000, 256, 56, 56), ones(9999, 8, 2**16)
         calls = {
             "direct": lambda n: cg.conv_grad_weight(

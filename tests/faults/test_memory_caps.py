@@ -81,3 +81,16 @@ def test_no_growth_over_ten_thousand_calls(tmp_path):
     kilobytes, objects = map(int, run(tmp_path, source))
     assert kilobytes < 4096
     assert objects < 1000
+
+
+def test_too_little_memory_to_compile(tmp_path):
+    source = """
+        import convgrad.cpu
+        allow(2)
+        try:
+            step()
+        except MemoryError:
+            allow(512)
+            print(step())
+    """
+    assert run(tmp_path, CAP + source, CONVGRAD_CACHE_DIR=str(tmp_path / "kernels")) == ["True"]

@@ -13,7 +13,7 @@ from convgrad.cpu import costs
 from convgrad.cpu.kernels.driver import BLOCK_AXES, BOX_AXES, GRID, INDICES, PRIVATE, SHARED, drive
 from convgrad.cpu.memory import LINE, give_scratch, round_up, take_scratch
 from convgrad.cpu.problem import Array
-from convgrad.jit import Kernel
+from convgrad.jit import Kernel, get_num_threads
 from convgrad.jit.pool import JOB, STAGE, ready, runner
 
 PART, GROUP_BLOCK, TARGET_BLOCK, SOURCE_BLOCK = range(4)
@@ -102,9 +102,8 @@ class Program:
         self.thread_bytes = 0
         self.nbytes = 0
         self._tables: list[Array] = []
-        self._slices: list[list[int]] = [[]]
-        self._filled = 0.0
-        self._jobs: list[int] = []
+        self._grids: list[tuple[int, int, float, bool]] = []
+        self._jobs: dict[int, list[int]] = {}
         self._threaded = False
 
     def shared(self, size: int) -> Ref:
@@ -168,33 +167,43 @@ class Program:
     def _schedule(self, grid: int, chunks: int, each: float) -> None:
         threaded = chunks > 1 and chunks * each > costs.THREADED_SECONDS
         self._threaded |= threaded
-        step = max(ceil(_SLICE_SECONDS / each), costs.CORES)
-        for first in range(0, chunks, step):
-            end = min(first + step, chunks)
-            if self._filled > _SLICE_SECONDS:
-                self._slices.append([])
-                self._filled = 0.0
-            self._filled += (end - first) * each
-            self._slices[-1] += STAGE.pack(
-                work=drive.address(), parameters=grid, first=first, end=end, threaded=int(threaded)
-            )
+        self._grids.append((grid, chunks, each, threaded))
 
-    def finish(self) -> Program:
-        for stages in self._slices:
-            job = JOB.pack(
+    def _slice(self, threads: int) -> list[int]:
+        """Jobs that each take about a slice on so many threads. The cuts change no result."""
+        slices: list[list[int]] = [[]]
+        filled = 0.0
+        for grid, chunks, each, threaded in self._grids:
+            step = max(ceil(_SLICE_SECONDS / each), min(threads, costs.CORES))
+            for first in range(0, chunks, step):
+                end = min(first + step, chunks)
+                if filled > _SLICE_SECONDS:
+                    slices.append([])
+                    filled = 0.0
+                filled += (end - first) * each
+                slices[-1] += STAGE.pack(
+                    work=drive.address(), parameters=grid, first=first, end=end, threaded=threaded
+                )
+        jobs = [
+            JOB.pack(
                 stages=self.table(stages),
                 count=len(stages) // STAGE.words,
                 shared_bytes=self.shared_bytes,
                 thread_bytes=self.thread_bytes,
             )
-            self._jobs.append(self.table(job))
+            for stages in slices
+        ]
+        return self._jobs.setdefault(threads, [self.table(job) for job in jobs])
+
+    def finish(self) -> Program:
+        self._slice(get_num_threads() if self._threaded else 1)  # now, so that `nbytes` counts it
         return self
 
     def __call__(self, *arrays: Array) -> int:
         pool, threads = ready() if self._threaded else (0, 1)
         scratch = take_scratch(self.shared_bytes + threads * self.thread_bytes)
         run, spoiled = runner(), 0
-        for job in self._jobs:
+        for job in self._jobs.get(threads) or self._slice(threads):
             spoiled = run(pool, job, threads, scratch.address, *arrays)
             if spoiled:
                 break

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import mmap
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -18,6 +19,7 @@ from convgrad.jit.values import I64, Pointer, Value
 # Kernels spell out their vectors, so a few passes do as well as the full pipeline in far less time.
 _PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simplify_cfg")
 _CODEGEN_LEVEL = 2
+_HEADROOM_BYTES = 32 << 20
 _PLACEHOLDER = "kernel"
 _PACKAGE = Path(__file__).parent.parent
 
@@ -84,6 +86,7 @@ class Kernel:
     def _load(self, target: Target, options: dict[str, Hashable]) -> int:
         import llvmlite.binding as llvm
 
+        _check_headroom()
         symbol = self._symbol(target, options)
         code = cache.read(symbol)
         if code is None:
@@ -97,6 +100,14 @@ class Kernel:
         if not address:
             raise RuntimeError(f"LLVM could not load the kernel {symbol}")
         return address
+
+
+def _check_headroom() -> None:
+    """LLVM aborts the process when an allocation fails, so see first that there is room."""
+    try:
+        mmap.mmap(-1, _HEADROOM_BYTES).close()
+    except OSError:
+        raise MemoryError("too little memory is left to compile or load a kernel") from None
 
 
 @functools.cache
