@@ -97,6 +97,8 @@ def explain(
 
 
 def _result_type(dtype: DTypeLike) -> np.dtype[Any]:
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     # Short codes keep their case, since "f" and "F" are different types.
     name = dtype.lower() if isinstance(dtype, str) and len(dtype) > 3 else dtype
     try:
