@@ -48,7 +48,7 @@ from convgrad.autograd.elementwise import (
     tanh,
     where,
 )
-from convgrad.autograd.mode import is_grad_enabled, no_grad, set_grad_enabled
+from convgrad.autograd.mode import is_grad_enabled, no_grad
 from convgrad.autograd.products import dot, matmul
 from convgrad.autograd.reductions import (
     cumsum,
@@ -62,7 +62,8 @@ from convgrad.autograd.reductions import (
     sum,
     var,
 )
-from convgrad.autograd.rules import RULES, Call, Operation, operation
+from convgrad.autograd.rules import RULES as RULES
+from convgrad.autograd.rules import Call, Operation, operation
 from convgrad.autograd.shapes import (
     append,
     broadcast_to,
@@ -83,7 +84,6 @@ from convgrad.autograd.tensor import Parameter, Tensor, as_tensor
 from convgrad.autograd.walk import grad
 
 __all__ = [
-    "RULES",
     "Call",
     "Operation",
     "Parameter",
@@ -136,7 +136,6 @@ __all__ = [
     "reciprocal",
     "relu",
     "reshape",
-    "set_grad_enabled",
     "sigmoid",
     "sign",
     "sin",
