@@ -6,6 +6,7 @@ import functools
 import hashlib
 import mmap
 import os
+import re
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -21,6 +22,7 @@ _PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simpli
 _CODEGEN_LEVEL = 2
 _HEADROOM_BYTES = 32 << 20
 _PLACEHOLDER = "kernel"
+_LINUX = "x86_64-unknown-linux-gnu"
 _PACKAGE = Path(__file__).parent.parent
 
 # LLVM is not thread-safe, and a child must not be forked while another thread is inside it.
@@ -56,7 +58,8 @@ class Kernel:
         ]
         with building(target) as function:
             self._generator(*parameters, **options)
-        return function.text(_PLACEHOLDER, ", ".join(map(str, parameters)))
+        text = function.text(_PLACEHOLDER, ", ".join(map(str, parameters)))
+        return _with_win64_calls(text) if target.is_win64 else text
 
     def assembly(self, target: Target | None = None, **options: Hashable) -> str:
         """The machine code as text, for reading."""
@@ -137,7 +140,19 @@ def _new_machine(target: Target) -> Any:
     )
 
 
-_machine = functools.cache(_new_machine)
+@functools.cache
+def _machine(target: Target) -> Any:
+    """The code generator.
+
+    For Windows, LLVM will not probe a large stack frame inline, and calls a library instead. So
+    that code is generated as for Linux, but with Windows's calling convention.
+    """
+    return _new_machine(target._replace(triple=_LINUX) if target.is_win64 else target)
+
+
+def _with_win64_calls(source: str) -> str:
+    """The same function, called and calling through addresses as Windows does."""
+    return re.sub(r"(define|call)(?= i64 [@%](?!llvm\.))", r"\1 win64cc", source)
 
 
 @functools.cache

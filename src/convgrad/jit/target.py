@@ -22,6 +22,10 @@ class Target(NamedTuple):
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def is_win64(self) -> bool:
+        return self.is_x86 and "windows" in self.triple
+
 
 def describe(triple: str, cpu: str, features: Mapping[str, bool]) -> Target:
     """Classify a processor. Anything unknown gets 16-byte vectors, which LLVM can always lower."""
