@@ -1,8 +1,10 @@
 # Every target sets up what it needs, so each works in a fresh checkout.
 PYTHON ?= python3
 BIN := .venv/bin
+CASES ?= 20000
+SEED ?= 0
 
-.PHONY: demo test test-gpu lint format bench clean
+.PHONY: demo test test-gpu test-safety test-arm lint format bench clean
 
 demo: .venv/.has-demo
 	$(BIN)/python examples/deblur.py
@@ -14,6 +16,17 @@ test: lint test-gpu
 # On the real device if there is one; else on CPU tensors and in Triton's interpreter.
 test-gpu: .venv/.has-dev
 	$(BIN)/pytest -q -rs tests/gpu
+
+# Random cases beside protected pages: make test-safety CASES=500 SEED=7000 LANES=16
+test-safety: .venv/.has-dev
+	PYTHONPATH=tests OPENBLAS_NUM_THREADS=1 $(BIN)/python -m cpu.safety_run \
+		--cases $(CASES) --seed $(SEED) $(if $(LANES),--lanes $(LANES))
+
+# Emulation is many times slower, so only the kernel language, the pool and a sample of each kernel.
+ARM_TESTS ?= tests/jit/test_language.py tests/jit/test_pool.py tests/cpu/test_safety.py
+
+test-arm: .venv-arm/.ready
+	OPENBLAS_NUM_THREADS=1 .venv-arm/python -m pytest -q -rs $(ARM_TESTS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
@@ -38,4 +51,8 @@ $(BIN)/python:
 # One stamp for each extra, so that the demo does not wait for PyTorch and JAX.
 .venv/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
+
+.venv-arm/.ready: pyproject.toml tools/arm_python.py | $(BIN)/python
+	$(BIN)/python tools/arm_python.py .venv-arm
 	touch $@

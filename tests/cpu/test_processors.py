@@ -1,0 +1,199 @@
+"""Running the blocking of other processors on this one, and compiling every kernel for them."""
+
+import ctypes
+import functools
+import importlib
+import pkgutil
+import struct
+
+import numpy as np
+import pytest
+from cpu.fences import CPU_MODULES
+from cpu.tester import check, fuse_gradients, planning_for, solved, with_lanes
+from cpu.trials import ALGORITHMS, FAMILIES, run_trial
+from scipy.sparse import coo_array
+
+import convgrad as cg
+from convgrad import cpu, jit
+from convgrad.cpu import layers
+from convgrad.cpu.sparse import passes as sparse_passes
+from convgrad.jit import Kernel, compiler, host, kernel, target
+from convgrad.jit.control import call, finish
+from convgrad.jit.threads import borrowing
+from convgrad.jit.values import F64, I64, Pointer, Value, emit, stack
+from convgrad.ops import sparse
+
+AVX2 = {"avx2": True, "fma": True}
+AVX512 = {**AVX2, "avx512f": True, "avx512vl": True}
+LINUX = "x86_64-unknown-linux-gnu"
+WINDOWS = "x86_64-pc-windows-msvc"
+TARGETS = {
+    "baseline": target.describe(LINUX, "x86-64", {}),
+    "AVX-512": target.describe(LINUX, "skylake-avx512", AVX512),
+    "NEON": target.describe("aarch64-unknown-linux-gnu", "generic", {"neon": True}),
+    "macOS": target.describe("arm64-apple-darwin23.0.0", "apple-m1", {}),
+    "Windows": target.describe(WINDOWS, "haswell", AVX2),
+}
+
+# The host's own blocking is what every other test runs.
+other_lanes = pytest.mark.parametrize(
+    "lanes", [lanes for lanes in (4, 8, 16) if with_lanes(lanes) != host()]
+)
+
+
+@other_lanes
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "fft"])
+def test_random_trials_with_other_vectors(family, lanes):
+    with planning_for(with_lanes(lanes)):
+        for seed in range(16 if family in ALGORITHMS else 3):
+            run_trial(family, 1008 + seed)
+
+
+@other_lanes
+@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "fft"])
+def test_large_layers_with_other_vectors(algorithm, lanes, monkeypatch):
+    fuse_gradients(monkeypatch)
+    with planning_for(with_lanes(lanes)):
+        for name, last in [("boxes", False), ("unpadded", True), ("strided", True)]:
+            assert check(*solved(name, last), algorithm, "float32")
+
+
+@pytest.mark.parametrize("algorithm", cpu.ALGORITHM_NAMES)
+def test_plans_for_many_cores(algorithm, monkeypatch):
+    fuse_gradients(monkeypatch)
+    with planning_for(cores=64):
+        for name, last in [("boxes", True), ("blocks", False)]:
+            assert check(*solved(name, last), algorithm, "float32")
+
+
+def _elf_undefined(code):
+    (start,), (count,) = struct.unpack_from("<Q", code, 40), struct.unpack_from("<H", code, 60)
+    sections = list(struct.iter_unpack("<4xI16xQQI20x", code[start : start + 64 * count]))
+    ((_, at, size, link),) = (section for section in sections if section[0] == 2)  # SHT_SYMTAB
+    symbols = struct.iter_unpack("<I2xH16x", code[at : at + size])
+    return [sections[link][1] + name for name, home in symbols if name and not home]
+
+
+def _mach_o_undefined(code):
+    command = 32
+    while struct.unpack_from("<I", code, command) != (2,):  # LC_SYMTAB
+        command += struct.unpack_from("<I", code, command + 4)[0]
+    at, count, names = struct.unpack_from("<III", code, command + 8)
+    symbols = struct.iter_unpack("<IxB10x", code[at : at + 16 * count])
+    return [names + name for name, home in symbols if not home]
+
+
+def undefined_symbols(generator, processor, **options):
+    machine = compiler._machine(processor)
+    code = machine.emit_object(compiler._optimised(generator.source(processor, **options), machine))
+    read = {b"\x7fELF": _elf_undefined, b"\xcf\xfa\xed\xfe": _mach_o_undefined}[code[:4]]
+    names = {code[at : code.index(0, at)].decode() for at in read(code)}
+    return names - {"_GLOBAL_OFFSET_TABLE_"}  # the loader's own
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_an_undefined_symbol_would_be_noticed(name):
+    @kernel
+    def remainder(cell: Pointer):
+        cell.store(emit(F64, f"frem {cell.load(F64)}, 3.0"))
+
+    assert undefined_symbols(remainder, TARGETS[name]) == {"_fmod" if name == "macOS" else "fmod"}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_large_stack_frame_needs_no_library(name):
+    @kernel
+    def deep(function: Value):
+        call(function, stack(F64, 10_000))
+
+    assert not undefined_symbols(deep, TARGETS[name])
+
+
+@pytest.mark.skipif(not host().is_x86, reason="it runs x86-64 code")
+def test_code_for_windows_follows_its_calling_convention():
+    @kernel
+    def weigh(a: Value, b: Value, c: Value, d: Value, e: Value):
+        finish(a + 10 * b + 100 * c + 1000 * d + 10_000 * e)
+
+    @kernel
+    def deep(function: Value, index: Value):
+        cells = stack(I64, 10_000)
+        cells[index] = 5
+        finish(call(function, *map(I64, (1, 2, 3, 4)), cells[9000]))
+
+    @kernel
+    def from_windows(function: Pointer, first: Value):
+        finish(emit(I64, f"call win64cc i64 {function.name}({first}, i64 9000)"))
+
+    enter = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(from_windows.address())
+    with planning_for(host()._replace(triple=WINDOWS)):
+        assert enter(deep.address(), weigh.address()) == 54321
+
+
+@functools.cache
+def all_kernels():
+    """Every kernel that the package defines, with its name."""
+    inside = pkgutil.walk_packages(jit.__path__, "convgrad.jit.")
+    modules = [*CPU_MODULES, *(importlib.import_module(module.name) for module in inside)]
+    found = {v for module in modules for v in vars(module).values() if isinstance(v, Kernel)}
+    return {k: f"{k._generator.__module__}.{k._generator.__name__}" for k in found}
+
+
+def call_every_kind_of_kernel():
+    """A new kernel that has options needs a call here; the test says so if it has none."""
+    x, weight = np.zeros((2, 32, 20, 20), "float32"), np.zeros((32, 16, 3, 3), "float32")
+    options = {"groups": 2, "padding": 1}
+    for algorithm in ("dense", "depthwise", "rows", "winograd"):
+        cg.conv(x, weight, algorithm=algorithm, **options)
+        cg.conv_grad_weight(x, x, weight.shape, algorithm=algorithm, **options)
+    # Conversions are where LLVM is most likely to call a library.
+    for stored, result in [("f2", "f2"), (">u8", "f8"), ("?", "f4"), ("c8", "c8")]:
+        cg.conv(x.astype(stored), weight.astype(result), algorithm="dense", **options)
+
+    y = cg.avg_pool(x.astype("f2"), 2)
+    cg.max_pool(x, 2, return_indices=True)
+    cg.max_pool_grad(y, x, 2)
+    cg.col2im(cg.im2col(x, 2), x.shape, 2)
+    cg.avg_pool_grad(y, x.shape, 2)
+
+    line, taps = x[:, :4, 0], weight[:4, :4, 0]
+    entries = coo_array(line + 1)
+    cg.conv_grad_weight(entries, entries, taps.shape, padding=1)
+    cg.conv(entries, taps, algorithm="dense")
+    sparse._operand("x", entries).write_rows(line.copy(), 0, 0)
+
+    layers.relu(x)
+    layers.moments(x)
+    cpu.peak_gflops("float64")
+
+
+@kernel
+def _nothing():
+    pass
+
+
+def kernels_wanted_by(processor):
+    """Each (kernel, *options) that the calls ask for on the processor. None of them runs."""
+    takes_options = {k for k in all_kernels() if k._generator.__code__.co_kwonlyargcount}
+    wanted, nothing = {(k,) for k in all_kernels().keys() - takes_options}, _nothing.address()
+
+    def record(generator, **options):
+        wanted.add((generator, *options.items()))
+        return nothing
+
+    with planning_for(processor, cores=2), borrowing(1), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Kernel, "address", record)
+        patch.setattr(sparse, "_FEW_PRODUCTS", -1)
+        patch.setattr(sparse_passes, "by_entries", lambda scheme, name, *_: name == "auto")
+        with np.errstate(all="ignore"):  # results are whatever their memory held
+            call_every_kind_of_kernel()
+    return wanted
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_kernel_compiles_and_needs_no_library(name):
+    wanted = kernels_wanted_by(TARGETS[name])
+    assert {all_kernels()[generator] for generator, *_ in wanted} == set(all_kernels().values())
+    for generator, *options in wanted:
+        missing = undefined_symbols(generator, TARGETS[name], **dict(options))
+        assert not missing, (all_kernels()[generator], options)

@@ -1,0 +1,346 @@
+"""Seeded random trials of every family of kernels, inside fences and against the reference.
+
+A trial is one geometry and, for a convolution, one pass. It runs twice: fenced at the start of
+every buffer, and then at the end.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from cases import assert_close, assert_same, random_array, random_case
+from cpu.fences import VIEWS, fenced_back_end
+from cpu.tester import TOLERANCES, fuse_gradients, layer, planning_for, served
+from scipy.sparse import coo_array
+
+import convgrad as cg
+from convgrad import reference
+from convgrad.cpu import layers, planner
+from convgrad.cpu.sparse import passes as sparse_passes
+from convgrad.cpu.sparse import scheme, tiles
+from convgrad.geometry import MODES
+from convgrad.jit.threads import borrowing
+from convgrad.ops import pooling, sparse
+
+ALGORITHMS = tuple(algorithm.name for algorithm in planner.ALGORITHMS)
+FAMILIES = (*ALGORITHMS, "pooling", "sparse", "layers")
+
+# Pooling and sparse kernels are compiled for a window, so a run of seeds shares one.
+SEEDS_A_WINDOW = 16
+_MOST_PRODUCTS = 3_000_000  # beyond this the reference takes most of the time
+
+
+class Trial(NamedTuple):
+    """`calls(library, *arrays)` returns results by name. None stands for a declined call."""
+
+    description: str
+    arrays: list
+    calls: Callable
+    tolerance: float = 0.0
+    library: object = cg
+    oracle: object = reference
+    views: tuple = ("contiguous",)
+    prepare: Callable = lambda patch: None
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def _views(rng, count):
+    return tuple(pick(rng, *VIEWS) if rng.random() < 0.1 else "contiguous" for _ in range(count))
+
+
+def _is_valid(describe):
+    try:
+        describe()
+    except ValueError as error:
+        if "is larger" not in str(error):
+            raise
+        return False
+    return True
+
+
+def _layer_case(rng):
+    """A layer like those in use, large enough for several boxes, blocks or partial sums."""
+    while True:
+        rank = pick(rng, 1, 2, 2, 2, 3)
+        groups = pick(rng, 1, 1, 1, 2, 4, 8, 16, 19, 32, 37)
+        most = pick(rng, 4, 40, 300) if groups < 8 else pick(rng, 1, 1, 4)
+        inputs, outputs = rng.integers(1, most + 1, 2).tolist()
+        longest = pick(rng, *[(30, 300, 6000), (8, 30, 120), (5, 12, 25)][rank - 1])
+        sizes = rng.integers(1, longest + 1, rank).tolist()
+        taps = pick(rng, 1, 2, 3, 3, 3, 4, 5, 7, *[(31, 200), (11,), ()][rank - 1])
+        options = {
+            "stride": pick(rng, 1, 1, 1, 2),
+            "dilation": pick(rng, 1, 1, 1, 1, 2),
+            "padding": pick(rng, 0, 1, "same", "same", "causal"),
+            "padding_mode": pick(rng, *MODES) if rng.random() < 0.2 else "zeros",
+            "groups": groups,
+        }
+        input_shape = (pick(rng, 1, 2, 3, 5), groups * inputs, *sizes)
+        weight_shape = (groups * outputs, inputs, *[taps] * rank)
+        case = layer(input_shape, weight_shape, options, last=rng.random() < 0.5)
+        products = input_shape[0] * prod(sizes) * prod(weight_shape)
+        if products <= _MOST_PRODUCTS and _is_valid(lambda: case.conv):  # noqa: B023
+            return replace(case, seed=int(rng.integers(2**32)))
+
+
+def _run_pass(name, library, x, weight, bias, grad, **options):
+    match name:
+        case "forward":
+            return library.conv(x, weight, bias, **options)
+        case "input":
+            return library.conv_grad_input(grad, weight, x.shape, **options)
+        case "weight" | "per example":
+            each = name == "per example"
+            return library.conv_grad_weight(grad, x, weight.shape, per_example=each, **options)
+        case "norms":
+            return library.conv_grad_weight_norms(grad, x, weight.shape, **options)
+        case "fused":
+            return library.conv_backward(grad, x, weight, wrt=("input", "weight"), **options)[:2]
+    return library.conv_backward(grad, x, weight, **options)
+
+
+def convolution_trial(algorithm, rng):
+    if rng.random() < 0.3:
+        case = _layer_case(rng)
+    else:
+        case = random_case(int(rng.integers(2**32)), wide=rng.random() < 0.5)
+    dtype = pick(rng, *["float32", "float64"] * 8, "complex64", "float16", "int16")
+    name = pick(
+        rng, *["forward", "input", "weight", "fused", "per example"] * 3, "norms", "backward"
+    )
+    views = _views(rng, 4)
+
+    def calls(library, *arrays):
+        options = {**case.options, "algorithm": algorithm}
+        return {name: served(lambda: _run_pass(name, library, *arrays, **options), algorithm)}
+
+    # Results in half precision are rounded once on each side, so they may be a last place apart.
+    tolerance = {"complex64": 1e-5, "float16": 2**-10, "int16": 1e-13, **TOLERANCES}[dtype]
+    return Trial(
+        f"{name} {case} {dtype} {views=}",
+        case.arrays(dtype),
+        calls,
+        tolerance,
+        views=views,
+        prepare=fuse_gradients if name == "fused" else lambda patch: None,
+    )
+
+
+def pooling_trial(shared, rng):
+    rank = pick(shared, 1, 1, 2, 2, 2, 2, 3, 4)
+
+    def per_axis(*choices):
+        same = shared.random() < 0.5
+        return [pick(shared, *choices)] * rank if same else [pick(shared, *choices) for _ in space]
+
+    space = "TDHW"[-rank:]
+    window = per_axis(*[(1, 2, 3, 4, 11), (1, 2, 2, 3, 3, 6), (1, 2, 3), (1, 2)][rank - 1])
+    shuffled = "".join(shared.permutation(list(f"NC{space}")))
+    options = {
+        "stride": per_axis(1, 1, 2, 2, 2, 3),
+        "dilation": per_axis(1, 1, 1, 1, 2),
+        "layout": pick(shared, f"NC{space}", f"NC{space}", f"N{space}C", f"N{space}C", shuffled),
+    }
+    dtype = pick(shared, *["float32"] * 4, "float64", "float64", "float16", "uint8", "int64")
+    views = _views(shared, 4)
+    operation = pick(shared, "max_pool", "min_pool", "avg_pool", "im2col")
+    if operation != "im2col":
+        options["ceil_mode"] = bool(rng.integers(2))
+    if operation == "avg_pool":
+        options["count_padding"] = pick(shared, False, True)
+    while True:
+        sizes = {"N": pick(rng, 1, 2, 3, 9), "C": pick(rng, 1, 2, 3, 8, 9, 17)}
+        sizes |= {letter: int(rng.integers(1, (200, 28, 9, 5)[rank - 1])) for letter in space}
+        shape = tuple(sizes[letter] for letter in options["layout"])
+        options["padding"] = pick(rng, 0, 1, "same", rng.integers(-1, 5, (rank, 2)).tolist())
+        x = random_array(rng, shape, dtype, integers=True)
+        if _is_valid(lambda: getattr(reference, operation)(x, window, **options)):  # noqa: B023
+            break
+    y = getattr(reference, operation)(x, window, **options)
+    grad = random_array(rng, y.shape, dtype, integers=True)
+    cells = prod(sizes[letter] for letter in space)
+
+    def calls(library, x, grad, anywhere):
+        forward = getattr(library, operation)
+        if operation in ("avg_pool", "im2col"):
+            backward = library.col2im if operation == "im2col" else library.avg_pool_grad
+            dx = backward(grad, x.shape, window, **options)
+            return {"y": forward(x, window, **options), "dx": dx}
+        backward = getattr(library, f"{operation}_grad")
+        y, indices = forward(x, window, return_indices=True, **options)
+        return {
+            "y": (y, indices, forward(x, window, **options)),
+            "dx": backward(grad, x, window, **options),
+            "by indices": backward(grad, x, window, indices=indices, **options),
+            "by any indices": backward(grad, x, window, indices=anywhere, **options),
+            "gathered": _gather(library, x, anywhere, options["layout"]),
+        }
+
+    rounding = {"float32": 1e-6, "float16": 2**-10}.get(dtype, 1e-14)
+    return Trial(
+        f"{operation} {shape} {dtype} window={window} {options} views={views}",
+        [x, grad, rng.integers(-1, cells, y.shape)],
+        calls,
+        rounding if operation == "avg_pool" else 0.0,
+        views=views,
+    )
+
+
+def _gather(library, x, indices, layout):
+    if library is cg:
+        return pooling.gather(x, indices, layout)
+    leading = layout.index("N"), layout.index("C")
+    x, indices = (np.moveaxis(array, leading, (0, 1)) for array in (x, indices))
+    picked = np.take_along_axis(*(a.reshape(*a.shape[:2], -1) for a in (x, indices)), axis=2)
+    return np.moveaxis(np.where(indices < 0, 0, picked.reshape(indices.shape)), (0, 1), leading)
+
+
+def sparse_trial(shared, rng):
+    first = random_case(int(shared.integers(2**32)), wide=shared.random() < 0.5)
+    dtype, views = pick(shared, "float32", "float64"), _views(shared, 2)
+    index = pick(shared, "int32", "int64")
+    route = pick(rng, "entries", "entries", "bands", "bands", "dense", "examples", "rows")
+    while True:
+        sizes = zip(first.options["layout"], first.input_shape, strict=True)
+        shape = tuple(n if axis == "C" else int(rng.integers(1, n + 4)) for axis, n in sizes)
+        padding = rng.integers(-2, 5, (len(shape) - 2, 2)).tolist()
+        case = replace(first, input_shape=shape, options={**first.options, "padding": padding})
+        if _is_valid(lambda: case.conv):  # noqa: B023
+            break
+    density, ordered, each = (
+        pick(rng, 0, 0.02, 0.3, 1.5),
+        pick(rng, False, True),
+        rng.random() < 0.3,
+    )
+
+    def scattered(shape):
+        count = int(prod(shape) * density)
+        coords = tuple(rng.integers(0, size, count, index) for size in shape)
+        entries = coo_array((random_array(rng, (count,), dtype, integers=True), coords), shape)
+        if ordered:
+            entries.sum_duplicates()
+        return entries
+
+    # `Entries` copies coordinates and values with `np.ascontiguousarray`, which fences them.
+    entries = scattered(shape), scattered(case.conv.output_shape)
+    _, weight, bias, _ = case.arrays(dtype, integers=True)
+
+    def calls(library, dense_x, dense_grad, weight, bias):
+        x, grad = entries if library is cg else (dense_x, dense_grad)
+        options = {**case.options, "algorithm": "direct"}
+        pairs = (grad, dense_x), (dense_grad, x), (grad, x)
+        return {
+            "y": library.conv(x, weight, bias, **options),
+            "dx": library.conv_grad_input(grad, weight, shape, **options),
+            "dw": tuple(
+                library.conv_grad_weight(*pair, weight.shape, per_example=each, **options)
+                for pair in pairs
+            ),
+        }
+
+    def force_route(patch):
+        patch.setattr(sparse, "_FEW_PRODUCTS", -1)
+        patch.setattr(sparse_passes, "by_entries", lambda *_: route in ("entries", "bands"))
+        if route == "bands":
+            patch.setattr(scheme, "_BAND_BYTES", 1)
+            patch.setattr(scheme, "_SHORTEST_SUM", 1)
+        if route in ("examples", "rows"):
+            largest = max(prod(operand.shape) for operand in entries) * weight.itemsize
+            patch.setattr(tiles, "TILE_BYTES", largest // (1 if route == "examples" else 3) + 1)
+
+    return Trial(
+        f"{case} {dtype} {index} {route=} {density=} {ordered=} {each=} {views=}",
+        [*(operand.toarray() for operand in entries), weight, bias],
+        calls,
+        views=views,
+        prepare=force_route,
+    )
+
+
+def layers_trial(rng):
+    space = rng.integers(1, pick(rng, 4, 20, 70), pick(rng, 0, 1, 1, 2)).tolist()
+    shape = (int(rng.integers(1, 9 if space else 900)), int(rng.integers(1, 40)), *space)
+    dtype, rectify = pick(rng, "float32", "float64"), pick(rng, False, True)
+    x, grad = random_array(rng, (2, *shape), dtype, integers=True)
+    table = list(random_array(rng, (5, shape[1]), dtype, integers=True))
+
+    def calls(library, x, grad):
+        if library is layers:
+            pivot, offset, variance = layers.moments(x)
+            return {
+                "relu": (layers.relu(x), layers.relu_grad(grad, x)),
+                "y": layers.normalise(x, table[:3], rectify),
+                "sums": layers.gradient_sums(grad, x, table[:3], rectify),
+                "dx": layers.input_gradient(grad, x, table, rectify),
+                "moments": np.stack([pivot + offset, variance]),
+            }
+        pivot, scale, shift, slope, level = (t.reshape(-1, *[1] * len(space)) for t in table)
+        y, axes = (x - pivot) * scale + shift, (0, *range(2, x.ndim))
+        gate = (y > 0) | (not rectify)
+        return {
+            "relu": (np.maximum(x, 0), grad * (x > 0)),
+            "y": y * gate,
+            "sums": np.stack([(grad * gate * term).sum(axes, "f8") for term in (1, x - pivot)]),
+            "dx": grad * gate * scale + (x - pivot) * slope + level,
+            "moments": np.stack([x.mean(axes, "f8"), x.var(axes, "f8")]),
+        }
+
+    description = f"{shape} {dtype} {rectify=}"
+    return Trial(description, [x, grad], calls, TOLERANCES[dtype], library=layers, oracle=np)
+
+
+def _draw(family, seed, rng):
+    if family in ALGORITHMS:
+        return convolution_trial(family, rng)
+    if family == "layers":
+        return layers_trial(rng)
+    shared = np.random.default_rng([seed // SEEDS_A_WINDOW, FAMILIES.index(family), 1])
+    return {"pooling": pooling_trial, "sparse": sparse_trial}[family](shared, rng)
+
+
+def _run_fenced(trial, at_end):
+    views = [*trial.views, *["contiguous"] * len(trial.arrays)]
+    operands = [VIEWS[view](a, at_end) for view, a in zip(views, trial.arrays, strict=False)]
+    with pytest.MonkeyPatch.context() as patch, fenced_back_end(at_end):
+        trial.prepare(patch)
+        results = trial.calls(trial.library, *operands)
+    for operand, array in zip(operands, trial.arrays, strict=True):
+        assert np.array_equal(operand, array), "an operand was changed"
+    return {name: result for name, result in results.items() if result is not None}
+
+
+def _compare(name, actual, expected, tolerance):
+    if isinstance(expected, tuple):
+        for position, pair in enumerate(zip(actual, expected, strict=True)):
+            _compare(f"{name}[{position}]", *pair, tolerance)
+        return
+    try:
+        assert actual.dtype == expected.dtype
+        assert_close(actual, expected, tolerance) if tolerance else assert_same(actual, expected)
+    except AssertionError as error:
+        raise AssertionError(f"{name} differs from the reference") from error
+
+
+def run_trial(family, seed, announce=print):
+    """Check the first geometry of this seed that the family serves. The seed alone fixes it."""
+    rng = np.random.default_rng([seed, FAMILIES.index(family)])
+    cores, threads = pick(rng, 1, 2, 2, 8, 64), pick(rng, 1, 1, 2, 3)
+    with planning_for(cores=cores), borrowing(threads):
+        for _ in range(100):
+            trial = _draw(family, seed, rng)
+            announce(f"{family} seed {seed}: {trial.description} {cores=} {threads=}")
+            if first := _run_fenced(trial, at_end=False):
+                break
+        assert first, "no geometry was served"
+        second = _run_fenced(trial, at_end=True)
+    expected = trial.calls(trial.oracle, *trial.arrays)
+    for results in (first, second):
+        assert results.keys() == expected.keys()
+        for name, result in results.items():
+            _compare(name, result, expected[name], trial.tolerance)
