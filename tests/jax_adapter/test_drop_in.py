@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -131,6 +132,21 @@ def test_types(dtype, preferred, tolerance):
 def test_unserved_calls_go_to_jax(data, weight, dtype):
     x, w = normal(data, weight, dtype=dtype)
     assert_same(*(conv(x, w) for conv in pair((1,) * (x.ndim - 2), "VALID")), 0)
+
+
+def test_weak_types_stay_weak():
+    x = jax.numpy.full((1, 1, 3), 1.0)
+    ours, theirs = (jax.typeof(conv(x, x)) for conv in pair((1,), "VALID"))
+    assert ours == theirs and ours.weak_type
+
+
+def test_a_step_copies_nothing():
+    ours, _ = pair((2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    step = jax.jit(functools.partial(with_gradients, ours))
+    compiled = step.lower(*normal((2, 8, 8, 3), (3, 3, 3, 4))).compile()
+    operations = re.findall(r" ([a-z][a-z-]*)\(", compiled.as_text().split("ENTRY")[1])
+    assert operations.count("custom-call") == 3
+    assert not {"copy", "transpose", "fusion"} & set(operations)
 
 
 def test_other_platforms_and_exports_use_jax():

@@ -25,7 +25,8 @@ POOL = {"layout": "NWHC", "stride": 2, "padding": [(3, 1), (0, -1)]}
 
 @pytest.fixture(autouse=True)
 def float64():
-    with jax.enable_x64():
+    """Users may forbid implicit broadcasting, so nothing here relies on it."""
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
         yield
 
 
@@ -144,12 +145,21 @@ def test_bad_calls():
         cg.conv(x, weight, out=np.empty((1, 1, 4)))
     with pytest.raises(ValueError, match="grad must have the output's shape"):
         cg.conv_backward(x, x, weight, wrt="bias")
+    with pytest.raises(ValueError, match="algorithm must be one of"):
+        jax.eval_shape(lambda: cg.conv(x, weight, algorithm="guesswork"))
+    with pytest.raises(TypeError, match="x has dtype key"):
+        cg.conv(jax.random.split(jax.random.key(0), x.shape), weight)
 
 
-def test_failure_inside_a_program_is_an_exception():
+def test_failure_inside_a_program_is_an_exception(monkeypatch):
+    def fail(*arrays, **options):
+        raise MemoryError("no room")
+
     x, weight = jax.numpy.ones((1, 2, 5)), jax.numpy.ones((1, 2, 2))
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="guesswork"):
-        cg.conv(x, weight, algorithm="guesswork").block_until_ready()
+    with monkeypatch.context() as patch:
+        patch.setattr("convgrad.ops.conv_grad_input", fail)
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="no room"):
+            cg.conv_grad_input(x[:, :1], weight, (1, 2, 6)).block_until_ready()
     assert_same(cg.conv(x, weight), np.full((1, 1, 4), 4.0))
 
 

@@ -5,14 +5,16 @@ Arguments are checked while tracing, by the same rules as for NumPy arrays.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from convgrad import geometry, ops
+from convgrad.cpu.planner import check_name
 from convgrad.geometry import Array, Convolution
 from convgrad.geometry.pooling import parse_flag
 from convgrad.jax import host, primitive
 from convgrad.jax.operands import promoted
-from convgrad.jax.passes import Pass, options_of
+from convgrad.jax.passes import Pass
 
 
 def _task(
@@ -20,7 +22,9 @@ def _task(
 ) -> Pass:
     if options.pop("out", None) is not None:
         raise TypeError("out= cannot be used with JAX arrays, which cannot be written to")
-    return Pass(result, describe(*shapes, **options), geometry.parse_algorithm(algorithm))
+    algorithm = geometry.parse_algorithm(algorithm)
+    check_name(algorithm)
+    return Pass(result, describe(*shapes, **options), algorithm)
 
 
 def _biased(result: Any, bias: Any, conv: Convolution) -> Any:
@@ -29,7 +33,7 @@ def _biased(result: Any, bias: Any, conv: Convolution) -> Any:
     (bias,) = promoted(bias=bias)
     axis = conv.data_axes[1]
     geometry.check_bias(bias, result.shape[axis], result.dtype)
-    return result + bias.astype(result.dtype).reshape(-1, *[1] * (result.ndim - axis - 1))
+    return result + jax.lax.broadcast_in_dim(bias.astype(result.dtype), result.shape, (axis,))
 
 
 def conv(x: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
@@ -69,7 +73,7 @@ def conv_grad_weight(
 
 def _norms(task: Pass, x: Any, grad: Any) -> Any:
     each = primitive.each_weight(task, jnp.conj(x), grad)
-    wide = each.astype(jnp.result_type(each, jnp.float32) if each.itemsize < 4 else each.dtype)
+    wide = each.astype(jnp.float32 if each.itemsize < 4 else each.dtype)
     squares = (wide * jnp.conj(wide)).real.sum(tuple(range(1, each.ndim)))
     # The inner choice keeps the derivative finite for an example with no gradient.
     norms = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
@@ -77,8 +81,7 @@ def _norms(task: Pass, x: Any, grad: Any) -> Any:
 
 
 def _norms_kernel(task: Pass, x: Array, grad: Array, *, out: Array) -> None:
-    options = {**options_of(task.conv), "algorithm": task.algorithm}
-    out[...] = ops.conv_grad_weight_norms(grad, x, task.shape, **options)
+    out[...] = ops.conv_grad_weight_norms(grad, x, task.shape, **task.options)
 
 
 def conv_grad_weight_norms(grad: Any, x: Any, weight_shape: Any, **options: Any) -> Any:

@@ -44,8 +44,8 @@ def conv_general_dilated(
     Array([[[3., 6.]]], dtype=float32)
 
     The arguments, results and errors are JAX's. What the kernels do not serve goes to JAX's own
-    operation: other platforms, integers, 8-bit floats, empty arrays, symbolic shapes, arrays on a
-    mesh, and no or more than four spatial axes.
+    operation: other platforms, integers, 8-bit floats, weakly typed results, empty arrays, symbolic
+    shapes, arrays on a mesh, and no or more than four spatial axes.
     """
     sliding = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
     groups = feature_group_count, batch_group_count
@@ -88,7 +88,8 @@ def _translate(
     traced = jax.make_jaxpr(lambda *arrays: lax.conv_general_dilated(*arrays, *arguments))
     program = traced(x, weight)
     given, dtype = program.eqns[-1].params, program.out_avals[0].dtype
-    if dtype.name not in host.NATIVE_TYPES:
+    # Our results are never weakly typed, which would change how later operations promote them.
+    if dtype.name not in host.NATIVE_TYPES or program.out_avals[0].weak_type:
         return None
     data_axes, weight_axes, output_axes = (tuple(map(int, s)) for s in given["dimension_numbers"])
     batch, channels, *sizes = (x.shape[axis] for axis in data_axes)

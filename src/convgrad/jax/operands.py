@@ -12,6 +12,8 @@ from convgrad.geometry.dtypes import check_dtype
 def as_jax(name: str, value: Any) -> Any:
     """Return `value` as a JAX array of a type that the kernels can read."""
     array = value if isinstance(value, jax.Array) else geometry.as_array(name, value)
+    if jnp.issubdtype(array.dtype, jax.dtypes.extended):
+        raise TypeError(f"{name} has dtype {array.dtype}, but it must hold numbers")
     check_dtype(name, array.dtype)
     return jnp.asarray(array)
 

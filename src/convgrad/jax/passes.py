@@ -16,7 +16,7 @@ from convgrad.geometry import Convolution
 from convgrad.geometry.layout import SPATIAL_LETTERS
 from convgrad.jax.host import call_kernel
 
-ROLES = ("input", "weight", "output")
+_ROLES = ("input", "weight", "output")
 
 _PAD_MODES = {
     "circular": "wrap",
@@ -36,12 +36,17 @@ class Pass(NamedTuple):
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return tuple(role for role in ROLES if role != self.result)
+        return tuple(role for role in _ROLES if role != self.result)
 
     @property
     def shape(self) -> tuple[int, ...]:
         conv = self.conv
-        return (conv.input_shape, conv.weight_shape, conv.output_shape)[ROLES.index(self.result)]
+        return (conv.input_shape, conv.weight_shape, conv.output_shape)[_ROLES.index(self.result)]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of the NumPy function that computes this pass."""
+        return {**options_of(self.conv), "algorithm": self.algorithm}
 
 
 def options_of(conv: Convolution) -> dict[str, Any]:
@@ -72,7 +77,7 @@ def options_of(conv: Convolution) -> dict[str, Any]:
 
 def on_cpu(first: Any, second: Any, *, task: Pass) -> Any:
     """Run the pass on convgrad's kernels."""
-    options = {**options_of(task.conv), "algorithm": task.algorithm}
+    options = task.options
     result = jax.ShapeDtypeStruct(task.shape, first.dtype)
     if task.result == "output":
         return call_kernel(functools.partial(ops.conv, **options), result, first, second)

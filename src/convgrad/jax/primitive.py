@@ -23,10 +23,10 @@ def run(task: Pass, **arrays: Any) -> Any:
 
 def each_weight(task: Pass, x: Any, grad: Any) -> Any:
     """Compute a weight pass for each example, with the batch before the weight's axes."""
-    return host.shortcut(each_as_groups, _each_kernel, task, x, grad)
+    return host.shortcut(_each_as_groups, _each_kernel, task, x, grad)
 
 
-def each_as_groups(task: Pass, x: Any, grad: Any) -> Any:
+def _each_as_groups(task: Pass, x: Any, grad: Any) -> Any:
     """Define `each_weight` by a single pass, in which every example has groups of its own."""
     conv = task.conv
     if not conv.batch:
@@ -38,9 +38,8 @@ def each_as_groups(task: Pass, x: Any, grad: Any) -> Any:
 
 
 def _each_kernel(task: Pass, x: Array, grad: Array, *, out: Array) -> None:
-    options = {**passes.options_of(task.conv), "algorithm": task.algorithm}
     x = x.conj() if x.dtype.kind == "c" else x
-    ops.conv_grad_weight(grad, x, task.shape, per_example=True, out=out, **options)
+    ops.conv_grad_weight(grad, x, task.shape, per_example=True, out=out, **task.options)
 
 
 def fold(array: Any, source: int, axis: int, groups: int = 1) -> Any:

@@ -56,19 +56,19 @@ def winners(pool: Pooling, x: Any, largest: bool) -> Any:
     values = gather(pool, x, cells.reshape(1, 1, -1), worst_value(x.dtype, largest))
     values = values.reshape(pool.batch, pool.channels, *cells.shape)
     best = (jnp.max if largest else jnp.min)(values, 2, keepdims=True)
-    taps = jnp.argmax(((values == best) | (values != values)) & (cells >= 0), 2)
+    taps = jnp.argmax(((values == best) | (values != values)) & (cells >= 0)[None, None], 2)
     return declared(pool, cells[taps, jnp.arange(cells.shape[1])], pool.output_shape)
 
 
 def means(pool: Pooling, x: Any, count_padding: bool) -> Any:
     values = columns(pool, x).reshape(pool.batch, pool.channels, *_cells(pool).shape)
-    result = values.sum(2, _wide(x)) / _divisors(pool, count_padding).astype(_wide(x))
+    result = values.sum(2, _wide(x)) / _divisors(pool, count_padding, _wide(x))
     return declared(pool, result.astype(x.dtype), pool.output_shape)
 
 
 def shares(pool: Pooling, grad: Any, count_padding: bool) -> Any:
     """The transpose of `means`."""
-    share = planes(pool, grad) / _divisors(pool, count_padding).astype(_wide(grad))
+    share = planes(pool, grad).astype(_wide(grad)) / _divisors(pool, count_padding, _wide(grad))
     return column_sums(pool, jnp.tile(share, (1, 1, math.prod(pool.kernel)))).astype(grad.dtype)
 
 
@@ -90,13 +90,13 @@ def _cells(pool: Pooling) -> Any:
     return jnp.where(real, cells, -1)
 
 
-def _divisors(pool: Pooling, count_padding: bool) -> Any:
+def _divisors(pool: Pooling, count_padding: bool, dtype: Any) -> Any:
     if count_padding:
-        ends = np.array([window.size + window.after for window in pool.windows])
-        counted = (jnp.stack(_places(pool), -1) < ends).all(-1)
+        axes = zip(_places(pool), pool.windows, strict=True)
+        counted = jnp.stack([place < window.size + window.after for place, window in axes]).all(0)
     else:
         counted = _cells(pool) >= 0
-    return jnp.maximum(counted.sum(0), 1)
+    return jnp.maximum(counted.sum(0), 1).astype(dtype)[None, None]
 
 
 def _wide(array: Any) -> Any:
