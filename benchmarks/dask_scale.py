@@ -76,13 +76,13 @@ def timed(function):
     return time.perf_counter() - start
 
 
-def computed(function, *args):
+def evaluated(method, function, *args):
     """Build the graph and run it, on as many threads as the direct call has."""
-    return function(*args).compute(scheduler="threads", num_workers=cg.get_num_threads())
+    return method(function(*args), scheduler="threads", num_workers=cg.get_num_threads())
 
 
 def within_memory(rounds):
-    print("| Layer and chunks | Pass | Direct, ms | Dask, ms | Dask / direct |")
+    print("| Layer and chunks | Pass | Direct, ms | compute() / direct | persist() / direct |")
     print("| --- | --- | ---: | ---: | ---: |")
     rng = np.random.default_rng(0)
     for name, (shape, weight_shape, chunks) in IN_MEMORY.items():
@@ -95,10 +95,16 @@ def within_memory(rounds):
         for title, (function, plain, lazy, last) in passes.items():
             function = partial(function, padding="same")
             direct = partial(function, *plain, last)
-            chunked = partial(computed, function, *lazy, last)
-            check(chunked(), direct())
-            best = 1e3 * np.min([(timed(direct), timed(chunked)) for _ in range(rounds)], axis=0)
-            print(f"| {name} | {title} | {best[0]:.0f} | {best[1]:.0f} | {best[1] / best[0]:.2f} |")
+            # The two differ by Dask's final copy of the chunks into one array.
+            joined, chunked = (
+                partial(evaluated, method, function, *lazy, last)
+                for method in (da.Array.compute, da.Array.persist)
+            )
+            check(joined(), direct())
+            times = [list(map(timed, (direct, joined, chunked))) for _ in range(rounds)]
+            base, *others = np.min(times, axis=0)
+            ratios = " | ".join(f"{seconds / base:.2f}" for seconds in others)
+            print(f"| {name} | {title} | {1e3 * base:.0f} | {ratios} |")
     print()
 
 

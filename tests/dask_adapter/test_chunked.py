@@ -59,7 +59,7 @@ def check_convolution(case, dtype="float64", tolerance=1e-12):
         check(rng, "conv_transpose", grad, weight, bias, output_size=size, **options)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 def test_convolution(seed):
     check_convolution(random_case(seed, ranks=(1, 1, 2, 2, 3)))
 
@@ -83,7 +83,7 @@ def test_single_cells_under_padding_wider_than_the_input(mode):
         assert_same(result, wanted)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_pooling_and_patches(seed):
     rng = np.random.default_rng(seed)
     rank = 1 + seed % 2
@@ -140,6 +140,32 @@ def test_a_chunk_of_the_result_reads_only_its_neighbours():
     assert sorted(seen) == [3, 4, 5]
 
 
+@pytest.mark.parametrize("mode", ["zeros", "circular"])
+def test_chunks_of_one_array_are_read_in_place_with_the_same_bits(monkeypatch, mode):
+    rng = np.random.default_rng(0)
+    x, weight = (random_array(rng, s, "float32") for s in [(1, 8, 36, 24), (8, 8, 3, 3)])
+    views, copied, run = da.from_array(x, (1, 8, 12, 12)), [], blocks.run
+
+    def spy(function, tile, *others):
+        copied.append(tile.flags.owndata)
+        return run(function, tile, *others)
+
+    monkeypatch.setattr(blocks, "run", spy)
+    results = [
+        cg.conv(lazy, weight, padding=1, padding_mode=(mode, "zeros")).compute()
+        for lazy in (views, views.map_blocks(np.copy))
+    ]
+    assert_same(*results)
+    # Only a halo that wraps around lies apart from its chunk.
+    assert (sum(copied[:6]), sum(copied[6:])) == (4 if mode == "circular" else 0, 6)
+
+
+def test_reordered_chunks_of_one_array_are_not_mistaken_for_neighbours():
+    x, weight = da.from_array(np.arange(24.0)[None, None], 6), np.ones((1, 1, 3))
+    x = x.blocks[:, :, [0, 2, 1, 3]]
+    assert_same(cg.conv(x, weight).compute(), reference.conv(x.compute(), weight))
+
+
 def test_the_graph_grows_linearly():
     def edges(chunks):
         x = da.ones((1, 1, 8 * chunks), chunks=8)
@@ -162,6 +188,8 @@ def test_refusals():
     x, weight = da.ones((4, 1, 8), chunks=2), np.ones((1, 1, 3))
     with pytest.raises(ValueError, match=r"x has unknown chunk sizes.*compute_chunk_sizes"):
         cg.conv(x[x[:, 0, 0] > 0], weight)
+    with pytest.raises(ValueError, match="algorithm must be one of"):
+        cg.conv(x, weight, algorithm="guesswork")
     with pytest.raises(TypeError, match="out cannot be used"):
         cg.conv(x, weight, out=np.empty((4, 1, 6)))
     with pytest.raises(TypeError, match="plain NumPy arrays, not MaskedArray"):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from convgrad.dask.axes import Run
 from convgrad.geometry import Array
@@ -47,21 +48,44 @@ def take(box: Box | None, block: Array) -> Array:
     return block
 
 
-def copy(box: Box, block: Array) -> Array:
-    """Return the cells in `box`. A view would keep the whole block in memory."""
-    return take(box, block).copy()
+def halo(box: Box, block: Array) -> Array:
+    """Return the cells in `box`, copied so that they do not keep the whole block in memory."""
+    piece = take(box, block)
+    # Dask copies such small slices of what it computes, so this base was in memory to begin with.
+    resident = isinstance(block.base, np.ndarray) and block.base.nbytes >= 2 * block.nbytes
+    return piece if resident else piece.copy()
 
 
 def join(
     shape: tuple[int, ...], dtype: np.dtype[Any], moves: Sequence[Move], *blocks: Array
 ) -> Array:
     """Return the array that pieces of `blocks` fill exactly."""
-    if len(blocks) == 1:
-        return take(moves[0][0], blocks[0])
+    pieces = [take(source, block) for (source, _), block in zip(moves, blocks, strict=True)]
+    if len(pieces) == 1:
+        return pieces[0]
+    targets = [_slices(target) for _, target in moves]
+    if pieces and _in_place(pieces, targets):
+        return as_strided(pieces[0], shape, pieces[0].strides, writeable=False)
     joined = np.empty(shape, dtype)
-    for (source, target), block in zip(moves, blocks, strict=True):
-        joined[_slices(target)] = take(source, block)
+    for target, piece in zip(targets, pieces, strict=True):
+        joined[target] = piece
     return joined
+
+
+def _in_place(pieces: Sequence[Array], targets: Sequence[tuple[slice, ...]]) -> bool:
+    """Tell whether the pieces already lie side by side in one array, as `from_array`'s do."""
+    first = pieces[0]
+
+    def origin(piece: Array, target: tuple[slice, ...]) -> int:
+        offset = sum(cells.start * step for cells, step in zip(target, piece.strides, strict=True))
+        return int(piece.ctypes.data - offset)
+
+    return first.base is not None and all(
+        piece.base is first.base
+        and (piece.dtype, piece.strides) == (first.dtype, first.strides)
+        and origin(piece, target) == first.ctypes.data
+        for piece, target in zip(pieces, targets, strict=True)
+    )
 
 
 def add(

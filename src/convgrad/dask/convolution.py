@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 
 from convgrad import geometry, ops
+from convgrad.cpu.planner import check_name
 from convgrad.dask.axes import input_cuts, ranges
 from convgrad.dask.blocks import summing_type, widened
 from convgrad.dask.graph import (
@@ -195,8 +196,10 @@ def _grad_weight(
 
 def _shared(options: dict[str, Any]) -> dict[str, Any]:
     """Return the options that every tile takes unchanged, and remove the one not of geometry."""
+    algorithm = geometry.parse_algorithm(options.pop("algorithm", "auto"))
+    check_name(algorithm)
     return {
-        "algorithm": geometry.parse_algorithm(options.pop("algorithm", "auto")),
+        "algorithm": algorithm,
         "layout": options.get("layout"),
         "weight_layout": options.get("weight_layout"),
     }

@@ -28,7 +28,7 @@ Region: TypeAlias = Sequence[Span]
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
 
 # How many whole blocks one task adds up. All of them are in its worker's memory at once.
-FAN_IN = 4
+_FAN_IN = 4
 
 
 def as_lazy(name: str, value: object) -> Lazy:
@@ -178,7 +178,7 @@ class Graph:
         if 2 * math.prod(map(len, source)) > math.prod(shape):
             return key, (source, target)
         if (key, source) not in self._halos:
-            self._halos[key, source] = self.task("halo", partial(blocks.copy, source), key)
+            self._halos[key, source] = self.task("halo", partial(blocks.halo, source), key)
         return self._halos[key, source], (None, target)
 
     def _sum(
@@ -191,7 +191,7 @@ class Graph:
         """Add up one chunk in a tree that the graph fixes, so that scheduling changes no bit."""
         move = None, _everything(shape)
         while len(whole) > 1:
-            branches = (whole[start : start + FAN_IN] for start in range(0, len(whole), FAN_IN))
+            branches = (whole[start : start + _FAN_IN] for start in range(0, len(whole), _FAN_IN))
             whole = [
                 self.task("sum", *_combine(blocks.add, shape, dtype, [(k, move) for k in keys]))
                 for keys in branches
