@@ -212,7 +212,7 @@ def test_npy(read, dtype):
 )
 def test_matrices_are_written_exactly(tmp_path, name, matrix):
     files.write(tmp_path / name, matrix, 0)
-    assert_array_equal(mmread(tmp_path / name).toarray(), matrix)
+    assert_array_equal(mmread(tmp_path / name, spmatrix=False).toarray(), matrix)
     assert_array_equal(files.read(tmp_path / name).toarray(), matrix)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from convgrad.geometry import Array, result_type
 from convgrad.geometry.options import parse_shape
 from convgrad.geometry.pooling import (
+    Pooling,
     check_pooled,
     describe_pooling,
     kept_type,
@@ -35,20 +36,24 @@ def _cpu() -> Any:
     return pooling
 
 
+def _describe(arguments: Raw) -> Pooling:
+    return describe_pooling(*arguments)
+
+
 def extreme(x: Array, raw: Raw, largest: bool, ceil_mode: bool, return_indices: bool) -> Any:
-    pool = describe_pooling(x.shape, *(*raw, ceil_mode))
+    pool = _describe((x.shape, *raw, ceil_mode))
     return _cpu().extreme(pool, x, ordered_type(x.dtype), largest, return_indices)
 
 
 def extreme_grad(grad: Array, x: Array, raw: Raw, ceil_mode: bool, largest: bool) -> Any:
-    pool = describe_pooling(x.shape, *(*raw, ceil_mode))
+    pool = _describe((x.shape, *raw, ceil_mode))
     ordered_type(x.dtype)
     check_pooled("grad", grad, pool.output_shape)
     return _cpu().extreme_grad(pool, grad, x, result_type(grad=grad.dtype), largest)
 
 
 def indexed_grad(grad: Array, indices: Array, raw: Raw, ceil_mode: bool) -> Any:
-    pool = describe_pooling(*(*raw, ceil_mode))
+    pool = _describe((*raw, ceil_mode))
     check_pooled("grad", grad, pool.output_shape)
     check_pooled("indices", indices, pool.output_shape)
     lookup_axes(pool.input_shape, indices, layout=raw[-1])
@@ -56,12 +61,12 @@ def indexed_grad(grad: Array, indices: Array, raw: Raw, ceil_mode: bool) -> Any:
 
 
 def average(x: Array, raw: Raw, ceil_mode: bool, count_padding: bool) -> Any:
-    pool = describe_pooling(x.shape, *(*raw, ceil_mode))
+    pool = _describe((x.shape, *raw, ceil_mode))
     return _cpu().average(pool, x, result_type(x=x.dtype), count_padding)
 
 
 def average_grad(grad: Array, raw: Raw, ceil_mode: bool, count_padding: bool) -> Any:
-    pool = describe_pooling(*(*raw, ceil_mode))
+    pool = _describe((*raw, ceil_mode))
     check_pooled("grad", grad, pool.output_shape)
     return _cpu().average_grad(pool, grad, result_type(grad=grad.dtype), count_padding)
 

@@ -110,7 +110,7 @@ def avg_pool(
     x = as_array("x", x)
     dtype = result_type(x=x.dtype)
     pool = describe_pooling(x.shape, window, stride, padding, dilation, layout, ceil_mode)
-    planes = _planes(pool, x).astype(_wide(dtype))
+    planes: Array = _planes(pool, x).astype(_wide(dtype))
     total = np.zeros((pool.batch, pool.channels, prod(pool.positions)), planes.dtype)
     for outputs, cells in _taps(pool):
         total[..., outputs] += planes[..., cells]
