@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu import costs
 from convgrad.cpu.kernels import copy
 from convgrad.cpu.kernels.driver import BOX_AXES, INDICES
 from convgrad.cpu.kernels.formats import Format
@@ -91,19 +90,6 @@ def fit(
         smaller = max(smaller // units[a], 1) * units[a]
         box[a] = round_up(-(-totals[a] // -(-totals[a] // smaller)), units[a])
     return box
-
-
-def move_cycles(order: Order, channels_last: bool, width: int, channels: int, item: int) -> float:
-    """The estimated cost of moving one element of a box `width` cells wide."""
-    run = channels if channels_last else width
-    if channels == 1 or (order == "planes") != channels_last:
-        cost = costs.COPY if max(run, width if channels < 4 else 0) * item >= 16 else costs.SCALAR
-    else:
-        cost = costs.TRANSPOSE if min(width, channels) * item >= 16 else costs.SCALAR
-    if cost == costs.SCALAR:
-        return cost
-    # A short run of an array wastes the rest of its cache line and defeats the prefetcher.
-    return cost * item / 4 + 3 / max(run, width if channels < 4 else 1)
 
 
 class Side(NamedTuple):
@@ -240,10 +226,14 @@ class Packed:
         stride = side.operand.strides[1]
         outer = (groups, side.channels * stride, self.group_stride)
         inner = (channels, stride, self.channel_stride)
-        if self.order == "groups" or channels == 1:
+        if channels == 1:
             outer, inner = inner, outer
         elif outer[1:] == (channels * inner[1], channels * inner[2]):
             outer, inner = (1, 0, 0), (groups * channels, *inner[1:])
+        # Where a cell's groups are together on both sides, each cache line is then visited once.
+        by_cell = outer[0] > 1 and self.order != "planes" and abs(stride) < abs(side.strides[-1])
+        if self.order == "groups" and channels > 1 and not by_cell:
+            outer, inner = inner, outer
         arguments = TRANSFER.pack(
             array=side.ref.words,
             scratch=self.ref.words,
@@ -252,6 +242,7 @@ class Packed:
             piece_count=self._pieces[1],
             sets=outer,
             channels=inner,
+            by_cell=int(by_cell),
             copy=mover,
             clear=clear,
         )

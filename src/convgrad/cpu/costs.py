@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-
-from convgrad.cpu.problem import Work
+from collections import defaultdict
 
 # The machine's cores rather than the threads in use, which must not change any result.
 CORES = min(os.cpu_count() or 1, 64)
@@ -17,23 +16,78 @@ THREADED_SECONDS = 12e-6
 CHUNK_CYCLES = 25_000
 """Work is not cut finer than this for the sake of threads."""
 
-# Cycles to move one float32 between an array and scratch.
-COPY, TRANSPOSE, SCALAR = 0.2, 0.45, 1.4
 CALL = 60
 MEMORY = 0.08
 """Cycles for one byte to or from main memory."""
 
+NEAR_CACHE, CORE_CACHE, SHARED_CACHE = 32 << 10, 512 << 10, 16 << 20
+
+Bill = dict[str, float]
+"""How many times each thing in `PRICES` is done."""
+
+# In cycles, as fitted by tools/fit_costs.py.
+PRICES: dict[str, float] = {
+    "launch": 9600,
+    "step": 38,  # of a script
+    # A cycle of the tile at its best, by what its lanes hold; "summed" is in a weight gradient.
+    "channels": 1.08,
+    "channels summed": 1.27,
+    "groups": 0.93,
+    "groups summed": 1.18,
+    "width": 1.21,
+    "width summed": 1.38,
+    "points": 0.99,
+    "points summed": 1.05,
+    "reload": 0.27,  # added to such a cycle if its cells have left the nearest cache
+    "sum": 1.3,  # a vector added to running sums
+    # Bytes of weights, running sums and transformed tiles that have left the core's cache.
+    "far weight": 0.03,
+    "far sum": 0.081,
+    "far tile": 0.17,
+    # A cycle of Winograd's transforms at their best.
+    "transform": 0.84,
+    "weight transform": 2,
+    # A weight packed, a gradient's element unpacked, and one whose lanes are added up first.
+    "weight": 0.56,
+    "weight sum": 0.15,
+    "lane sum": 8.5,
+    # Moves between an array and scratch: a call of `copy`, its inner loop, and what that moves.
+    "block": 75,
+    "row": 3.9,
+    "copied byte": 0.077,
+    "transposed byte": 0.13,
+    "halved byte": 0.14,
+    "element": 1.4,
+    # An array's bytes passed over, those from main memory, and each unbroken run of the latter.
+    "byte": 0.024,
+    "memory byte": 0.18,
+    "memory run": 17,
+    "memory run in place": 21,
+}
+
+
+def cycles(bill: Bill) -> float:
+    return sum(PRICES[thing] * count for thing, count in bill.items())
+
+
+def total(*bills: tuple[float, Bill]) -> Bill:
+    """The sum of bills, each so many times."""
+    result: Bill = defaultdict(float)
+    for times, bill in bills:
+        for thing, count in bill.items():
+            result[thing] += times * count
+    return result
+
+
+def spill(size: float, cache: int) -> float:
+    """The share of `size` bytes, used over and over, that does not stay in a cache."""
+    return size * size / (size * size + cache * cache)
+
+
+def share(chunks: int) -> float:
+    """How much of work that is cut into equal chunks falls to the busiest core."""
+    return -(-chunks // CORES) / chunks if chunks < CHUNKS else 1 / CORES
+
 
 def elapsed(cycles: float, chunks: int) -> float:
-    """Seconds for work that is cut into equal chunks."""
-    return (
-        cycles * CYCLE * -(-chunks // CORES) / chunks if chunks < CHUNKS else cycles * CYCLE / CORES
-    )
-
-
-def streaming(work: Work) -> float:
-    """Cycles to bring a pass's arrays through memory once, whatever the algorithm."""
-    problem = work.problem
-    elements = problem.source_cells * problem.sources
-    elements += problem.target_cells * problem.targets * (work.apply + work.correlate)
-    return elements * problem.groups * work.dtype.itemsize * MEMORY
+    return cycles * share(chunks) * CYCLE

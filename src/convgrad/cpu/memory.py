@@ -36,12 +36,12 @@ class Block:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        # Kernels multiply spare lanes too, and stray bytes there could be slow denormals.
         try:
-            self._array = np.empty(size + LINE, np.uint8)
+            self._array = np.zeros(size + LINE, np.uint8)
         except MemoryError:  # under a cap, what is kept for reuse may be all that is in the way
-            _shelf.clear()
-            _scratch.clear()
-            self._array = np.empty(size + LINE, np.uint8)
+            release()
+            self._array = np.zeros(size + LINE, np.uint8)
         start = self._array.ctypes.data
         self.address: int = start + -start % LINE
 
@@ -150,3 +150,9 @@ def give_scratch(block: Block) -> None:
         _scratch.append(block)
     else:
         _shelf.give(block)
+
+
+def release() -> None:
+    """Let go of every idle block."""
+    _shelf.clear()
+    _scratch.clear()

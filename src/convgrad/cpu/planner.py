@@ -1,7 +1,7 @@
 """The list of algorithms, and the choice among them.
 
-To add an algorithm, write a function that takes a `Work` and returns an `Offer` or the reason why
-it cannot serve, and give it a line in `ALGORITHMS`.
+To add an algorithm, write a function that takes a `Work` and returns its offers or the reason
+why it cannot serve, and give it a line in `ALGORITHMS`.
 """
 
 from __future__ import annotations
@@ -19,21 +19,21 @@ class Algorithm(NamedTuple):
     name: str
     local: bool
     """Whether each result is its defining sum, untouched by any other cell."""
-    offer: Callable[[Work], Offer | str]
+    offers: Callable[[Work], list[Offer] | str]
 
 
 # The earlier one wins a tie.
 ALGORITHMS = (
-    Algorithm("dense", True, functools.partial(direct.offer, lanes="channels")),
-    Algorithm("depthwise", True, functools.partial(direct.offer, lanes="groups")),
-    Algorithm("rows", True, functools.partial(direct.offer, lanes="width")),
-    Algorithm("winograd", False, winograd.offer),
-    Algorithm("fft", False, fft.offer),
+    Algorithm("dense", True, functools.partial(direct.offers, lanes="channels")),
+    Algorithm("depthwise", True, functools.partial(direct.offers, lanes="groups")),
+    Algorithm("rows", True, functools.partial(direct.offers, lanes="width")),
+    Algorithm("winograd", False, winograd.offers),
+    Algorithm("fft", False, fft.offers),
 )
 ALGORITHM_NAMES = ("direct", *(algorithm.name for algorithm in ALGORITHMS))
 
 # An algorithm that is not local has to be clearly faster to be worth its looser error.
-_HANDICAP = 1.08
+_HANDICAP = 1.04
 
 
 class Choice(NamedTuple):
@@ -68,8 +68,13 @@ def _choose(works: tuple[Work, ...], request: str, target: Target) -> Choice | s
         ):
             declined[algorithm.name] = f"algorithm={request!r} was asked for"
             continue
-        answers = [(work, algorithm.offer(work)) for work in works]
-        offers = [Choice(w, algorithm, a, declined) for w, a in answers if isinstance(a, Offer)]
+        answers = [(work, algorithm.offers(work)) for work in works]
+        offers = [
+            Choice(work, algorithm, offer, declined)
+            for work, answer in answers
+            if not isinstance(answer, str)
+            for offer in answer
+        ]
         if offers:
             choices.append(min(offers, key=lambda choice: choice.score))
         else:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from convgrad.cpu import costs
 from convgrad.geometry import Convolution
 
 Array = NDArray[Any]
@@ -110,6 +111,11 @@ class Problem:
     def weights(self) -> int:
         return self.groups * self.targets * self.sources * self.taps
 
+    def blocks(self, sizes: tuple[int, int, int]) -> int:
+        """How many blocks of so many groups, targets and sources it takes."""
+        totals = (self.groups, self.targets, self.sources)
+        return prod(-(-total // size) for total, size in zip(totals, sizes, strict=True))
+
     @property
     def zero_padded(self) -> bool:
         return all(axis.mode == "zeros" for axis in self.axes)
@@ -183,6 +189,14 @@ class Work(NamedTuple):
     correlate: bool
     per_example: bool = False  # `correlate` writes one gradient after another, and adds none up
 
+    @property
+    def memory_share(self) -> float:
+        """How much of the data should have to come from main memory."""
+        problem = self.problem
+        elements = problem.source_cells * problem.sources
+        elements += problem.target_cells * problem.targets * (self.apply + self.correlate)
+        return costs.spill(elements * problem.groups * self.dtype.itemsize, costs.SHARED_CACHE)
+
 
 SOURCE, WEIGHT, BIAS, TARGET, PAIRED, GRADIENT = range(6)
 
@@ -223,3 +237,4 @@ class Offer(NamedTuple):
 
     seconds: float
     build: Callable[[Operands, bool], Runner]
+    bill: costs.Bill | None = None  # what the estimate is made of, for fitting its prices

@@ -91,7 +91,7 @@ class Rows:
         # Copies of a row must share its tile, or they would each add to the output.
         spare = tiles[0] * tall + tiles[1] * short - len(x)
         assert spare < (short if tiles[1] else tall)
-        picks = np.minimum(np.arange(len(x) + spare), len(x) - 1)
+        picks = np.minimum(np.arange(len(x) + spare + tall), len(x) - 1)
         self._fields: dict[str, Any] = {
             "rows": program.table(x[picks]),
             "out_rows": program.table(out[picks]),

@@ -14,7 +14,6 @@ from convgrad.cpu.problem import GRADIENT, Array, Operand, Work
 from convgrad.cpu.program import GROUP_BLOCK, PART, Cut, Op, Program, Ref, Spans, Stage
 from convgrad.cpu.tiles import lanes_of, scalar_of
 
-_PARTS_BYTES = 32 << 20
 _SUM_ELEMENTS = 4096
 
 
@@ -42,21 +41,6 @@ def sum_op(program: Program, source: Ref, out: Ref, **fields: int) -> Op:
 
 def clear_op(program: Program, ref: Ref, size: int) -> Op:
     return sum_op(program, ref, ref, count=size // program.dtype.itemsize)
-
-
-def choose_parts(work: Work, blocks: int, boxes: int, cycles: float, cycles_a_part: float) -> int:
-    """To how many chunks a block's boxes are dealt. Each has its own copy of a weight gradient."""
-    if work.per_example:
-        return work.problem.batch
-    size = work.problem.weights * work.dtype.itemsize if work.correlate else 1
-    most = max(1, min(boxes, -(-costs.CHUNKS // blocks), _PARTS_BYTES // size))
-
-    def seconds(parts: int) -> float:
-        uneven = -(-boxes // parts) * parts / boxes
-        late = 1 + 0.1 * costs.CORES / (blocks * parts)  # one core is always a little slower
-        return costs.elapsed(cycles * uneven + parts * cycles_a_part, blocks * parts) * late
-
-    return min(range(1, most + 1), key=seconds)
 
 
 class Gradient:

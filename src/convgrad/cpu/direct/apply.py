@@ -26,7 +26,7 @@ from convgrad.cpu.program import (
     Spans,
     Stage,
 )
-from convgrad.cpu.tiles import Rows, outer_sum, runs
+from convgrad.cpu.tiles import Rows, runs
 from convgrad.cpu.weights import pack_op
 
 _PANELS_BYTES = 160 << 10  # of weights that one call sweeps, so that they stay in the second cache
@@ -59,7 +59,7 @@ class Apply:
         channels = np.arange(weight.shape[2]) * sources
         rows = np.concatenate(
             [
-                outer_sum(channels, *(p.taps * s for p, s in zip(phase[1:], taps, strict=True)))
+                grid.pairs(channels, (p.taps * s for p, s in zip(phase[1:], taps, strict=True)))
                 for phase in grid.phases
             ]
         )
@@ -69,7 +69,8 @@ class Apply:
             strides = (step * weight.shape[1], step, (0,) * len(taps))
             jobs.append((Ref(BIAS, bias.offset), 0, np.zeros(1, np.int64), strides))
         elements = self.panel_bytes // grid.item
-        cut = Cut(count, -(-_PACK_ELEMENTS // elements))
+        # Neighbouring panels may be neighbours in the weight, which is then read in longer runs.
+        cut = Cut(count, max(-(-_PACK_ELEMENTS // elements), min(count // costs.CHUNKS, 16)))
         panels = start.stepping(GROUP_BLOCK, cut.size * self.panel_bytes)
 
         def body(blocks: Spans, box: Spans) -> list[Op]:

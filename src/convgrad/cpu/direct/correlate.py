@@ -20,19 +20,19 @@ from convgrad.cpu.program import (
     Op,
     Spans,
 )
-from convgrad.cpu.tiles import Rows, outer_sum, runs
+from convgrad.cpu.tiles import Rows, runs
 from convgrad.cpu.weights import Gradient, clear_op
 
 
 class Correlate:
     """A chunk keeps running sums for its block, as panels with a row for each (channel, tap)."""
 
-    def __init__(self, grid: Grid, operands: Operands) -> None:
+    def __init__(self, grid: Grid, operands: Operands, parts: int) -> None:
         assert operands.paired and operands.gradient
         self.grid, self.checked = grid, operands.checked
         program, scheme = grid.program, grid.scheme
         self.paired = grid.place_target(PAIRED, operands.paired)
-        self.gradient = Gradient(program, grid.work, operands.gradient, scheme.parts)
+        self.gradient = Gradient(program, grid.work, operands.gradient, parts)
         self.row_bytes = scheme.columns * grid.vector * grid.item
         self.panel_bytes = scheme.blocks[2] * grid.work.problem.taps * self.row_bytes
         self.size = grid.units_in(scheme.blocks[0]) * grid.block_panels * self.panel_bytes
@@ -66,10 +66,12 @@ class Correlate:
         )
         panel_step = grid.scheme.width * paired.channel_stride
         panels = (grid.panels_in(targets), 0, panel_step, self.panel_bytes)
+        order = grid.pairs(np.arange(sources) * prod(kernel), [np.arange(prod(kernel))])
+        slot_of = np.argsort(order) * self.row_bytes
         ops = paired.gather([len(span) for span in box], groups, targets)
         for walk in grid.walks(box):
             taps = [p.taps * prod(kernel[a + 1 :]) for a, p in enumerate(walk.phase[1:])]
-            slots = outer_sum(np.arange(sources) * prod(kernel), *taps) * self.row_bytes
+            slots = slot_of[grid.pairs(np.arange(sources) * prod(kernel), taps)]
             if not len(slots):
                 continue
             rows = Rows(grid.program, grid.shape(True), grid.taps(walk.phase, sources), slots)
@@ -97,7 +99,8 @@ class Correlate:
         grid, program, operand = self.grid, self.grid.program, self.gradient.operand
         groups, targets, *strides = operand.strides
         sizes = (len(blocks[2]), *operand.shape[3:])
-        rows = outer_sum(*(np.arange(n) * s for n, s in zip(sizes, strides, strict=True)))
+        channels, *taps = (np.arange(n) * s for n, s in zip(sizes, strides, strict=True))
+        rows = grid.pairs(channels, taps)
         panel = grid.scheme.width * grid.unit
         op = self.gradient.unpack_op(
             self.gradient.ref.stepping(SOURCE_BLOCK, grid.scheme.blocks[2] * strides[0]),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from convgrad.cpu import tiles
 from convgrad.cpu.boxes import Box, InPlace, Packed, Side, cell_offsets
-from convgrad.cpu.direct.scheme import DEPTH, Scheme
+from convgrad.cpu.direct.scheme import DEPTH, Scheme, strays
 from convgrad.cpu.kernels.tile import Shape
 from convgrad.cpu.memory import round_up
 from convgrad.cpu.phases import Phase
@@ -84,10 +84,6 @@ class Grid:
             return box.group_stride == self.item and problem.groups % self.vector == 0
         return box.channel_stride == self.item or (is_source and scheme.source_order == "planes")
 
-    def _crowds_cache(self, box: InPlace) -> bool:
-        """Whether a walk over many cells would land in a few cache sets."""
-        return self.scheme.lanes != "width" and box.pitches[-1] % 512 == 0
-
     def _place_source(self, operand: Operand) -> Box:
         problem, scheme = self.work.problem, self.scheme
         advances = [axis.advance for axis in scheme.axes]
@@ -112,7 +108,9 @@ class Grid:
             if len(p.taps)
         )
         usable = inside and self._has_vectors(box, True) and not self._splits_depth()
-        if usable and not (self.work.correlate and self._crowds_cache(box)):
+        if usable and not (
+            self.work.correlate and strays(self.work, scheme.lanes, box.pitches[-1])
+        ):
             return box
         room = (self.group_room, sources)
         return Packed(
@@ -141,7 +139,11 @@ class Grid:
             modes,
         )
         box = InPlace(side)
-        unfit = self._crowds_cache(box) if slot == PAIRED else adds or self._splits_depth()
+        unfit = (
+            strays(self.work, scheme.lanes, box.pitches[-1])
+            if slot == PAIRED
+            else adds or self._splits_depth()
+        )
         if self._has_vectors(box, False) and not unfit:
             return box
         room = (self.group_room, self.block_panels * scheme.width)
@@ -166,7 +168,13 @@ class Grid:
     def taps(self, phase: tuple[Phase, ...], sources: int) -> Array:
         """The offsets in the source of a phase's (channel, tap) pairs."""
         offsets = [self.source.offsets(a, p.offsets) for a, p in enumerate(phase)]
-        return outer_sum(np.arange(sources) * self.source.channel_stride, *offsets)
+        return self.pairs(np.arange(sources) * self.source.channel_stride, offsets)
+
+    def pairs(self, channels: Array, taps: Iterable[Array]) -> Array:
+        """Offsets for each (channel, tap), in the order in which the layout's weights have them."""
+        if self.work.channels_last and self.scheme.lanes == "channels":
+            return outer_sum(*taps, channels)
+        return outer_sum(channels, *taps)
 
     def columns(self, groups: int, targets: int, taps: tuple[int, ...], packing: bool) -> Array:
         """The offsets of all panels' columns in a weight with these strides."""

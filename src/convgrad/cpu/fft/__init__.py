@@ -12,7 +12,7 @@ from convgrad.jit import get_num_threads
 _PARALLEL_SECONDS = 1e-3  # shorter work is a single task
 
 
-def offer(work: Work) -> Offer | str:
+def offers(work: Work) -> list[Offer] | str:
     if work.apply and work.correlate:
         return "it computes one gradient at a time"
     if work.per_example:
@@ -21,7 +21,7 @@ def offer(work: Work) -> Offer | str:
         return reason
     seconds, *_ = overlap_save.estimate(work.problem, work.dtype, work.correlate)
     seconds = min(seconds, max(seconds * 1.3 / costs.CORES, _PARALLEL_SECONDS))
-    return Offer(seconds, partial(_Runner, work))
+    return [Offer(seconds, partial(_Runner, work))]
 
 
 class _Runner:

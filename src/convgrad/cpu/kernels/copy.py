@@ -7,7 +7,7 @@ Ragged ends overlap the vector before them, since masked stores are very slow on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from convgrad.cpu.kernels.formats import Format
@@ -25,7 +25,7 @@ class Line(NamedTuple):
     source: Value
 
 
-def _either(condition: Value, yes: Line, no: Line) -> Line:
+def either(condition: Value, yes: Line, no: Line) -> Line:
     return Line(*(select(condition, a, b) for a, b in zip(yes, no, strict=True)))
 
 
@@ -44,7 +44,7 @@ def _lines(shape: Pointer, to_size: int) -> tuple[Line, Line, Line]:
     rows, columns, channels = (Line(*(shape[3 * a + i] for i in range(3))) for a in range(3))
     columns, channels = _join(columns, channels)
     lone = columns.length.equals(1) & channels.to.equals(to_size)
-    rows, columns = _either(lone, columns, rows), _either(lone, rows, columns)
+    rows, columns = either(lone, columns, rows), either(lone, rows, columns)
     return (*_join(rows, columns), channels)
 
 
@@ -64,12 +64,13 @@ def _starts(count: Value, width: int) -> Iterator[Value]:
         yield minimum(start, last)
 
 
-def _transposed(read: Callable[[int], Value], lanes: int, side: int) -> list[Value]:
-    """`side` vectors across `lanes` lines, each of which gives `side` elements.
+def transposed(lines: list[Value]) -> list[Value]:
+    """From lines of 16 bytes, a vector across them for each of their elements.
 
-    With `side` elements to 16 bytes, no shuffle crosses the 16-byte halves of a register.
+    No shuffle crosses the 16-byte halves of a register.
     """
-    vectors = [concatenate([read(i) for i in range(first, lanes, side)]) for first in range(side)]
+    lanes, side = len(lines), lines[0].type.lanes
+    vectors = [concatenate(lines[first::side]) for first in range(side)]
     half = side // 2
     zips = [
         [base + at + i // 2 + i % 2 * lanes for base in range(0, lanes, side) for i in range(side)]
@@ -92,8 +93,8 @@ def copy(
         return line.to.equals(write.size) & line.source.equals(read.size)
 
     by_channel = select(dense(channels), channels.length >= side, channels.length > columns.length)
-    inner = _either(by_channel, channels, columns)
-    outer = _either(by_channel, rows, channels), _either(by_channel, columns, rows)
+    inner = either(by_channel, channels, columns)
+    outer = either(by_channel, rows, channels), either(by_channel, columns, rows)
     for width in sorted({lanes, side}, reverse=True):
         with when(dense(inner) & (inner.length >= width)):
             for line_to, line in _walk(to, source, *outer):
@@ -104,8 +105,8 @@ def copy(
 
     into_channels = channels.to.equals(write.size) & columns.source.equals(read.size)
     into_columns = columns.to.equals(write.size) & channels.source.equals(read.size)
-    stored = _either(into_channels, channels, columns)
-    loaded = _either(into_channels, columns, channels)
+    stored = either(into_channels, channels, columns)
+    loaded = either(into_channels, columns, channels)
     for width in sorted({min(lanes, 8), side}, reverse=True):
         with when(
             (into_channels | into_columns) & (stored.length >= width) & (loaded.length >= side)
@@ -118,11 +119,11 @@ def copy(
                     for i in loop(columns.length, step=wide):
                         i = minimum(i, columns.length - wide)
                         block, block_to = row + i * columns.source, row_to + i * columns.to
-
-                        def part(j: int, block: Pointer = block) -> Value:
-                            return read.read(block + j * stored.source, scalar.times(side))
-
-                        for j, value in enumerate(_transposed(part, width, side)):
+                        lines = [
+                            read.read(block + j * stored.source, scalar.times(side))
+                            for j in range(width)
+                        ]
+                        for j, value in enumerate(transposed(lines)):
                             write.write(block_to + j * loaded.to, value)
             finish()
 
@@ -141,7 +142,7 @@ def copy(
 
     # One element at a time, with the longest axis innermost.
     tall = (inner.length < 4) & (outer[1].length > inner.length)
-    order = outer[0], _either(tall, inner, outer[1]), _either(tall, outer[1], inner)
+    order = outer[0], either(tall, inner, outer[1]), either(tall, outer[1], inner)
     for cell_to, cell in _walk(to, source, *order):
         write.write(cell_to, read.read(cell, scalar))
 
@@ -159,8 +160,8 @@ def clear(to: Pointer, source: Pointer, shape: Pointer, *, scalar: Type) -> None
     """As `copy`, from a source of zeros whose strides are the destination's."""
     rows, columns, channels = _lines(shape, scalar.size)
     by_channel = channels.to.equals(scalar.size)
-    inner = _either(by_channel, channels, columns)
-    outer = _either(by_channel, rows, channels), _either(by_channel, columns, rows)
+    inner = either(by_channel, channels, columns)
+    outer = either(by_channel, rows, channels), either(by_channel, columns, rows)
     for kind in (vector(scalar), scalar.times(2)):
         with when(inner.to.equals(scalar.size) & (inner.length >= kind.lanes)):
             for line, _ in _walk(to, source, *outer):

@@ -7,15 +7,31 @@ A panel is a run of rows of a few columns each, in the order in which the tile r
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convgrad.cpu.kernels.copy import transposed
 from convgrad.cpu.kernels.driver import FRAME, REF_WORDS, report_non_finite, resolve
 from convgrad.jit import kernel
-from convgrad.jit.control import loop, when
+from convgrad.jit.control import loop, repeat, when
 from convgrad.jit.machine import vector
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import BOOL, Pointer, Type, Value, Variable, concatenate
+from convgrad.jit.values import (
+    BOOL,
+    I64,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    concatenate,
+    minimum,
+    select,
+    shuffle,
+)
 
 ABSENT = -(2**62)
 """In a table: no such weight. It is packed as zero and never unpacked."""
+_ROWS = 64
 
 PANELS = Record(
     f"weight:{REF_WORDS} panels:{REF_WORDS} rows* row_count row_bytes columns* column_steps:2 "
@@ -31,43 +47,80 @@ def _columns(args: Fields, frame: Pointer, panel: Value, width: int) -> Pointer:
     return Pointer.at(args.columns.address + 8 * (first + panel * width))
 
 
-def _adjacent(columns: list[Value], scalar: Type) -> Value:
-    together = BOOL(len(columns) > 1)
-    for j, column in enumerate(columns[1:], 1):
-        together &= column.equals(columns[0] + j * scalar.size)
+def _adjacent(offsets: list[Value], scalar: Type) -> Value:
+    together = BOOL(len(offsets) > 1)
+    for j, offset in enumerate(offsets[1:], 1):
+        together &= offset.equals(offsets[0] + j * scalar.size)
     return together
+
+
+class _Patch(NamedTuple):
+    """Some rows of a strip that is one unit wide."""
+
+    columns: list[Value]
+    strip: Pointer
+    row: Variable  # the next one to do
+    end: Value
+
+
+def _patches(args: Fields, frame: Pointer, unit: Type, width: int) -> Iterator[_Patch]:
+    """Whole strips, or a few rows of every strip at a time if strips share cache lines."""
+    panels, across = resolve(args.panels, frame), args.row_bytes // unit.size
+    leading = _columns(args, frame, I64(0), width)
+    shared = _adjacent([leading[j] for j in range(min(width, 2))], unit.times(1))
+    rows = select(shared, _ROWS, args.row_count)
+    for first in loop(args.row_count, step=rows):
+        for panel in loop(args.count):
+            for strip in loop(across):
+                table = _columns(args, frame, panel * across + strip, width)
+                yield _Patch(
+                    [table[j] for j in range(width)],
+                    panels + panel * args.panel_bytes + strip * unit.size,
+                    Variable(first),
+                    minimum(first + rows, args.row_count),
+                )
+
+
+def _squares(args: Fields, patch: _Patch, scalar: Type, side: int) -> Iterator[Value]:
+    """The patch's leading rows, `side` at a time, while they follow each other in the weight."""
+    going = Variable(BOOL(1))
+    for column in patch.columns:
+        going.set(going & column.differs(ABSENT))
+    for _ in repeat(lambda: going & (patch.row + side <= patch.end)):
+        going.set(_adjacent([args.rows[patch.row + j] for j in range(side)], scalar))
+        with when(going):
+            yield patch.row.get()
+            patch.row.add(side)
 
 
 @kernel
 def pack(arguments: Pointer, frame: Pointer, *, unit: Type) -> None:
     """Fill the panels in strips that are one `unit` wide."""
-    args, scalar = PANELS.read(arguments), unit.times(1)
-    weight, panels = resolve(args.weight, frame), resolve(args.panels, frame)
-    rows, row_bytes = args.rows, args.row_bytes
-    across = row_bytes // unit.size
-    for strip in loop(args.count * across):
-        table = _columns(args, frame, strip, unit.lanes)
-        columns = [table[j] for j in range(unit.lanes)]
-        to = panels + strip // across * args.panel_bytes + strip % across * unit.size
-        adjacent = _adjacent(columns, scalar)
-        for row in loop(args.row_count):
+    args, scalar, side = PANELS.read(arguments), unit.times(1), 128 // unit.bits
+    weight, rows, row_bytes = resolve(args.weight, frame), args.rows, args.row_bytes
+    for patch in _patches(args, frame, unit, unit.lanes):
+        columns, adjacent = patch.columns, _adjacent(patch.columns, scalar)
+        if unit.lanes >= side:
+            for row in _squares(args, patch, scalar, side):
+                lines = [(weight + rows[row] + c).load(scalar.times(side)) for c in columns]
+                for j, line in enumerate(transposed(lines)):
+                    (patch.strip + (row + j) * row_bytes).store(line)
+        for row in loop(patch.end, start=patch.row):
             at, value = rows[row], Variable(unit(0))
             with when(at.differs(ABSENT)):
                 with when(adjacent):
                     value.set((weight + at + columns[0]).load(unit))
                 with when(~adjacent):
                     value.set(concatenate([(weight + at + c).load(scalar) for c in columns]))
-            (to + row * row_bytes).store(value)
+            (patch.strip + row * row_bytes).store(value)
 
 
 @kernel
 def unpack(arguments: Pointer, frame: Pointer, *, unit: Type, sum_lanes: bool) -> None:
     """The reverse of `pack`. With `sum_lanes`, a unit holds partial sums of one column."""
-    args, scalar = PANELS.read(arguments), unit.times(1)
-    weight, panels = resolve(args.weight, frame), resolve(args.panels, frame)
-    rows, row_bytes, add = args.rows, args.row_bytes, args.add.equals(1)
-    across, width = row_bytes // unit.size, 1 if sum_lanes else unit.lanes
-    seen = Variable(unit(0))
+    args, scalar, side = PANELS.read(arguments), unit.times(1), 128 // unit.bits
+    weight, rows, row_bytes = resolve(args.weight, frame), args.rows, args.row_bytes
+    add, seen = args.add.equals(1), Variable(unit(0))
 
     def put(cell: Pointer, value: Value) -> None:
         total = Variable(value)
@@ -75,15 +128,20 @@ def unpack(arguments: Pointer, frame: Pointer, *, unit: Type, sum_lanes: bool) -
             total.add(cell.load(value.type))
         cell.store(total)
 
-    for strip in loop(args.count * across):
-        table = _columns(args, frame, strip, width)
-        columns = [table[j] for j in range(width)]
-        source = panels + strip // across * args.panel_bytes + strip % across * unit.size
-        adjacent = _adjacent(columns, scalar)
+    for patch in _patches(args, frame, unit, 1 if sum_lanes else unit.lanes):
+        columns, adjacent = patch.columns, _adjacent(patch.columns, scalar)
         strip_seen = Variable(unit(0))
-        for row in loop(args.row_count):
+        if not sum_lanes:
+            for row in _squares(args, patch, scalar, side):
+                values = [(patch.strip + (row + j) * row_bytes).load(unit) for j in range(side)]
+                strip_seen.add(sum(values[1:], values[0]))
+                for first in range(0, unit.lanes, side):
+                    lines = [shuffle(v, v, range(first, first + side)) for v in values]
+                    for column, line in zip(columns[first:], transposed(lines), strict=False):
+                        put(weight + rows[row] + column, line)
+        for row in loop(patch.end, start=patch.row):
             with when(rows[row].differs(ABSENT)):
-                to, value = weight + rows[row], (source + row * row_bytes).load(unit)
+                to, value = weight + rows[row], (patch.strip + row * row_bytes).load(unit)
                 strip_seen.add(value)
                 with when(adjacent):
                     put(to + columns[0], value)

@@ -27,6 +27,7 @@ TILE = Record(
 )
 """`tiles` counts the tiles of each height. `outer` and `inner` repeat the work outside and inside
 the loop over rows, as (count, step of x, of y, of out). `bias` is how far from y a row to add is.
+`out_rows` runs on for one tile past the last, for prefetching.
 """
 
 
@@ -108,9 +109,11 @@ def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
                 for inner in loop(args.inner[0]):
                     x, y, out = stepped(starts, args.inner, inner)
                     rows, out_rows = args.rows + row * 8, args.out_rows + row * 8
-                    if not shape.x_vector:
-                        for i in range(height):
+                    for i in range(height):
+                        if not shape.x_vector:
                             prefetch(out + out_rows[i] + (shape.columns * full.size - 1))
+                        elif shape.y_vector and shape.y_packed:  # too brief to wait for its own
+                            prefetch(out + out_rows[i + height])
                     sums = [
                         [Variable(full(0)) for _ in range(shape.columns)] for _ in range(height)
                     ]

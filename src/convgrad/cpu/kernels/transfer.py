@@ -8,8 +8,10 @@ runs is a strided block for `copy`. A box may come in several *pieces* with diff
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
+from convgrad.cpu.kernels.copy import Line, either
 from convgrad.cpu.kernels.driver import BOX_AXES, FRAME, INDICES, REF_WORDS, resolve
 from convgrad.jit import kernel
 from convgrad.jit.control import call, loop, repeat, when
@@ -21,10 +23,11 @@ ZEROS, REPLICATE = 0, -1  # any other `period` is that of a circular or mirrored
 AXIS = Record("box_step extent step size period mirror array_stride scratch_stride")
 TRANSFER = Record(
     f"array:{REF_WORDS} scratch:{REF_WORDS} axes:{BOX_AXES * AXIS.words} pieces* piece_count "
-    "sets:3 channels:3 copy clear"
+    "sets:3 channels:3 by_cell copy clear"
 )
 """`sets` and `channels` are (count, array stride, scratch stride). A piece is five origins and an
 offset in scratch. Without `clear` the box goes out to the array, and cells outside it are dropped.
+A block for `copy` is one set of all rows, or with `by_cell` all sets of one row.
 """
 
 
@@ -87,16 +90,24 @@ def transfer(arguments: Pointer, frame: Pointer) -> None:
 
     def move(array: Pointer, scratch: Pointer, real: Value, rows: _Run, columns: _Run) -> None:
         outward = args.clear.equals(0)
-        lines = [(run.length, run.array_stride, run.scratch_stride) for run in (rows, columns)]
-        lines.append((args.channels[0], args.channels[1], args.channels[2]))
-        for a, (count, in_array, in_scratch) in enumerate(lines):
-            shape[3 * a] = count
-            shape[3 * a + 1] = select(outward, in_array, in_scratch)
-            shape[3 * a + 2] = select(outward | ~real, in_scratch, in_array)
+        rows_line, columns_line, sets, channels = (
+            Line(count, select(outward, there, here), select(outward | ~real, here, there))
+            for count, there, here in (
+                *((run.length, run.array_stride, run.scratch_stride) for run in (rows, columns)),
+                *((line[0], line[1], line[2]) for line in (args.sets, args.channels)),
+            )
+        )
+        by_cell = args.by_cell.equals(1)
+        outer = either(by_cell, rows_line, sets)
+        block = either(by_cell, columns_line, rows_line), either(by_cell, sets, columns_line)
+        for position, word in enumerate(chain(*block, channels)):
+            shape[position] = word
         with when(real | ~outward):
             to = select(outward, array.address, scratch.address)
             source = select(outward, scratch.address, array.address)
-            call(select(real, args.copy, args.clear), to, source, shape)
+            mover = select(real, args.copy, args.clear)
+            for i in loop(outer.length):
+                call(mover, to + i * outer.to, source + i * outer.source, shape)
 
     def descend(a: int, piece: Pointer, array: Pointer, scratch: Pointer, real: Value) -> None:
         for run in _runs(axes[a], piece[a] + box[a] * axes[a].box_step):
@@ -111,8 +122,6 @@ def transfer(arguments: Pointer, frame: Pointer) -> None:
                     move(*block, real & run.real & last.real, run, last)
 
     array, scratch = resolve(args.array, frame), resolve(args.scratch, frame)
-    for i in loop(args.sets[0]):
-        for p in loop(args.piece_count):
-            piece = args.pieces + p * (8 * (BOX_AXES + 1))
-            start = scratch + i * args.sets[2] + piece[BOX_AXES]
-            descend(0, piece, array + i * args.sets[1], start, BOOL(1))
+    for p in loop(args.piece_count):
+        piece = args.pieces + p * (8 * (BOX_AXES + 1))
+        descend(0, piece, array, scratch + piece[BOX_AXES], BOOL(1))

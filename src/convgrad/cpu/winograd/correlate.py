@@ -22,11 +22,11 @@ from convgrad.cpu.winograd.scheme import DEPTH
 
 
 class Correlate:
-    def __init__(self, grid: Grid, operands: Operands) -> None:
+    def __init__(self, grid: Grid, operands: Operands, parts: int) -> None:
         assert operands.paired and operands.gradient
         self.grid = grid
         self.paired = grid.place_target(PAIRED, operands.paired)
-        self.gradient = Gradient(grid.program, grid.work, operands.gradient, grid.scheme.parts)
+        self.gradient = Gradient(grid.program, grid.work, operands.gradient, parts)
         self.sums = grid.program.private(grid.points * grid.weights_pitch)
 
     def before(self, blocks: Spans) -> list[Op]:

@@ -49,7 +49,7 @@ class Grid:
 
     source tiles   [point][tile][piece, source channel]
     weights, sums  [point][phase, panel][piece, source channel][column]
-    staged taps    [phase, panel][piece, source channel][tap][column]
+    staged taps    [piece, source channel][tap][column], or with channels last [tap] first
     """
 
     def __init__(self, program: Program, work: Work, scheme: Scheme, source: Operand) -> None:
@@ -210,7 +210,7 @@ class Grid:
             channels = np.arange(len(blocks[2]))[:, None] * sources
             rows = np.where(real[:, None], offsets[:, None] + channels, ABSENT)
             fields = {
-                "rows": program.table(rows),
+                "rows": program.table(rows.transpose(2, 0, 1) if self.work.channels_last else rows),
                 "row_count": rows.size,
                 "row_bytes": self.row_bytes,
                 "column_steps": (table.shape[1], self.scheme.targets),
@@ -229,8 +229,9 @@ class Grid:
         """From staged taps to one panel of weights at every point, or back from its sums."""
         rows = np.arange(len(self.pieces) * sources) * self.row_bytes
         vectors = self.vectors_in(self.width)
+        tap_rows, row_rows = (len(rows), 1) if self.work.channels_last else (1, self.taps)
         ends = [
-            ((self.staged, self.strides_of("taps", self.row_bytes)), rows * self.taps),
+            ((self.staged, self.strides_of("taps", tap_rows * self.row_bytes)), rows * row_rows),
             ((weights, self.strides_of("products", self.weights_pitch)), rows),
         ]
         (source, source_rows), (out, out_rows) = ends if forward else ends[::-1]

@@ -1,4 +1,4 @@
-"""Choosing Winograd's transform, blocks and boxes, and what they should cost."""
+"""The transforms, blocks and boxes worth weighing for a Winograd convolution."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from math import prod, sqrt
 from typing import NamedTuple
 
 from convgrad.cpu import costs, tiles
-from convgrad.cpu.boxes import even, fit, move_cycles
+from convgrad.cpu.boxes import even, fit
 from convgrad.cpu.memory import round_up
 from convgrad.cpu.problem import Axis, Work
-from convgrad.cpu.weights import choose_parts
 from convgrad.cpu.winograd import tiling
 from convgrad.cpu.winograd.tiling import Tiling
 
@@ -33,26 +32,21 @@ class Scheme(NamedTuple):
     targets: int  # channels in a block
     sources: int
     box: list[int]
-    parts: int
-    cycles: float
-    seconds: float
 
 
-def choose(work: Work) -> Scheme | str:
+def schemes(work: Work) -> list[Scheme] | str:
     problem = work.problem
     for axis in problem.axes:
         if reason := tiling.decline(axis):
             return reason
     if all(tiling.dense_taps(axis) == 1 for axis in problem.axes):
         return "no two windows overlap, so there is nothing to share"
-    schemes = [
+    found = [
         scheme
         for axes in _tilings(work)
         if (scheme := _complete(work, [Tiling(Axis(problem.batch, problem.batch), 1, 1), *axes]))
     ]
-    if not schemes:
-        return "its transformed tiles or weights would not fit in bounded scratch"
-    return min(schemes, key=lambda scheme: scheme.seconds)
+    return found or "its transformed tiles or weights would not fit in bounded scratch"
 
 
 def _tilings(work: Work) -> Iterator[list[Tiling]]:
@@ -73,23 +67,9 @@ def _tilings(work: Work) -> Iterator[list[Tiling]]:
                 yield result
 
 
-def _transform_cycles(before: list[int], after: list[int]) -> float:
-    """For one vector of a tile. Each step is bound by its loads, arithmetic and stores alike."""
-    total = 25.0
-    for a, (old, new) in enumerate(zip(before, after, strict=True)):
-        if old * new > 1:
-            total += (
-                prod(before[:a]) * prod(after[a + 1 :]) * (0.55 * old + 1.0 * new + old * new / 12)
-            )
-    return total
-
-
 def _complete(work: Work, axes: list[Tiling]) -> Scheme | None:
     problem, item, vector = work.problem, work.dtype.itemsize, tiles.lanes_of(work.dtype)
-    products, results, taps = (
-        [getattr(t, n) for t in axes] for n in ("products", "results", "taps")
-    )
-    points, halves = prod(products), work.apply + work.correlate
+    points, halves = prod(t.products for t in axes), work.apply + work.correlate
     pieces, phases = prod(len(t.pieces) for t in axes), prod(t.axis.spacing for t in axes)
     if max(pieces, phases) > _MOST_PIECES:
         return None
@@ -108,23 +88,17 @@ def _complete(work: Work, axes: list[Tiling]) -> Scheme | None:
         most = min(most, problem.targets * problem.groups // costs.CORES)
     targets = even(problem.targets, most, width)
     panels = -(-targets // width) * phases
-    depth, source_vectors = pieces * sources, pieces * -(-sources // vector)
-    target_vectors = phases * -(-targets // vector)
+    source_vectors = pieces * -(-sources // vector)
     weights_bytes = pair * sources * round_up(targets, width)
-    blocks = problem.groups * -(-problem.targets // targets) * -(-problem.sources // sources)
+    blocks = problem.blocks((1, targets, sources))
 
     def tile_count(box: list[int]) -> int:
         return prod(t.tile_count(n) for t, n in zip(axes, box, strict=True))
 
     # Weights from the outer cache need enough tiles to be worth the trip.
     tile_bytes = points * (source_vectors * vector + panels * width) * item
-    least = (
-        _NEAR_TILES
-        if weights_bytes < 256 << 10
-        else _SUMMED_TILES
-        if work.correlate
-        else _FAR_TILES
-    )
+    far = _SUMMED_TILES if work.correlate else _FAR_TILES
+    least = _NEAR_TILES if weights_bytes < costs.CORE_CACHE // 2 else far
     wanted = max(_TILES_BYTES // tile_bytes, least)
     wanted = min(wanted, DEPTH, max(all_tiles * blocks // costs.CORES, 6))
     source_spreads, target_spreads = [t.source for t in axes], [t.target for t in axes]
@@ -139,31 +113,5 @@ def _complete(work: Work, axes: list[Tiling]) -> Scheme | None:
         source_cells * round_up(sources, vector) + target_cells * width * panels // phases
     ) * item
     scratch = tile_count(box) * tile_bytes + boxes_bytes
-    if weights_bytes + scratch > _MOST_BYTES:
-        return None
-
-    box_count = prod(-(-total // size) for total, size in zip(totals, box, strict=True))
-    count = -(-all_tiles // box_count)
-    moving = sum(
-        cells * channels * move_cycles("channels", work.channels_last, box[-1], channels, item)
-        for cells, channels in ((source_cells, sources), (target_cells * halves, targets))
-    )
-    changing = source_vectors * _transform_cycles(products, products)
-    multiplying = a_part = 0.0
-    if work.apply:
-        changing += target_vectors * _transform_cycles(products, results)
-        multiplying += tiles.cycles(count, columns, depth)
-        a_part += _transform_cycles(taps, products) + 0.6 * vector * prod(taps) + points
-    if work.correlate:
-        changing += target_vectors * _transform_cycles(results, products)
-        multiplying += tiles.cycles(depth, columns, count + 2)
-        a_part += _transform_cycles(products, taps) + 1.2 * vector * prod(taps) + 2 * points
-    changing *= 1.0 if scratch < 400 << 10 else 1.3
-    each = moving * count / tile_count(box) + count * changing + 12 * costs.CALL
-    each += points * (panels * multiplying + 10) * 1.08
-    cycles = blocks * box_count * each + costs.streaming(work)
-    a_part = blocks * (a_part * depth * panels * columns + 8 * costs.CALL)
-    parts = choose_parts(work, blocks, box_count, cycles, a_part)
-    cycles += parts * a_part
-    seconds = costs.elapsed(cycles, blocks * parts)
-    return Scheme(axes, columns, targets, sources, box, parts, cycles, seconds)
+    fits = weights_bytes + scratch <= _MOST_BYTES
+    return Scheme(axes, columns, targets, sources, box) if fits else None

@@ -7,7 +7,7 @@ wanted, the source is the output gradient, and one transform of it serves them b
 
 from __future__ import annotations
 
-from convgrad.cpu import costs
+from convgrad.cpu.estimate import Timing
 from convgrad.cpu.problem import (
     Operands,
     Work,
@@ -24,11 +24,11 @@ from convgrad.cpu.winograd.grid import Grid
 from convgrad.cpu.winograd.scheme import Scheme
 
 
-def build(work: Work, scheme: Scheme, operands: Operands, dry: bool) -> Program:
+def build(work: Work, scheme: Scheme, timing: Timing, operands: Operands, dry: bool) -> Program:
     program = Program(work.dtype, dry)
     grid = Grid(program, work, scheme, operands.source)
     apply = Apply(grid, operands) if work.apply else None
-    correlate = Correlate(grid, operands) if work.correlate else None
+    correlate = Correlate(grid, operands, timing.parts) if work.correlate else None
     halves = [half for half in (apply, correlate) if half]
 
     def before(blocks: Spans) -> list[Op]:
@@ -37,8 +37,7 @@ def build(work: Work, scheme: Scheme, operands: Operands, dry: bool) -> Program:
     def body(blocks: Spans, box: Spans) -> list[Op]:
         return grid.body(blocks, box) + [op for half in halves for op in half.body(blocks, box)]
 
-    seconds = scheme.cycles * costs.CYCLE
-    stage = Stage(grid.blocks, grid.boxes, seconds, body, before, parts=scheme.parts)
+    stage = Stage(grid.blocks, grid.boxes, timing.alone, body, before, parts=timing.parts)
     program.add(stage._replace(after=correlate.after) if correlate else stage)
     if correlate:
         correlate.gradient.add_up()
