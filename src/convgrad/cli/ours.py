@@ -7,6 +7,7 @@ import convgrad as cg
 from convgrad.cli.layer import Layer
 from convgrad.cli.operands import Arrays, axis_letters, from_layout, to_layout
 from convgrad.cli.timing import Contestant
+from convgrad.cpu import memory
 
 
 class Ours(Contestant):
@@ -61,10 +62,11 @@ class Ours(Contestant):
         return int(max(each.scratch_bytes for each in self._passes()))
 
     def peak_bytes(self) -> int:
-        """What a step allocates, results included, plus the scratch kept between steps."""
+        """The most that a step holds at once, results and scratch included."""
+        memory.release()  # or blocks kept from earlier steps would go uncounted
         tracemalloc.start()
         try:
             self.step()
-            return tracemalloc.get_traced_memory()[1] + self.scratch_bytes()
+            return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
