@@ -75,7 +75,9 @@ def test_every_pass(form, flags, options, shapes):
             if form != "npy" or name not in operands:
                 named += f" --{name}-shape {','.join(map(str, shape))}"
         assert run(f"{which} {named} {flags} -o out.{suffix}") == 0
-        result = np.load("out.npy") if form == "npy" else mmread("out.mtx", spmatrix=False).toarray()
+        result = (
+            np.load("out.npy") if form == "npy" else mmread("out.mtx", spmatrix=False).toarray()
+        )
         expected = expected if form == "npy" else rows(expected, axis)
         np.testing.assert_allclose(result, expected, rtol=0, atol=1e-12, strict=True)
 

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import textwrap
-import time
 import tracemalloc
 
 import numpy as np
@@ -12,6 +11,10 @@ from cases import assert_close, assert_same, random_array
 
 import convgrad as cg
 from convgrad import reference
+from convgrad.cpu import costs
+from convgrad.cpu.passes import Frame
+from convgrad.cpu.tiles import lanes_of
+from convgrad.geometry import describe
 
 
 def step(input_shape, weight_shape, **options):
@@ -236,7 +239,8 @@ def test_inverse_stft_skips_inserted_zeros():
     y = cg.conv_transpose(x, weight, stride=256)
     expected = 1026 * reference.conv_transpose(x[:, :1], weight[:1], stride=256)
     assert_close(y, expected, 1e-5)
-    # The work is 0.5 GFLOP; multiplying the zeros too would make it 120.
-    start = time.perf_counter()
-    cg.conv_transpose(x, weight, stride=256)
-    assert time.perf_counter() - start < 1
+    # The planned multiply-adds, two vectors a cycle, against the 256 times as many with the zeros.
+    conv = describe(y.shape, weight.shape, stride=256)
+    bill = Frame(conv, x.dtype, "direct").grad_input().offer.bill
+    cycles = costs.CORES * sum(bill.get(lanes, 0) for lanes in ("channels", "width"))
+    assert 0 < cycles * 2 * lanes_of(x.dtype) < 16 * x.size * 1024
