@@ -4,12 +4,15 @@ Every figure comes from fresh processes. Run: python benchmarks/startup.py [LAYE
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
+import convgrad
 from convgrad.cli.reader import suite
 from convgrad.cli.table import Table, duration
 
@@ -69,6 +72,8 @@ def main() -> None:
     if unknown := [name for name in names if name not in layers]:
         parser.error(f"no layer named {unknown[0]!r}; `convgrad bench --list` shows them")
 
+    # As pip does on installing. An editable install may be set never to keep bytecode.
+    compileall.compile_dir(Path(convgrad.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as cache:
         seconds = statistics.median(run(IMPORT, cache) for _ in range(5))
         print(f"import convgrad, after NumPy: {duration(seconds)}")

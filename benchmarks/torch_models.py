@@ -5,6 +5,7 @@ Name models on the command line to run only those.
 
 import contextlib
 import copy
+import functools
 import itertools
 import runpy
 import sys
@@ -20,7 +21,7 @@ resnet18 = runpy.run_path(Path(__file__).parents[1] / "examples/pretrained_resne
 
 LAYOUTS = {"first": torch.contiguous_format, "last": torch.channels_last}
 SIDES = {"stock": contextlib.nullcontext, "ours": convgrad.torch.enabled}
-ROUNDS = 3
+ROUNDS = 5
 
 
 def unit(inputs, outputs, kernel, stride=1, groups=1, activation=nn.ReLU):
@@ -55,20 +56,26 @@ def unet():
 
 
 class ConvNeXtBlock(nn.Module):
-    def __init__(self, width):
+    """With `pointwise`, the two inner layers are 1x1 convolutions, as in the smallest ConvNeXts."""
+
+    def __init__(self, width, pointwise):
         super().__init__()
         self.conv = nn.Conv2d(width, width, 7, padding=3, groups=width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
+        self.norm, self.pointwise = nn.LayerNorm(width), pointwise
+        inner = functools.partial(nn.Conv2d, kernel_size=1) if pointwise else nn.Linear
+        self.mlp = nn.Sequential(inner(width, 4 * width), nn.GELU(), inner(4 * width, width))
 
     def forward(self, x):
-        return x + self.mlp(self.conv(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        y = self.norm(self.conv(x).permute(0, 2, 3, 1))
+        if self.pointwise:
+            return x + self.mlp(y.permute(0, 3, 1, 2))
+        return x + self.mlp(y).permute(0, 3, 1, 2)
 
 
-def convnext():
-    """The stem and first stage of ConvNeXt-T."""
-    return nn.Sequential(nn.Conv2d(3, 96, 4, 4), *(ConvNeXtBlock(96) for _ in range(3)))
+def convnext(width, depth, pointwise):
+    """The stem and the first stage."""
+    blocks = (ConvNeXtBlock(width, pointwise) for _ in range(depth))
+    return nn.Sequential(nn.Conv2d(3, width, 4, 4), *blocks)
 
 
 def mobilenet_v2():
@@ -99,7 +106,8 @@ def float64_network():
 MODELS = {
     "ResNet-18": (resnet18, 16, 224),
     "U-Net": (unet, 4, 128),
-    "ConvNeXt": (convnext, 8, 224),
+    "ConvNeXt-T": (lambda: convnext(96, 3, pointwise=False), 8, 224),
+    "ConvNeXt-Atto": (lambda: convnext(40, 2, pointwise=True), 8, 224),
     "MobileNetV2": (mobilenet_v2, 8, 224),
     "float64": (float64_network, 8, 64),
 }
@@ -138,12 +146,23 @@ def seconds(step):
     return time.perf_counter() - start
 
 
+def convolution_share(step):
+    """How much of a step is convolution, which bounds what any faster convolution can gain."""
+    with torch.profiler.profile() as profile:
+        step()
+    events = profile.key_averages()
+    names = ("aten::convolution", "aten::convolution_backward")
+    inside = sum(event.cpu_time_total for event in events if event.key in names)
+    return inside / sum(event.self_cpu_time_total for event in events)
+
+
 def main(names):
     if unknown := set(names) - set(MODELS):
         sys.exit(f"unknown model {min(unknown)!r}; the models are {', '.join(MODELS)}")
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads; ms per step.\n")
-    print("| Model | Input | Stock, first | Stock, last | Ours, first | Ours, last | Ratio |")
-    print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
+    times = " | ".join(f"{side.title()}, {layout}" for side in SIDES for layout in LAYOUTS)
+    print(f"| Model | Input | {times} | Ratio | Convolution in stock step |")
+    print("| --- | --- |" + " ---: |" * 6)
     for name in names or MODELS:
         build, batch, size = MODELS[name]
         torch.manual_seed(0)
@@ -156,7 +175,8 @@ def main(names):
         best = [min(times) * 1e3 for times in zip(*rounds, strict=True)]
         cells = " | ".join(f"{milliseconds:.0f}" for milliseconds in best)
         ratio = min(best[:2]) / min(best[2:])
-        print(f"| {name} | {batch} x {size}² | {cells} | {ratio:.2f}x |", flush=True)
+        share = convolution_share(steps[best.index(min(best[:2]))])
+        print(f"| {name} | {batch} x {size}² | {cells} | {ratio:.2f}x | {share:.0%} |", flush=True)
 
 
 if __name__ == "__main__":
