@@ -8,10 +8,10 @@ import pytest
 
 import convgrad as cg
 from convgrad.cli import bench, floor, main
-from convgrad.cli.jax_peer import JaxPeer, JaxProcess
 from convgrad.cli.operands import LAYOUTS, make_operands, relative_error
 from convgrad.cli.ours import Ours
 from convgrad.cli.reader import parse_csv
+from convgrad.cli.remote import PeerProcess, RemotePeer
 from convgrad.cli.timing import Pace
 from convgrad.cli.torch_peer import TorchPeer
 
@@ -41,12 +41,15 @@ def test_info(capsys):
 
 
 def test_every_contestant_does_the_same_job():
-    with closing(JaxProcess(threads=1, time_limit=120)) as process:
+    with closing(PeerProcess(threads=1, time_limit=120)) as process:
         for layer in parse_csv(KINDS):
             operands = make_operands(layer)
             for layout in LAYOUTS:
                 ours = Ours(layer, operands, layout, "auto").results()
-                for peer in (TorchPeer(layer, operands, layout), JaxPeer(layer, layout, process)):
+                for peer in (
+                    TorchPeer(layer, operands, layout),
+                    RemotePeer("jax", layer, layout, process),
+                ):
                     assert relative_error(ours, peer.results()) < 1e-5, (layer.name, peer.name)
 
 

@@ -7,8 +7,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from convgrad.cli.jax_peer import JaxProcess
 from convgrad.cli.operands import relative_error
+from convgrad.cli.remote import PeerProcess
 from convgrad.cli.timing import Contestant, NoResultError, Pace, race
 
 
@@ -35,7 +35,7 @@ def test_turns_alternate_and_hopeless_peers_drop_out():
 
 
 def test_child_process_is_replaced_after_a_cut_off():
-    with closing(JaxProcess(threads=1, time_limit=60)) as process:
+    with closing(PeerProcess(threads=1, time_limit=60)) as process:
         with pytest.raises(NoResultError, match="cut off"):
             process.call(0.05, time.sleep, 60)
         with pytest.raises(NoResultError, match="failed"):

@@ -5,7 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -15,15 +15,14 @@ from tqdm import tqdm
 
 import convgrad as cg
 from convgrad.cli import chart, floor, info, measure, reader, report
-from convgrad.cli.jax_peer import JaxProcess
 from convgrad.cli.layer import Layer
 from convgrad.cli.operands import LAYOUTS
+from convgrad.cli.remote import PEERS, PeerProcess
 from convgrad.cli.sweep import random_layers
 from convgrad.cli.table import Report, render
 from convgrad.cli.timing import Pace
 from convgrad.cpu import planner
 
-PEERS = ("torch", "jax")
 SWEEP_PACE = Pace(rounds=2, turn=0.02, pause=0.015)  # Many small layers, so short turns.
 
 
@@ -74,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peers", type=_names, metavar="A,B", help="torch, jax or none (default: those installed)")
     add("--threads", type=_count, metavar="N", help="for every contestant (default: all cores)")
     add("--rounds", type=_count, metavar="N", help="turns for each (default 3; 2 in a sweep)")
-    add("--time-limit", type=_seconds, default=20.0, metavar="S", help="for JAX's step (20 s)")
+    add("--time-limit", type=_seconds, default=20.0, metavar="S", help="for a peer's step (20 s)")
 
     add = parser.add_argument_group("where to save the results").add_argument
     add("--json", type=Path, metavar="FILE", help="every measurement")
@@ -111,7 +110,7 @@ def _choose_peers(args: argparse.Namespace) -> tuple[str, ...]:
     if args.algorithms or args.scaling or args.peers == ["none"]:
         return ()
     if args.peers is None:
-        usual = ("torch",) if args.sweep or args.device == "cuda" else PEERS
+        usual = ("torch",) if args.sweep or args.device == "cuda" else tuple(PEERS)
         return tuple(peer for peer in usual if find_spec(peer))
     for peer in args.peers:
         if peer not in PEERS:
@@ -202,9 +201,14 @@ def run(args: argparse.Namespace) -> int:
 
     records: list[measure.Record] = []
     skipped: list[str] = []
-    with closing(JaxProcess(cg.get_num_threads(), args.time_limit)) as jax:
+    with ExitStack() as stack:
+        processes = {
+            peer: stack.enter_context(closing(PeerProcess(cg.get_num_threads(), args.time_limit)))
+            for peer in PEERS
+            if peer in peers
+        }
         layouts = (args.layout,) if args.layout else LAYOUTS
-        setup = measure.Setup(pace, layouts, args.algorithm, peers, jax)
+        setup = measure.Setup(pace, layouts, args.algorithm, processes)
         for layer in _with_progress(layers):
             try:
                 records += measure_layer(layer, setup)

@@ -9,12 +9,11 @@ from typing import Any
 import convgrad as cg
 from convgrad import cpu
 from convgrad.cli.floor import floor, peak_gflops
-from convgrad.cli.jax_peer import JaxPeer, JaxProcess
 from convgrad.cli.layer import Layer
 from convgrad.cli.operands import Arrays, make_operands, relative_error
 from convgrad.cli.ours import Ours
-from convgrad.cli.timing import LONG_STEP, Contestant, NoResultError, Pace, race
-from convgrad.cli.torch_peer import TorchPeer
+from convgrad.cli.remote import PeerProcess, RemotePeer
+from convgrad.cli.timing import Contestant, NoResultError, Pace, race
 
 Record = dict[str, Any]
 # Looser than convgrad's own accuracy, since the peer's rounding is in the difference too.
@@ -26,8 +25,7 @@ class Setup:
     pace: Pace
     layouts: tuple[str, ...]
     algorithm: str
-    peers: tuple[str, ...]
-    jax: JaxProcess
+    peers: dict[str, PeerProcess]
 
 
 def about(layer: Layer) -> Record:
@@ -45,15 +43,9 @@ def peer_results(peers: Sequence[Contestant]) -> Arrays | None:
         if peer.note:
             continue
         try:
-            start = time.perf_counter()
-            results = peer.results()
-            seconds = time.perf_counter() - start
+            return peer.results()
         except NoResultError as error:
             peer.note = str(error)
-            continue
-        if isinstance(peer, TorchPeer) and seconds > 2 * LONG_STEP:
-            peer.seconds = seconds  # Too slow to repeat, and its one-time set-up is lost in it.
-        return results
     return None
 
 
@@ -82,11 +74,12 @@ def compare(layer: Layer, setup: Setup) -> list[Record]:
     operands = make_operands(layer)
     ours = [Ours(layer, operands, layout, setup.algorithm) for layout in setup.layouts]
     results = [each.results() for each in ours]
-    peers: list[Contestant] = []
-    if "torch" in setup.peers:
-        peers += [TorchPeer(layer, operands, layout) for layout in setup.layouts]
-    if "jax" in setup.peers:
-        peers += [JaxPeer(layer, layout, setup.jax) for layout in reversed(setup.layouts)]
+    peers = [
+        RemotePeer(library, layer, layout, process)
+        for library, process in setup.peers.items()
+        # Channels last is JAX's quicker layout, and may let the other be cut off early.
+        for layout in (setup.layouts[::-1] if library == "jax" else setup.layouts)
+    ]
     expected = peer_results(peers)
     error = max(relative_error(each, expected) for each in results) if expected else None
     del results, expected

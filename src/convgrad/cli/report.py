@@ -153,6 +153,7 @@ def sweep(records: list[Record]) -> Report:
         *_summary(records),
         *_worst_ten(records, "ratio", "The worst layers, each side in its better layout:"),
         *_worst_ten(records, "first_ratio", "The worst layers with channels first:"),
+        *(f"{each['name']}: {_notes(each)} ({each['flags']})" for each in records if each["notes"]),
         *checks(records),
     ]
 
