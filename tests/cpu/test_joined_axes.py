@@ -1,0 +1,127 @@
+"""Routes that strides select: joined 1-wide axes, the order of packing, and narrow groups."""
+
+import numpy as np
+import pytest
+from cases import Case, assert_close, assert_same
+from cpu.fences import fenced_back_end
+from cpu.tester import definition, fuse_gradients, layer, planning_for, run_passes
+
+import convgrad as cg
+from convgrad import reference
+from convgrad.cpu.passes import Frame
+
+# Input, weight and options, channels first, and the lengths that contiguous operands are left with.
+JOINED = {
+    "plane": ((2, 5, 6, 7), (9, 5, 1, 1), {}, [42]),
+    "volume": ((2, 6, 3, 4, 5), (6, 1, 1, 1, 1), {"groups": 6, "dilation": 2}, [60]),
+    "across a lone cell": ((2, 5, 6, 1, 7), (9, 5, 1, 1, 1), {}, [42]),
+    "mirrored time": (
+        (2, 5, 6, 3, 4),
+        (9, 5, 3, 1, 1),
+        {"padding": (2, 0, 0), "padding_mode": "reflect"},
+        [6, 12],
+    ),
+    "circular width": (
+        (2, 5, 3, 4, 9),
+        (9, 5, 1, 1, 3),
+        {"padding": "same", "padding_mode": "circular"},
+        [12, 9],
+    ),
+    "shifted": ((2, 5, 6, 7), (9, 5, 1, 1), {"padding": (0, (1, -1))}, [6, 7]),
+}
+
+
+def cropped(array, axis):
+    return np.concatenate([array, array], axis)[(slice(None),) * axis + (slice(array.shape[axis]),)]
+
+
+# Each takes an array and the first of two neighbouring axes. The first three keep them joinable.
+VIEWS = {
+    "both reversed": lambda a, i: np.flip(a, (i, i + 1)),
+    "both broadcast": lambda a, i: np.broadcast_to(a.take([0], i).take([0], i + 1), a.shape),
+    "every other": lambda a, i: np.stack([a, a], -1)[..., 0],
+    "one reversed": lambda a, i: np.flip(a, i + 1),
+    "one broadcast": lambda a, i: np.broadcast_to(a.take([0], i), a.shape),
+    "cropped": lambda a, i: cropped(a, i + 1),
+    "transposed": lambda a, i: a.swapaxes(i, i + 1).copy().swapaxes(i, i + 1),
+}
+
+
+def assert_passes(case, arrays, algorithm="direct", tolerance=0):
+    """Compare every pass that the algorithm serves with the definition."""
+    expected = definition(case, arrays)
+    with fenced_back_end(True):
+        results = run_passes(case, arrays, algorithm)
+    assert results
+    for name, result in results:
+        assert_close(result, expected[name], tolerance)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("name", JOINED)
+def test_which_axes_join(name, last):
+    case = layer(*JOINED[name][:3], last)
+    x, _, _, grad = arrays = case.arrays("float32", integers=True)
+    frame = Frame(case.conv, x.dtype, "auto", (x, grad))
+    assert [axis.source for axis in frame.problem.axes] == JOINED[name][3]
+    assert_passes(case, arrays)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("view", VIEWS)
+def test_one_operand_with_other_strides(view, last, monkeypatch):
+    fuse_gradients(monkeypatch)
+    case = layer(*JOINED["plane"][:3], last)
+    x, weight, bias, grad = case.arrays("float32", integers=True)
+    odd_x, odd_grad = (VIEWS[view](array, 2 - last) for array in (x, grad))
+    with planning_for():
+        for source, paired in ((odd_x, grad), (x, odd_grad)):
+            assert_passes(case, (source, weight, bias, paired))
+            operands = paired, source, weight.shape
+            each = reference.conv_grad_weight(*operands, per_example=True, **case.options)
+            assert_same(cg.conv_grad_weight(*operands, per_example=True, **case.options), each)
+            norms = np.linalg.norm(each.reshape(len(each), -1), axis=1)
+            assert_close(cg.conv_grad_weight_norms(*operands, **case.options), norms, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "complex64"])
+def test_other_types(dtype):
+    case = layer(*JOINED["mirrored time"][:3])
+    x, weight, bias, grad = case.arrays(dtype, integers=True)
+    assert_passes(case, (x, weight, bias, grad))
+    assert_passes(case, (cropped(x, 4), weight, bias, grad))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize("algorithm", ["winograd", "fft"])
+def test_a_nan_stays_in_its_windows(algorithm, dtype):
+    case = layer((2, 5, 9, 3, 4), (9, 5, 3, 1, 1), {})
+    x, weight, _, _ = case.arrays(dtype)
+    x[1, 2, 4, 1, 3] = np.nan
+    for source in (x, cropped(x, 4)):
+        y, expected = cg.conv(source, weight, algorithm=algorithm), reference.conv(x, weight)
+        assert_same(np.isnan(y), np.isnan(expected))
+        assert_close(np.nan_to_num(y), np.nan_to_num(expected), 1e-5)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("algorithm", ["dense", "depthwise", "rows", "winograd", "fft"])
+def test_weights_in_any_order(algorithm, layout):
+    data = {"N": 1, "C": 18, "H": 7, "W": 9}
+    sizes = {"O": 18, "I": 1 if algorithm == "depthwise" else 9, "H": 3, "W": 3}
+    for order in ("OIHW", "HWIO", "OHWI", "IWOH"):
+        options = {"layout": layout, "weight_layout": order, "groups": 18 // sizes["I"]}
+        case = Case(0, tuple(map(data.get, layout)), tuple(map(sizes.get, order)), options)
+        x, weight, bias, grad = case.arrays("float32")
+        for view in (weight, VIEWS["both reversed"](weight, 2), VIEWS["one broadcast"](weight, 1)):
+            assert_passes(case, (x, view, bias, grad), algorithm, 1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["dense", "depthwise", "winograd"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(2, 2), (3, 1), (4, 5)])
+def test_narrow_groups_with_channels_last(inputs, outputs, algorithm):
+    options = {"groups": 11, "padding": 2, "padding_mode": ("zeros", "reflect")}
+    case = layer((2, 11 * inputs, 5, 6), (11 * outputs, inputs, 3, 3), options, last=True)
+    x, weight, bias, grad = case.arrays("float32")
+    assert_passes(case, (x, weight, bias, grad), algorithm, 1e-5)
+    assert_passes(case, (x[..., ::-1], weight, bias, cropped(grad, 3)), algorithm, 1e-5)
