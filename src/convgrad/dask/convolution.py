@@ -13,15 +13,7 @@ from convgrad import geometry, ops
 from convgrad.cpu.planner import check_name
 from convgrad.dask.axes import input_cuts, ranges
 from convgrad.dask.blocks import summing_type, widened
-from convgrad.dask.graph import (
-    Graph,
-    Lazy,
-    as_lazy,
-    chunks_of,
-    cuts_of,
-    region_of,
-    shape_of,
-)
+from convgrad.dask.graph import Graph, Lazy, as_lazy, chunks_of, cuts_of, region_of, shape_of
 from convgrad.dask.tiles import Tile, Tiling
 from convgrad.geometry import GRADIENT_NAMES, Array, Convolution, Gradients, Ints, Shape
 from convgrad.geometry.pooling import parse_flag

@@ -9,23 +9,8 @@ from convgrad.cpu.boxes import InPlace
 from convgrad.cpu.direct.grid import Grid
 from convgrad.cpu.direct.scheme import DEPTH
 from convgrad.cpu.kernels.tile import ADD, ADD_BIAS, STORE
-from convgrad.cpu.problem import (
-    BIAS,
-    TARGET,
-    WEIGHT,
-    Array,
-    Operand,
-    Operands,
-)
-from convgrad.cpu.program import (
-    GROUP_BLOCK,
-    TARGET_BLOCK,
-    Cut,
-    Op,
-    Ref,
-    Spans,
-    Stage,
-)
+from convgrad.cpu.problem import BIAS, TARGET, WEIGHT, Array, Operand, Operands
+from convgrad.cpu.program import GROUP_BLOCK, TARGET_BLOCK, Cut, Op, Ref, Spans, Stage
 from convgrad.cpu.tiles import Rows, runs
 from convgrad.cpu.weights import pack_op
 

@@ -10,16 +10,8 @@ import numpy as np
 from convgrad.cpu.direct.grid import Grid
 from convgrad.cpu.direct.scheme import POSITIONS
 from convgrad.cpu.kernels.tile import ADD
-from convgrad.cpu.problem import (
-    PAIRED,
-    Array,
-    Operands,
-)
-from convgrad.cpu.program import (
-    SOURCE_BLOCK,
-    Op,
-    Spans,
-)
+from convgrad.cpu.problem import PAIRED, Array, Operands
+from convgrad.cpu.program import SOURCE_BLOCK, Op, Spans
 from convgrad.cpu.tiles import Rows, runs
 from convgrad.cpu.weights import Gradient, clear_op
 

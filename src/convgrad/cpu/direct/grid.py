@@ -14,20 +14,8 @@ from convgrad.cpu.direct.scheme import DEPTH, Scheme, strays
 from convgrad.cpu.kernels.tile import Shape
 from convgrad.cpu.memory import round_up
 from convgrad.cpu.phases import Phase
-from convgrad.cpu.problem import (
-    PAIRED,
-    SOURCE,
-    Array,
-    Operand,
-    Work,
-)
-from convgrad.cpu.program import (
-    SOURCE_BLOCK,
-    TARGET_BLOCK,
-    Cut,
-    Program,
-    Spans,
-)
+from convgrad.cpu.problem import PAIRED, SOURCE, Array, Operand, Work
+from convgrad.cpu.program import SOURCE_BLOCK, TARGET_BLOCK, Cut, Program, Spans
 from convgrad.cpu.tiles import outer_sum
 from convgrad.cpu.weights import padded
 

@@ -7,16 +7,8 @@ from convgrad.cpu.direct.correlate import Correlate
 from convgrad.cpu.direct.grid import Grid
 from convgrad.cpu.direct.scheme import Scheme
 from convgrad.cpu.estimate import Timing
-from convgrad.cpu.problem import (
-    Operands,
-    Work,
-)
-from convgrad.cpu.program import (
-    Op,
-    Program,
-    Spans,
-    Stage,
-)
+from convgrad.cpu.problem import Operands, Work
+from convgrad.cpu.program import Op, Program, Spans, Stage
 
 
 def build(work: Work, scheme: Scheme, timing: Timing, operands: Operands, dry: bool) -> Program:

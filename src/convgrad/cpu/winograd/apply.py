@@ -5,17 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from convgrad.cpu.kernels.tile import ADD, STORE
-from convgrad.cpu.problem import (
-    BIAS,
-    TARGET,
-    WEIGHT,
-    Operands,
-)
-from convgrad.cpu.program import (
-    Op,
-    Ref,
-    Spans,
-)
+from convgrad.cpu.problem import BIAS, TARGET, WEIGHT, Operands
+from convgrad.cpu.program import Op, Ref, Spans
 from convgrad.cpu.tiles import Rows, outer_sum, runs
 from convgrad.cpu.weights import pack_op, padded
 from convgrad.cpu.winograd.grid import Grid, records

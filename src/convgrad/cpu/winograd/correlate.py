@@ -5,15 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from convgrad.cpu.kernels.tile import ADD
-from convgrad.cpu.problem import (
-    PAIRED,
-    Operands,
-)
-from convgrad.cpu.program import (
-    SOURCE_BLOCK,
-    Op,
-    Spans,
-)
+from convgrad.cpu.problem import PAIRED, Operands
+from convgrad.cpu.program import SOURCE_BLOCK, Op, Spans
 from convgrad.cpu.tiles import Rows, outer_sum, runs
 from convgrad.cpu.weights import Gradient, clear_op
 from convgrad.cpu.winograd.grid import Grid, records

@@ -15,21 +15,8 @@ from convgrad.cpu.kernels.panels import ABSENT
 from convgrad.cpu.kernels.tile import Shape
 from convgrad.cpu.kernels.transform import TRANSFORM, Matrix, transform
 from convgrad.cpu.memory import LINE, round_up, skewed
-from convgrad.cpu.problem import (
-    SOURCE,
-    Array,
-    Operand,
-    Work,
-)
-from convgrad.cpu.program import (
-    SOURCE_BLOCK,
-    TARGET_BLOCK,
-    Cut,
-    Op,
-    Program,
-    Ref,
-    Spans,
-)
+from convgrad.cpu.problem import SOURCE, Array, Operand, Work
+from convgrad.cpu.program import SOURCE_BLOCK, TARGET_BLOCK, Cut, Op, Program, Ref, Spans
 from convgrad.cpu.tiles import outer_sum
 from convgrad.cpu.weights import padded
 from convgrad.cpu.winograd.matrices import transposed

@@ -8,16 +8,8 @@ wanted, the source is the output gradient, and one transform of it serves them b
 from __future__ import annotations
 
 from convgrad.cpu.estimate import Timing
-from convgrad.cpu.problem import (
-    Operands,
-    Work,
-)
-from convgrad.cpu.program import (
-    Op,
-    Program,
-    Spans,
-    Stage,
-)
+from convgrad.cpu.problem import Operands, Work
+from convgrad.cpu.program import Op, Program, Spans, Stage
 from convgrad.cpu.winograd.apply import Apply
 from convgrad.cpu.winograd.correlate import Correlate
 from convgrad.cpu.winograd.grid import Grid
