@@ -41,8 +41,6 @@ SECTIONS = [
 ]
 # Only convgrad makes these, so their constructors are no promise.
 RECEIVED = {"Call", "Operation", "Report", "Route"}
-# The reverse walk's own records. A rule's share of `Call` is listed in docs/autograd.md.
-INTERNAL = {f"Call.{name}" for name in ("dtypes", "freed", "hooks", "operation", "parents", "time")}
 # Covered by the class's own line, or added by Python differently in each version.
 IMPLICIT = {"__init__", "__new__", "__repr__", "__getnewargs__", "__replace__", "__annotate_func__"}
 
@@ -76,7 +74,7 @@ def describe_class(name: str, kind: type, public: dict[type, str]) -> Iterator[s
     bases = [base for base in kind.__mro__[1:] if base in public]
     yield name if name in RECEIVED else name + signature(kind)
     yield from (f"{name} extends {public[base]}" for base in bases)
-    yield from {f"{name}.{member}" for member in members(kind, bases)} - INTERNAL
+    yield from (f"{name}.{member}" for member in members(kind, bases))
 
 
 def exports(module: str) -> dict[str, object]:

@@ -264,7 +264,7 @@ def test_large_products_run_on_the_tile(transposed):
     a, b, seed = (rng.standard_normal(s) for s in [(2, 35, 90), (90, 50), (2, 35, 50)])
     left, right = Tensor(a, True), Tensor(b.T.copy() if transposed else b, True)
     product = left @ (right.T if transposed else right)
-    assert product._call.parents[0].operation.name == "conv"
+    assert product._call._parents[0]._operation._name == "conv"
     product.backward(seed)
     expected = np.einsum("nik,nij->kj", a, seed)
     assert_allclose(product, a @ b, atol=1e-12)

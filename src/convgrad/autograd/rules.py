@@ -38,8 +38,8 @@ class Call:
     """
 
     __slots__ = (
-        *("_result", "dtypes", "extras", "freed", "hooks", "inputs", "needs"),
-        *("operation", "options", "parents", "shapes", "time"),
+        *("extras", "inputs", "needs", "options", "shapes"),
+        *("_dtypes", "_freed", "_hooks", "_operation", "_parents", "_result", "_time"),
     )
 
     def __init__(
@@ -55,7 +55,7 @@ class Call:
         for value in inputs:
             tracked = isinstance(value, Tensor) and value._requires_grad
             parents.append((value._call or value) if tracked else None)
-        self.parents = parents
+        self._parents = parents
         self.needs = needs = tuple([parent is not None for parent in parents])
         kept, keeps_result = operation._saved(needs)
         self.inputs: list[Any] = [None] * len(inputs)
@@ -63,37 +63,37 @@ class Call:
             as_given = isinstance(inputs[i], Tensor) or type(inputs[i]) in _SCALARS
             self.inputs[i] = inputs[i] if as_given else wrap(arrays[i])
         self.shapes: list[tuple[int, ...]] = [getattr(array, "shape", ()) for array in arrays]
-        self.dtypes = [getattr(array, "dtype", None) for array in arrays]
+        self._dtypes = [getattr(array, "dtype", None) for array in arrays]
         # The array and not its Tensor, which would make a cycle and delay freeing.
         self._result = result if keeps_result else None
-        self.operation, self.options, self.extras = operation, options, extras
-        self.hooks: list[Hook] | None = None
-        self.freed = False
-        self.time = tick()
+        self._operation, self.options, self.extras = operation, options, extras
+        self._hooks: list[Hook] | None = None
+        self._freed = False
+        self._time = tick()
 
     def __repr__(self) -> str:
-        return f"<call of {self.operation.name}>"
+        return f"<call of {self._operation._name}>"
 
     @property
     def result(self) -> Tensor:
         """The call's result, if the rule asked to save it."""
         if self._result is None:
-            raise RuntimeError(f"the rule of {self.operation.name} reads 'result' but omits it")
+            raise RuntimeError(f"the rule of {self._operation._name} reads 'result' but omits it")
         return wrap(self._result, self)
 
     def _check(self) -> None:
         """Raise unless the rule can run and would see the values of the forward call."""
-        name = self.operation.name
-        if self.operation._rule is None:
+        name = self._operation._name
+        if self._operation._rule is None:
             raise NotImplementedError(f"{name} has no gradient rule; add one with @{name}.rule()")
-        if self.freed:
+        if self._freed:
             raise RuntimeError(
                 f"the graph through {name} was freed by an earlier backward pass; "
                 "pass retain_graph=True to that pass to use the graph again"
             )
         saved = [value._data for value in (*self.inputs, *self.extras) if isinstance(value, Tensor)]
         for array in (*saved, self._result):
-            if array is not None and writes.since(array, self.time):
+            if array is not None and writes.since(array, self._time):
                 raise RuntimeError(
                     f"a value of shape {array.shape} that {name} saved for its gradient has "
                     "since been changed in place; change a copy, or differentiate first"
@@ -101,7 +101,7 @@ class Call:
 
     def _free(self) -> None:
         self.inputs, self.extras, self.options, self._result = [], (), {}, None
-        self.freed = True
+        self._freed = True
 
 
 class Operation:
@@ -109,15 +109,15 @@ class Operation:
 
     def __init__(self, forward: Callable[..., Any], name: str | None = None) -> None:
         functools.update_wrapper(self, forward, updated=())
-        self.forward = forward
-        self.name = name or getattr(forward, "__name__", repr(forward)).lstrip("_")
+        self._forward = forward
+        self._name = name or getattr(forward, "__name__", repr(forward)).lstrip("_")
         self._rule: Rule | None = None
         self._reads: dict[int | None, set[int]] | None = None
         self._plans: dict[tuple[bool, ...], tuple[list[int], bool]] = {}
         self._broadcasts = self._fresh = False
 
     def __repr__(self) -> str:
-        return f"<operation {self.name}>"
+        return f"<operation {self._name}>"
 
     def __call__(self, /, *inputs: Any, **options: Any) -> Any:
         """Run the forward function on the inputs' arrays, and record the call if need be."""
@@ -128,17 +128,17 @@ class Operation:
                 remote = remote or type(value._data) is not np.ndarray
                 tracked = tracked or value._requires_grad
                 if recorded_writes and recording.get():
-                    value._check_history(self.name)
+                    value._check_history(self._name)
             else:
                 arrays.append(value if type(value) in _SCALARS else as_array(value))
         if remote:
             arrays = self._together(inputs, arrays)
         for key, value in options.items():
             if isinstance(value, Tensor):
-                raise TypeError(f"{self.name} takes Tensors by position, but got one as {key}=")
+                raise TypeError(f"{self._name} takes Tensors by position, but got one as {key}=")
             if type(value) is list:  # The caller may change it before the rule reads it.
                 options[key] = _copied(value)
-        result = self.forward(*arrays, **options)
+        result = self._forward(*arrays, **options)
         extras: tuple[Tensor, ...] = ()
         if several := type(result) is tuple:
             result, extras = result[0], tuple([wrap(as_array(extra)) for extra in result[1:]])
@@ -153,7 +153,7 @@ class Operation:
         """Bring plain arrays and constant scalars to the GPU that the other inputs must be on."""
         tensors = [value for value in inputs if isinstance(value, Tensor)]
         fixed = [t._data for t in tensors if t.ndim or t._requires_grad or t.device != "cpu"]
-        device = shared_device(self.name, fixed)
+        device = shared_device(self._name, fixed)
         return [array if type(array) in _SCALARS else moved(array, device) for array in arrays]
 
     def rule(
@@ -183,19 +183,21 @@ class Operation:
         def enter(rule: R) -> R:
             self._rule, self._reads, self._broadcasts, self._fresh = rule, reads, broadcasts, fresh
             self._plans.clear()
-            RULES[f"{rule.__module__}.{self.name}"] = self
+            RULES[f"{rule.__module__}.{self._name}"] = self
             return rule
 
         return enter
 
     def _positions(self, saves: str | Mapping[str, str]) -> dict[int | None, set[int]]:
         """Turn names into positions. The result is -1, and the key None means any input."""
-        parameters = inspect.signature(self.forward).parameters.values()
+        parameters = inspect.signature(self._forward).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
         def position(name: str) -> int:
             if name != "result" and name not in names:
-                raise ValueError(f"saves names {name!r}, but the inputs of {self.name} are {names}")
+                raise ValueError(
+                    f"saves names {name!r}, but the inputs of {self._name} are {names}"
+                )
             return -1 if name == "result" else names.index(name)
 
         if isinstance(saves, str):

@@ -173,7 +173,7 @@ class Tensor(Methods):
         if self._call is None:
             hooks = self._hooks = self._hooks or []
         else:
-            hooks = self._call.hooks = self._call.hooks or []
+            hooks = self._call._hooks = self._call._hooks or []
         hooks.append(hook)
         return lambda: hooks.remove(hook) if hook in hooks else None
 
@@ -269,9 +269,9 @@ class Tensor(Methods):
         """Return whether this is a leaf that requires gradients, or a recorded view of one."""
         node: Any = self._call or self
         while not isinstance(node, Tensor):
-            if node.operation.name not in _VIEWS:
+            if node._operation._name not in _VIEWS:
                 return False
-            node = node.parents[0]
+            node = node._parents[0]
         return node._requires_grad and owner(node._data) is owner(self._data)
 
     def _take_over(self, new: Tensor) -> None:

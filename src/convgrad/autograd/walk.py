@@ -91,7 +91,7 @@ def _walk(
     found: dict[Node, Pending] = {}
     for call, needs in reversed(steps):
         if call in pending:
-            incoming = _hooked(call.hooks, pending.pop(call))
+            incoming = _hooked(call._hooks, pending.pop(call))
             if targets is not None and call in targets:
                 found[call] = incoming = incoming[0], False
             if any(needs) and not _added_to_slice(call, incoming[0], pending):
@@ -133,15 +133,15 @@ def _steps(root: Node, targets: set[Node] | None) -> list[tuple[Call, tuple[bool
     calls = [root] if isinstance(root, Call) else []
     seen = set(calls)
     for call in calls:
-        for parent in call.parents:
+        for parent in call._parents:
             if isinstance(parent, Call) and parent not in seen:
                 seen.add(parent)
                 calls.append(parent)
-    calls.sort(key=lambda call: call.time)
+    calls.sort(key=lambda call: call._time)
     useful = set(targets or ())
     steps = []
     for call in calls:
-        needs = tuple([p is not None and (targets is None or p in useful) for p in call.parents])
+        needs = tuple([p is not None and (targets is None or p in useful) for p in call._parents])
         if any(needs):
             call._check()
             useful.add(call)
@@ -155,9 +155,9 @@ def _added_to_slice(call: Call, gradient: Tensor, pending: dict[Node, Pending]) 
 
     The rule would make an array for each slice, and a loop over a sequence would be quadratic.
     """
-    if call.operation is not indexing.getitem or recording.get():
+    if call._operation is not indexing.getitem or recording.get():
         return False
-    whole, index = call.parents[0], call.options["index"]
+    whole, index = call._parents[0], call.options["index"]
     if (
         whole is None
         or type(gradient._data) is not np.ndarray
@@ -173,7 +173,7 @@ def _run_rule(
     call: Call, needs: tuple[bool, ...], incoming: Pending, pending: dict[Node, Pending]
 ) -> None:
     """Pass a call's gradient on to its inputs."""
-    operation, (gradient, owned) = call.operation, incoming
+    operation, (gradient, owned) = call._operation, incoming
     assert operation._rule is not None
     call.needs = needs
     results = operation._rule(gradient, call)
@@ -181,10 +181,10 @@ def _run_rule(
         results = (results,)
     if len(results) != len(needs):
         raise RuntimeError(
-            f"the rule of {operation.name} returned {len(results)} gradient(s) "
+            f"the rule of {operation._name} returned {len(results)} gradient(s) "
             f"for {len(needs)} input(s)"
         )
-    for i, parent in enumerate(call.parents):
+    for i, parent in enumerate(call._parents):
         if parent is None or not needs[i] or results[i] is None:
             continue
         result = _conform(results[i], call, i)
@@ -196,22 +196,22 @@ def _run_rule(
 
 def _conform(value: Any, call: Call, i: int) -> Tensor:
     """Give a rule's gradient the shape and type of input `i`."""
-    name, shape = call.operation.name, call.shapes[i]
+    name, shape = call._operation._name, call.shapes[i]
     if not isinstance(value, Tensor) and recording.get():
         raise RuntimeError(
             f"the rule of {name} returned a plain array, which create_graph cannot "
             "differentiate; write it in Tensor operations"
         )
     result = value if isinstance(value, Tensor) else wrap(as_array(value))
-    if result._data.shape != shape and call.operation._broadcasts:
+    if result._data.shape != shape and call._operation._broadcasts:
         result = reductions.unbroadcast(result, shape)
     if result._data.shape != shape:
         raise RuntimeError(
             f"the rule of {name} returned a gradient of shape {result.shape} "
             f"for input {i}, of shape {shape}"
         )
-    if result._data.dtype != call.dtypes[i]:
-        result = elementwise.astype(result, call.dtypes[i])
+    if result._data.dtype != call._dtypes[i]:
+        result = elementwise.astype(result, call._dtypes[i])
     return result
 
 

@@ -39,7 +39,7 @@ def _relu_rule(grad: Tensor, call: Call) -> Any:
 @operation
 def affine(x: Array, weight: Array, bias: Array | None) -> Any:
     """`x @ weight.T + bias` for a matrix `x`."""
-    return convolution.conv.forward(x[None], weight[None], bias, **_AS_ROWS)[0]
+    return convolution.conv._forward(x[None], weight[None], bias, **_AS_ROWS)[0]
 
 
 @affine.rule(saves="x weight", fresh=True)
