@@ -11,12 +11,14 @@ CHUNKS = 4 * CORES
 """Enough chunks to keep the cores evenly busy."""
 
 CYCLE = 1 / 3e9
+"""Seconds."""
 THREADED_SECONDS = 12e-6
 """A shorter stage stays on the caller's thread."""
 CHUNK_CYCLES = 25_000
 """Work is not cut finer than this for the sake of threads."""
 
 CALL = 60
+"""Cycles for one call of a kernel."""
 MEMORY = 0.08
 """Cycles for one byte to or from main memory."""
 
@@ -90,4 +92,5 @@ def share(chunks: int) -> float:
 
 
 def elapsed(cycles: float, chunks: int) -> float:
+    """Seconds for work that is cut into equal chunks, on all cores."""
     return cycles * share(chunks) * CYCLE

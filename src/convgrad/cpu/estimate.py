@@ -12,7 +12,7 @@ _PARTS_BYTES = 32 << 20
 
 
 class Estimate(NamedTuple):
-    """To what a grid of blocks and boxes comes. With no parts, each box is a chunk of its own."""
+    """The bills of a grid of blocks and boxes. With no parts, each box is a chunk of its own."""
 
     blocks: int
     boxes: int
@@ -29,7 +29,7 @@ class Estimate(NamedTuple):
         return share * uneven, share * parts
 
     def bill(self, parts: int) -> Bill:
-        """That of the busiest core."""
+        """The busiest core's bill."""
         return costs.total(
             *zip(self._shares(parts), (self.work, self.a_part), strict=True),
             (1 / costs.CORES, self.packing),

@@ -116,10 +116,6 @@ class Problem:
         totals = (self.groups, self.targets, self.sources)
         return prod(-(-total // size) for total, size in zip(totals, sizes, strict=True))
 
-    @property
-    def zero_padded(self) -> bool:
-        return all(axis.mode == "zeros" for axis in self.axes)
-
 
 class Operand(NamedTuple):
     """How an array lies in memory, apart from its address.

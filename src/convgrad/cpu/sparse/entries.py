@@ -13,15 +13,12 @@ from convgrad.cpu.memory import empty
 from convgrad.cpu.problem import Array
 from convgrad.cpu.sparse import sorting
 from convgrad.cpu.sparse.launch import launch
-from convgrad.jit.values import F32, F64, I32, I64, Type
+from convgrad.cpu.tiles import scalar_of
+from convgrad.jit.values import I32, I64
 
 _ENTRIES_A_PART = 8192
 _BUCKETS_A_BAND = 3
 _MOST_BUCKETS = 1 << 18
-
-
-def real_type(dtype: np.dtype[Any]) -> Type:
-    return F32 if dtype.itemsize == 4 else F64
 
 
 def padded(words: Sequence[int]) -> list[int]:
@@ -161,7 +158,7 @@ class Entries:
         ends[...] = cursors.T.cumsum().reshape(total, parts).T
         np.subtract(ends, cursors, out=cursors)
         starts[1:] = ends[-1]
-        real, axes = real_type(self.dtype), len(self.shape)
+        real, axes = scalar_of(self.dtype), len(self.shape)
         if launch(sorting.place.address(index=self._index, real=real, axes=axes), job, parts):
             self._refuse()
         return Sorted(np.array(sorting.SORTED.pack(**table), np.int64), starts, records)
@@ -184,7 +181,7 @@ class Entries:
             high=low + tile.shape[2],
             parts=parts,
         )
-        launch(sorting.gather.address(real=real_type(self.dtype), axes=tile.ndim), job, parts)
+        launch(sorting.gather.address(real=scalar_of(self.dtype), axes=tile.ndim), job, parts)
 
     def _spread(self, tile: Array, first: int) -> bool:
         """Try to do without sorting: entries usually come one example after another."""
@@ -199,7 +196,7 @@ class Entries:
         example_bytes, ahead = tile.nbytes // examples, 1
         if tile.strides[0] != example_bytes:  # the examples are interleaved
             parts, ahead = 1, examples
-        real = real_type(self.dtype)
+        real = scalar_of(self.dtype)
         work = sorting.spread.address(index=self._index, real=real, axes=tile.ndim)
         job = {**_target(tile, first), **self._raw(), "ahead": ahead}
         job["bounds"] = self._bounds[first:].ctypes.data

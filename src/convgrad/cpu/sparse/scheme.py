@@ -14,11 +14,12 @@ import numpy as np
 from convgrad.cpu import costs
 from convgrad.cpu.memory import LINE, empty, round_up
 from convgrad.cpu.problem import Array
-from convgrad.cpu.sparse.entries import Entries, padded, real_type
+from convgrad.cpu.sparse.entries import Entries, padded
 from convgrad.cpu.sparse.launch import launch
 from convgrad.cpu.sparse.links import Link
 from convgrad.cpu.sparse.products import PRODUCTS, Form, products
 from convgrad.cpu.sparse.tables import MOVE, move
+from convgrad.cpu.tiles import scalar_of
 from convgrad.geometry import Convolution, Window
 from convgrad.jit import host
 
@@ -145,7 +146,7 @@ class Scheme:
             Link(w.kernel, w.stride, w.dilation, w.input_dilation, w.mode) for w in windows
         )
         form = Form(
-            real_type(self.dtype),
+            scalar_of(self.dtype),
             links,
             self.from_input,
             self.correlate,
@@ -221,7 +222,7 @@ class Scheme:
             offsets=rows.ctypes.data,
             step=strides[0 if self.from_input else 1],
         )
-        real = real_type(self.dtype)
+        real = scalar_of(self.dtype)
         work = move.address(real=real, width=self.width, inward=inward, adjacent_rows=adjacent)
         launch(work, job, count * parts)
 
