@@ -17,6 +17,7 @@ from convgrad.autograd.rules import Call, Operation
 from convgrad.autograd.shapes import broadcast_to, reshape, transpose
 from convgrad.autograd.tensor import Tensor
 from convgrad.geometry.layout import grad_axes
+from convgrad.geometry.options import without
 
 conv = Operation(bridged(ops.conv))
 grad_input = Operation(bridged(ops.conv_grad_input))
@@ -25,11 +26,6 @@ grad_weight_norms = Operation(bridged(ops.conv_grad_weight_norms))
 grad_bias = Operation(bridged(ops.conv_grad_bias))
 transposed = Operation(bridged(ops.conv_transpose))
 backward = bridged(ops.conv_backward)
-
-
-def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
-    """Return the options less some."""
-    return {name: value for name, value in options.items() if name not in names}
 
 
 def gradients(

@@ -10,7 +10,7 @@ from convgrad.autograd import convolution, pooling
 from convgrad.autograd.devices import shared_device
 from convgrad.autograd.rules import Operation
 from convgrad.autograd.tensor import Tensor, as_tensor, beside, is_tracked, wrap
-from convgrad.geometry.pooling import parse_flag
+from convgrad.geometry.options import parse_flag, without
 
 
 def _refuse_out(out: Any) -> None:
@@ -54,7 +54,7 @@ def conv_backward(
     results: list[Any]
     if is_tracked(tensors):
         # The bias's gradient alone would not notice operands that do not fit.
-        shaping = convolution.without(options, "algorithm")
+        shaping = without(options, "algorithm")
         geometry.check_grad(grad.data, geometry.describe(x.shape, weight.shape, **shaping))
         needs = [name in geometry.parse_wrt(wrt) for name in geometry.GRADIENT_NAMES]
         results = convolution.gradients(grad, x, weight, (x.shape, weight.shape), needs, options)

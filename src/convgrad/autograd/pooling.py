@@ -7,10 +7,10 @@ comes in pairs that are each other's gradient.
 from typing import Any
 
 from convgrad import ops
-from convgrad.autograd.convolution import without
 from convgrad.autograd.devices import bridged
 from convgrad.autograd.rules import Call, Operation, operation
 from convgrad.autograd.tensor import Tensor
+from convgrad.geometry.options import without
 from convgrad.ops import pooling
 
 _gather = Operation(bridged(pooling.gather))

@@ -16,7 +16,7 @@ from convgrad.dask.blocks import summing_type, widened
 from convgrad.dask.graph import Graph, Lazy, as_lazy, chunks_of, cuts_of, region_of, shape_of
 from convgrad.dask.tiles import Tile, Tiling
 from convgrad.geometry import GRADIENT_NAMES, Array, Convolution, Gradients, Ints, Shape
-from convgrad.geometry.pooling import parse_flag
+from convgrad.geometry.options import parse_flag
 
 # The most elements of per-example gradients that a task makes on the way to their norms.
 _NORM_ELEMENTS = 1 << 22

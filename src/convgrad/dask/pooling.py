@@ -24,6 +24,7 @@ from convgrad.dask.graph import (
     shape_of,
 )
 from convgrad.geometry import Array, Ints, Padding, Shape, result_type
+from convgrad.geometry.options import parse_flag
 from convgrad.geometry.pooling import (
     Pooling,
     check_index_range,
@@ -32,7 +33,6 @@ from convgrad.geometry.pooling import (
     kept_type,
     lookup_axes,
     ordered_type,
-    parse_flag,
 )
 
 

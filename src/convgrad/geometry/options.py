@@ -62,6 +62,13 @@ def parse_int(name: str, value: Any, minimum: int = -AXIS_LIMIT) -> int:
     return number
 
 
+def parse_flag(name: str, value: object) -> bool:
+    """Return a yes-or-no option. A string such as "false" would otherwise count as true."""
+    if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
 def check_limit(name: str, number: int) -> None:
     """Refuse a length along one axis that could overflow an offset."""
     if abs(number) > AXIS_LIMIT:
@@ -112,6 +119,11 @@ def parse_modes(value: object, rank: int) -> list[str]:
             raise ValueError(f"padding_mode must be one of {MODES}, not {item!r}{hint}")
         modes.append(mode)
     return modes
+
+
+def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Return the options less some."""
+    return {name: value for name, value in options.items() if name not in names}
 
 
 def parse_algorithm(algorithm: object) -> str:

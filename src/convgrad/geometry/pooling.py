@@ -10,7 +10,15 @@ from convgrad.geometry.dtypes import check_dtype
 from convgrad.geometry.layout import Axes, check_rank, declared_order, parse_layouts
 from convgrad.geometry.limits import check_elements
 from convgrad.geometry.operands import Array
-from convgrad.geometry.options import Ints, Padding, Shape, check_limit, parse_ints, parse_shape
+from convgrad.geometry.options import (
+    Ints,
+    Padding,
+    Shape,
+    check_limit,
+    parse_flag,
+    parse_ints,
+    parse_shape,
+)
 from convgrad.geometry.padding import parse_padding, resolve_padding
 from convgrad.geometry.window import Window, spread
 
@@ -111,13 +119,6 @@ def _checked(window: PoolWindow, letter: str, layout: str) -> PoolWindow:
             f"{(window.before, window.after)}); pad more or use a smaller window"
         )
     return window
-
-
-def parse_flag(name: str, value: object) -> bool:
-    """Return a yes-or-no option. A string such as "false" would otherwise count as true."""
-    if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
-        return bool(value)
-    raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
 def kept_type(name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from convgrad import geometry
 from convgrad.geometry import Convolution, Gradients, Ints, Options, Shape
-from convgrad.geometry.pooling import parse_flag
+from convgrad.geometry.options import parse_flag
 from convgrad.gpu import planner
 from convgrad.gpu.descriptions import describe, describe_transposed
 from convgrad.gpu.lowering import extend, fold, plain

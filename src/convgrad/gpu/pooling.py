@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from convgrad.geometry import Axes, Ints, Padding, Shape
-from convgrad.geometry.options import parse_shape
+from convgrad.geometry.options import parse_flag, parse_shape
 from convgrad.geometry.pooling import (
     Pooling,
     PoolWindow,
@@ -19,7 +19,6 @@ from convgrad.geometry.pooling import (
     check_pooled,
     lookup_axes,
     ordered_type,
-    parse_flag,
     worst_value,
 )
 from convgrad.gpu.descriptions import describe_pooling

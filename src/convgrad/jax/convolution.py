@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from convgrad import geometry, ops
 from convgrad.cpu.planner import check_name
 from convgrad.geometry import Array, Convolution
-from convgrad.geometry.pooling import parse_flag
+from convgrad.geometry.options import parse_flag
 from convgrad.jax import host, primitive
 from convgrad.jax.operands import promoted
 from convgrad.jax.passes import Pass

@@ -12,13 +12,13 @@ from jax import lax
 from convgrad import ops
 from convgrad.geometry import Array
 from convgrad.geometry.layout import SPATIAL_LETTERS, declared_order
+from convgrad.geometry.options import parse_flag
 from convgrad.geometry.pooling import (
     Pooling,
     check_pooled,
     describe_pooling,
     lookup_axes,
     ordered_type,
-    parse_flag,
     worst_value,
 )
 from convgrad.jax import host, windows

@@ -1,55 +1,9 @@
 """A bounded cache of prepared calls, so that a repeated call skips parsing and planning."""
 
-import operator
 import os
 import threading
-from collections.abc import Hashable, Iterable
-from typing import Any, Generic, Protocol, TypeVar
-
-import numpy as np
-
-from convgrad.geometry.options import as_items
-
-_PLAIN = frozenset({int, str, type(None)})
-
-# No valid option holds more numbers than this, so anything longer is not worth a walk.
-_LONGEST_OPTION = 16
-
-
-def freeze(values: Iterable[object]) -> tuple[Hashable, ...]:
-    """Return raw options as a key that equals another only if they mean the same.
-
-    The raw values will not do: lists cannot be hashed, and since 1 == 1.0 == True,
-    a bad option would find the plan of a good one.
-    """
-    try:
-        return _freeze_all(values)
-    except (RecursionError, ValueError):  # endlessly nested or long: the parser will say which
-        return (object(),)
-
-
-def _freeze_all(values: Iterable[object]) -> tuple[Hashable, ...]:
-    return tuple([value if type(value) in _PLAIN else _freeze(value) for value in values])
-
-
-def _freeze(value: Any) -> Hashable:
-    if type(value) is tuple or type(value) is list:
-        return _freeze_all(value)
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, set | frozenset):
-        return frozenset(_freeze_all(value))
-    if isinstance(value, np.ndarray) and value.size > _LONGEST_OPTION:
-        return object()
-    if (items := as_items(value)) is not None:
-        return _freeze_all(items)
-    if not isinstance(value, bool | np.bool_):
-        try:
-            return operator.index(value)
-        except TypeError:
-            pass
-    # A fresh object equals nothing, so the call goes on to the parser and its error.
-    return object()
+from collections.abc import Hashable
+from typing import Generic, Protocol, TypeVar
 
 
 class _Sized(Protocol):

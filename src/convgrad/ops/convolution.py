@@ -20,8 +20,9 @@ from convgrad.geometry import (
     Shape,
     as_array,
 )
+from convgrad.geometry.keys import freeze
 from convgrad.ops import prepare
-from convgrad.ops.cache import Cache, freeze
+from convgrad.ops.cache import Cache
 from convgrad.ops.dispatch import dispatched
 from convgrad.ops.prepare import BackwardPlan, Plan, Settings
 

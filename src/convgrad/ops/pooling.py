@@ -10,9 +10,10 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from convgrad.geometry import Array, Ints, Padding, Shape, as_array
-from convgrad.geometry.pooling import parse_flag
+from convgrad.geometry.keys import freeze
+from convgrad.geometry.options import parse_flag
 from convgrad.ops import prepare_pooling as prepare
-from convgrad.ops.cache import Cache, freeze
+from convgrad.ops.cache import Cache
 from convgrad.ops.dispatch import dispatched
 from convgrad.ops.prepare_pooling import Plan
 

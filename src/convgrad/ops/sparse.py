@@ -7,7 +7,6 @@ operands into real ones. A sparse weight or bias is small, and is simply made de
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -20,13 +19,15 @@ from convgrad.cpu import planner, sparse
 from convgrad.cpu.calls import arithmetic_type, is_empty
 from convgrad.cpu.sparse import Data, Entries
 from convgrad.geometry import Array, Convolution, Gradients
+from convgrad.geometry.keys import remembered
 from convgrad.geometry.layout import SPATIAL_LETTERS, declared_order
 from convgrad.ops import convolution
-from convgrad.ops.cache import Cache, freeze
 from convgrad.ops.prepare import Result
 
 _OPTIONS = tuple(geometry.Options.__annotations__)
 _FEW_ENTRIES, _FEW_CELLS, _FEW_PRODUCTS = 1 << 12, 1 << 18, 1 << 23
+
+_parse = remembered(geometry.describe)
 
 
 def _operand(name: str, value: Any) -> Data:
@@ -101,15 +102,6 @@ def _serves(public: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callab
     return decorate
 
 
-@dataclass(frozen=True)
-class _Described:
-    conv: Convolution
-    nbytes: int = 0
-
-
-_described: Cache[_Described] = Cache(max_entries=256, max_bytes=0)
-
-
 def _describe(call: SimpleNamespace) -> Convolution:
     data_shape = call.x.shape if hasattr(call, "x") else call.input_shape
     weight_shape = call.weight.shape if hasattr(call, "weight") else call.weight_shape
@@ -117,11 +109,7 @@ def _describe(call: SimpleNamespace) -> Convolution:
     if hasattr(call, "output_size"):
         options |= {"output_padding": call.output_padding, "output_size": call.output_size}
         return geometry.describe_transposed(data_shape, weight_shape, **options)
-    key = freeze((data_shape, weight_shape, *options.values()))
-    conv = (
-        _described.get(key)
-        or _described.add(key, _Described(geometry.describe(data_shape, weight_shape, **options)))
-    ).conv
+    conv = _parse(data_shape, weight_shape, **options)
     if hasattr(call, "grad"):
         geometry.check_grad(call.grad, conv)
     return conv

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convgrad.geometry import Array, Ints, Padding, Shape, as_array, result_type
+from convgrad.geometry.options import parse_flag
 from convgrad.geometry.pooling import (
     Pooling,
     check_index_range,
@@ -16,7 +17,6 @@ from convgrad.geometry.pooling import (
     kept_type,
     lookup_axes,
     ordered_type,
-    parse_flag,
     worst_value,
 )
 

@@ -13,7 +13,7 @@ import torch
 
 from convgrad import geometry, gpu, ops
 from convgrad.geometry.dtypes import check_dtype
-from convgrad.geometry.pooling import parse_flag
+from convgrad.geometry.options import parse_flag, without
 from convgrad.gpu.operands import check_tensors, result_type
 from convgrad.torch import rules
 from convgrad.torch.host import Tensor, check_version, to_tensor, untraced
@@ -158,7 +158,7 @@ def conv_backward(
     grad, x, weight = _promoted(grad, x, weight)
     wanted = geometry.parse_wrt(wrt)
     if is_recorded(grad, x, weight):  # The bias's gradient alone would not notice a misfit.
-        shaping = rules.without(options, "algorithm")
+        shaping = without(options, "algorithm")
         geometry.check_grad(grad, geometry.describe(x.shape, weight.shape, **shaping))
     needs = [name in wanted for name in geometry.GRADIENT_NAMES]
     return geometry.Gradients(*rules.gradients(grad, x, weight, needs, options))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from convgrad import geometry
-from convgrad.geometry.pooling import parse_flag
+from convgrad.geometry.options import parse_flag
 from convgrad.ops.cache import Cache
 from convgrad.torch import plans
 from convgrad.torch.host import Tensor, check_version, untraced

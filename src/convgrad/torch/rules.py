@@ -13,13 +13,10 @@ import torch
 
 from convgrad import geometry, ops
 from convgrad.geometry import Array
+from convgrad.geometry.options import without
 from convgrad.ops import pooling
 from convgrad.torch.host import Tensor, threads, to_array, to_tensor
 from convgrad.torch.primitive import Call, Primitive, is_recorded
-
-
-def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in names}
 
 
 def grad_bias(grad: Tensor, layout: str | None = None) -> Tensor:
