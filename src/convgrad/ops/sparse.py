@@ -15,13 +15,13 @@ import numpy as np
 import scipy.sparse
 
 from convgrad import cpu, geometry
-from convgrad.cpu import planner, sparse
+from convgrad.cpu import sparse
 from convgrad.cpu.calls import arithmetic_type, is_empty
 from convgrad.cpu.sparse import Data, Entries
 from convgrad.geometry import Array, Convolution, Gradients
 from convgrad.geometry.keys import remembered
-from convgrad.geometry.layout import SPATIAL_LETTERS, declared_order
 from convgrad.ops import convolution
+from convgrad.ops.on_tiles import OnTiles
 from convgrad.ops.prepare import Result
 
 _OPTIONS = tuple(geometry.Options.__annotations__)
@@ -115,68 +115,6 @@ def _describe(call: SimpleNamespace) -> Convolution:
     return conv
 
 
-@functools.lru_cache(maxsize=256)
-def _options(conv: Convolution) -> dict[str, Any]:
-    """Options that describe `conv` to the public functions."""
-    windows = conv.windows
-    space = SPATIAL_LETTERS[-len(windows) :]
-
-    def spelled(letters: str, axes: geometry.Axes) -> str:
-        return "".join(letters[at] for at in declared_order(range(len(axes)), axes))
-
-    return {
-        "stride": tuple(w.stride for w in windows),
-        "padding": tuple((w.before, w.after) for w in windows),
-        "dilation": tuple(w.dilation for w in windows),
-        "input_dilation": tuple(w.input_dilation for w in windows),
-        "padding_mode": tuple(w.mode for w in windows),
-        "groups": conv.groups,
-        "layout": spelled("NC" + space, conv.data_axes),
-        "weight_layout": spelled("OI" + space, conv.weight_axes),
-    }
-
-
-def _declared(array: Array, axes: geometry.Axes) -> Array:
-    return array.transpose(declared_order(range(len(axes)), axes))
-
-
-class _OnTiles:
-    """The public functions, as the dense route calls them."""
-
-    def __init__(self, algorithm: str) -> None:
-        self.algorithm = geometry.parse_algorithm(algorithm)
-        planner.check_name(self.algorithm)
-
-    def _into(
-        self,
-        out: Array,
-        conv: Convolution,
-        function: Callable[..., Array],
-        data: Array,
-        weight: Array,
-        third: object,
-    ) -> None:
-        out = _declared(out, conv.data_axes)
-        operands = _declared(data, conv.data_axes), _declared(weight, conv.weight_axes), third
-        target = out if out.flags.c_contiguous else None
-        result = function(*operands, out=target, algorithm=self.algorithm, **_options(conv))
-        if target is None:
-            out[...] = result
-
-    def forward(self, conv: Convolution, x: Array, weight: Array, bias: Array, out: Array) -> None:
-        self._into(out, conv, convolution.conv, x, weight, bias)
-
-    def transposed(self, conv: Convolution, grad: Array, weight: Array, out: Array) -> None:
-        self._into(out, conv, convolution.conv_grad_input, grad, weight, conv.input_shape)
-
-    def grad_weight(self, conv: Convolution, grad: Array, x: Array, each: bool) -> Array:
-        grad, x = (_declared(array, conv.data_axes) for array in (grad, x))
-        result = convolution.conv_grad_weight(
-            grad, x, conv.weight_shape, per_example=each, algorithm=self.algorithm, **_options(conv)
-        )
-        return sparse.by_example(result if each else result[None], conv)
-
-
 def _parts(data: Data, axes: geometry.Axes, real: np.dtype[Any]) -> list[Data]:
     """The real part and, if there is one, the imaginary part, with their axes in order."""
     data = data.transpose(axes)
@@ -212,7 +150,7 @@ def _apply(
     bias = getattr(call, "bias", None)
     geometry.check_bias(bias, channels, dtype)
     bias = np.zeros(channels, dtype) if bias is None else bias.astype(dtype)
-    dense, real = _OnTiles(call.algorithm), arithmetic_type(dtype)
+    dense, real = OnTiles(call.algorithm), arithmetic_type(dtype)
     result = _target(call, conv.output_shape if forward else conv.input_shape, dtype)
     out = result.transpose(conv.data_axes)
     weights = [w.astype(real, copy=False) for w in _dense_parts(weight.transpose(conv.weight_axes))]
@@ -234,7 +172,7 @@ def _weight_gradients(
     call: SimpleNamespace, conv: Convolution, dtype: np.dtype[Any], each: bool
 ) -> Iterator[tuple[slice, Array]]:
     """Runs of gradients as (number, out, in, *kernel): each example's, or just their sum."""
-    dense, real = _OnTiles(call.algorithm), arithmetic_type(dtype)
+    dense, real = OnTiles(call.algorithm), arithmetic_type(dtype)
     if is_empty(conv):
         _check(call.grad, call.x)
         yield slice(None), np.zeros([1] * (len(conv.weight_axes) + 1), real)
