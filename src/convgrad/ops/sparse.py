@@ -78,10 +78,7 @@ def _serves(public: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callab
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         def serve(*args: Any, **kwargs: Any) -> Any:
-            named = dict(zip(positional, args, strict=False)) | kwargs
-            given = defaults | named
-            if len(named) < len(args) + len(kwargs) or given.keys() != parameters.keys():
-                return plain(*args, **kwargs)  # Python says what is wrong
+            given = defaults | dict(zip(positional, args, strict=False)) | kwargs
             for name, value in given.items():
                 if name in ("x", "grad"):
                     given[name] = _operand(name, value)

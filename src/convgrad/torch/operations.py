@@ -77,10 +77,7 @@ def _routed(function: Callable[..., Any]) -> Callable[..., Any]:
     @untraced
     @functools.wraps(function)
     def route(*args: Any, **kwargs: Any) -> Any:
-        try:
-            given = signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise TypeError(f"{name}(): {error}") from None
+        given = signature.bind(*args, **kwargs).arguments
         if given.pop("out", None) is not None:
             raise TypeError("out= cannot be used with PyTorch tensors; use the result instead")
         tensors, device = _as_tensors({key: given.pop(key) for key in _OPERANDS if key in given})
