@@ -212,3 +212,11 @@ def test_refusals():
         cg.conv(x, x, torch.ones(1, dtype=torch.complex64))
     with pytest.raises(ValueError, match="has 1 channels, but the weight expects 2"):
         cg.conv(x, torch.ones(1, 2, 2))
+
+
+def test_the_two_kinds_of_tensor_mix_only_where_no_gradient_is_lost():
+    ours, theirs = cg.Tensor(np.ones((1, 1, 2))), torch.ones(1, 1, 2, requires_grad=True)
+    for operands in ((ours, theirs), (theirs, ours)):
+        with pytest.raises(TypeError, match="cannot be mixed with a PyTorch tensor"):
+            cg.conv(*operands)
+    assert cg.conv(ours, theirs.detach()).tolist() == [[[2.0]]]

@@ -30,7 +30,15 @@ def as_array(value: Any) -> Any:
         return value
     if isinstance(value, list | tuple) and is_tracked(value):
         raise TypeError("a list of Tensors would lose their gradients; join them with stack")
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except RuntimeError:
+        if not getattr(value, "requires_grad", False):
+            raise
+        raise TypeError(
+            "convgrad's Tensors cannot be mixed with a PyTorch tensor that requires gradients, "
+            "which would get none; use one kind throughout, or pass its .detach()"
+        ) from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         raise TypeError(f"a Tensor holds numbers, but this {type(value).__name__} is {array.dtype}")
     return array
