@@ -220,3 +220,11 @@ def test_the_two_kinds_of_tensor_mix_only_where_no_gradient_is_lost():
         with pytest.raises(TypeError, match="cannot be mixed with a PyTorch tensor"):
             cg.conv(*operands)
     assert cg.conv(ours, theirs.detach()).tolist() == [[[2.0]]]
+
+
+@pytest.mark.parametrize("name", ["float16", "float32", "float64", "complex64", "int32"])
+def test_explain_takes_a_pytorch_type(name):
+    shapes = (2, 3, 8), (4, 3, 3)
+    plan, expected = cg.explain(*shapes, getattr(torch, name)), cg.explain(*shapes, name)
+    assert plan.dtype == ("float64" if name == "int32" else name)
+    assert repr(plan) == repr(expected)
