@@ -34,6 +34,12 @@ def run_bench(tmp_path, flags, *more):
     return json.loads((tmp_path / "r.json").read_text())["layers"]
 
 
+def test_version(capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"convgrad {cg.__version__}\n"
+
+
 def test_info(capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from convgrad import __version__
 from convgrad.cli import bench, info, run
 
 
@@ -18,6 +19,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 1 for wrong results, 2 for bad input."""
     parser = _Parser(prog="convgrad", description="Run, inspect and time convolutions.")
+    parser.add_argument("--version", action="version", version=f"convgrad {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     run.add_arguments(commands.add_parser("run", help="compute a convolution or gradient of files"))
     commands.add_parser("info", help="show the CPU, threads, cache and optional packages")
