@@ -60,7 +60,7 @@ class Cut(NamedTuple):
         return [first, last] if differs else [first]
 
 
-Op = tuple[int, int]
+Op = tuple[int, int]  # the addresses of a kernel and of its arguments
 Spans = Sequence[range]
 
 
@@ -107,20 +107,24 @@ class Program:
         self._threaded = False
 
     def shared(self, size: int) -> Ref:
+        """Reserve bytes of scratch that all threads see."""
         start, self.shared_bytes = self.shared_bytes, self.shared_bytes + round_up(size, 2 * LINE)
         return Ref(SHARED, start)
 
     def private(self, size: int) -> Ref:
+        """Reserve bytes in each thread's own scratch."""
         start, self.thread_bytes = self.thread_bytes, self.thread_bytes + round_up(size, 2 * LINE)
         return Ref(PRIVATE, start)
 
     def table(self, words: Sequence[int] | Array) -> int:
+        """The address of these words, which live as long as the program."""
         table = np.ascontiguousarray(words, np.int64)
         self._tables.append(table)
         self.nbytes += table.nbytes + 128
         return table.ctypes.data
 
     def link(self, kernel: Kernel, **options: Hashable) -> int:
+        """A kernel's address. A dry program only counts its scratch, so it compiles nothing."""
         return 0 if self.dry else kernel.address(**options)
 
     def op(self, address: int, arguments: list[int]) -> Op:

@@ -16,8 +16,8 @@ from convgrad.cpu.winograd.tiling import Tiling
 DEPTH = 256
 """The most products that one register sums before it is added to memory."""
 
-_PRODUCTS = (4, 6, 7, 8)
-# The promised error over that of a direct sum, with a margin.
+_PRODUCTS = (4, 6, 7, 8)  # the points of a transform along one axis
+# The promised error over that of a direct sum, with a margin, by the bytes in a number.
 _MOST_GROWTH = {4: 22.0, 8: 110.0}
 _WEIGHTS_BYTES = 5 << 20
 _TILES_BYTES = 320 << 10
