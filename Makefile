@@ -11,7 +11,7 @@ demo: .venv/.has-demo
 	$(BIN)/python examples/digits.py
 
 test: lint test-gpu
-	$(BIN)/pytest -q --ignore tests/gpu
+	$(BIN)/pytest -q --ignore tests/gpu -n auto --maxprocesses 4 --dist loadfile
 
 # On the real device if there is one; else on CPU tensors and in Triton's interpreter.
 test-gpu: .venv/.has-dev

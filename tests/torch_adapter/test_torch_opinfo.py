@@ -1,11 +1,16 @@
 """PyTorch's own convolution samples, with the override on."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
-from torch.testing._internal.common_methods_invocations import op_db
 
 from convgrad.torch import enabled, report
+
+# The import forbids setting PyTorch's global flags from then on, which other tests need to do.
+with mock.patch("torch.backends.disable_global_flags"):
+    from torch.testing._internal.common_methods_invocations import op_db
 
 OPS = [op for op in op_db if op.name.startswith("nn.functional.conv")]
 
