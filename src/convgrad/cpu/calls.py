@@ -116,8 +116,7 @@ def _complex_pass(
     def run(*arrays: Any) -> None:
         # A sum that a smeared NaN was added to cannot be mended, so everything is done again.
         if run_all(plans, *arrays):
-            direct = Frame(frame.conv, frame.dtype, "direct", (arrays[0], arrays[-1]))
-            run_all(prepare(direct, *arrays), *arrays)
+            run_all(prepare(Frame(frame.conv, frame.dtype, "direct"), *arrays), *arrays)
 
     plans = prepare(frame, source, weight, bias, out)
     return Prepared(run, sum(plan.nbytes for plan in plans))
@@ -136,7 +135,7 @@ def _apply(
     planner.check_name(algorithm)
     if is_empty(conv):
         return Prepared(lambda source, weight, bias, out: _fill(conv, out, bias), 0)
-    frame = Frame(conv, arithmetic_type(out.dtype), algorithm, (source, out))
+    frame = Frame(conv, arithmetic_type(out.dtype), algorithm)
     if out.dtype.kind == "c":
         return _complex_pass(frame, transposed, conjugate, source, weight, bias, out)
     return _real_pass(frame, transposed, source, weight, bias, out)
@@ -170,7 +169,7 @@ def prepare_grad_weight(
     planner.check_name(algorithm)
     if is_empty(conv):
         return Prepared(lambda grad, x, out: out.fill(0), 0)
-    frame = Frame(conv, arithmetic_type(out.dtype), algorithm, (grad, x))
+    frame = Frame(conv, arithmetic_type(out.dtype), algorithm)
     if out.dtype == frame.dtype:
         return passes.weight_gradient(frame, grad, x, out)
     sample = np.empty(out.shape, frame.dtype)
@@ -197,7 +196,7 @@ def prepare_gradients(
     planner.check_name(algorithm)
     dtype = arithmetic_type(dx.dtype)
     arrays = grad, x, weight, dx, dw
-    frame = None if is_empty(conv) else Frame(conv, dtype, algorithm, (grad, x, dx))
+    frame = None if is_empty(conv) else Frame(conv, dtype, algorithm)
     choice = frame and dx.dtype == weight.dtype == dtype and frame.both_gradients()
     if not (frame and choice):
         return _one_by_one(conv, algorithm, *arrays)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
@@ -28,35 +27,18 @@ class Prepared(NamedTuple):
 
 
 class Frame:
-    """A convolution on as few axes as will do, and its arrays seen that way.
+    """A convolution without the axes that have nothing to do, and its arrays seen that way."""
 
-    Axes with nothing to do are dropped. Neighbours on which each cell reads only itself become one
-    long axis, which wastes fewer lanes at its end, if they follow each other in all the `data`.
-    """
-
-    def __init__(
-        self, conv: Convolution, dtype: np.dtype[Any], algorithm: str, data: Sequence[Array] = ()
-    ) -> None:
+    def __init__(self, conv: Convolution, dtype: np.dtype[Any], algorithm: str) -> None:
         self.conv, self.dtype, self.algorithm = conv, dtype, algorithm
         problem = Problem.of(conv)
-        axes = {a: _plain(axis) for a, axis in enumerate(problem.axes)}
-        axes = {a: axis for a, axis in axes.items() if axis != Axis()} or {0: Axis()}
-        self._joined = dict.fromkeys(axes, 1)  # the cells of the axes that were joined to each
-        for a, b in pairwise(list(axes)):
-            outer, inner = (conv.data_axes[2 + i] for i in (a, b))
-            follow = all(d.strides[outer] == d.strides[inner] * d.shape[inner] for d in data)
-            if follow and axes[a].pointwise and axes[b].pointwise:
-                self._joined[b] = axes.pop(a).source
-                cells = self._joined[b] * axes[b].source
-                axes[b] = Axis(cells, cells)
-        self._kept = list(axes)
-        self.problem = replace(problem, axes=tuple(axes.values()))
+        axes = [_plain(axis) for axis in problem.axes]
+        self._kept = [a for a, axis in enumerate(axes) if axis != Axis()] or [0]
+        self.problem = replace(problem, axes=tuple(axes[a] for a in self._kept))
         self._channels_last = conv.data_axes[1] > max(conv.data_axes[2 + a] for a in self._kept)
 
     def data(self, array: Array) -> Operand:
-        kept = Operand.of(array, self.conv.data_axes).pick((0, 1, *(2 + a for a in self._kept)))
-        space = (n * self._joined[a] for n, a in zip(kept.shape[2:], self._kept, strict=True))
-        return kept._replace(shape=(*kept.shape[:2], *space))
+        return Operand.of(array, self.conv.data_axes).pick((0, 1, *(2 + a for a in self._kept)))
 
     def weight(self, array: Array) -> Operand:
         whole = Operand.of(array, self.conv.weight_axes)

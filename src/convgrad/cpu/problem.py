@@ -43,11 +43,6 @@ class Axis(NamedTuple):
         """The distance from the first tap to the last."""
         return (self.taps - 1) * self.dilation
 
-    @property
-    def pointwise(self) -> bool:
-        """Whether each cell reads itself alone."""
-        return self == Axis(self.source, self.source, mode=self.mode)
-
     def transposed(self) -> Axis:
         """The axis of the input gradient, with zero padding; its taps run backwards."""
         return Axis(

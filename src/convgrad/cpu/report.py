@@ -33,9 +33,8 @@ def explain(conv: Convolution, dtype: np.dtype[Any], algorithm: str) -> list[Rep
     planner.check_name(algorithm)
     if is_empty(conv):
         return [Report("direct" if algorithm == "auto" else algorithm, 0, {})] * 3
-    data = [_outline(shape, dtype).real for shape in (conv.input_shape, conv.output_shape)]
-    frame = Frame(conv, arithmetic_type(dtype), algorithm, data)
-    x, y = map(frame.data, data)
+    frame = Frame(conv, arithmetic_type(dtype), algorithm)
+    x, y = (frame.data(_outline(s, dtype).real) for s in (conv.input_shape, conv.output_shape))
     weight = frame.weight(_outline(conv.weight_shape, frame.dtype))
     # Other types go through real copies of the weight or its gradient.
     copies = 0 if dtype == frame.dtype else 3 * prod(weight.shape) * frame.dtype.itemsize

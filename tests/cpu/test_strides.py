@@ -1,4 +1,4 @@
-"""Routes that strides select: joined 1-wide axes, the order of packing, and narrow groups."""
+"""Strides select how boxes and weights are moved. They must change no value, and no bit."""
 
 import numpy as np
 import pytest
@@ -8,26 +8,13 @@ from cpu.tester import definition, fuse_gradients, layer, planning_for, run_pass
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu.passes import Frame
 
-# Input, weight and options, channels first, and the lengths that contiguous operands are left with.
-JOINED = {
-    "plane": ((2, 5, 6, 7), (9, 5, 1, 1), {}, [42]),
-    "volume": ((2, 6, 3, 4, 5), (6, 1, 1, 1, 1), {"groups": 6, "dilation": 2}, [60]),
-    "across a lone cell": ((2, 5, 6, 1, 7), (9, 5, 1, 1, 1), {}, [42]),
-    "mirrored time": (
-        (2, 5, 6, 3, 4),
-        (9, 5, 3, 1, 1),
-        {"padding": (2, 0, 0), "padding_mode": "reflect"},
-        [6, 12],
-    ),
-    "circular width": (
-        (2, 5, 3, 4, 9),
-        (9, 5, 1, 1, 3),
-        {"padding": "same", "padding_mode": "circular"},
-        [12, 9],
-    ),
-    "shifted": ((2, 5, 6, 7), (9, 5, 1, 1), {"padding": (0, (1, -1))}, [6, 7]),
+# Input, weight and options, channels first.
+LAYERS = {
+    "pointwise": ((2, 16, 6, 19), (32, 16, 1, 1), {}),
+    "unpadded": ((2, 16, 12, 21), (16, 8, 3, 3), {"groups": 2}),
+    "depthwise": ((2, 16, 12, 21), (16, 1, 3, 3), {"groups": 16}),
+    "time": ((2, 5, 6, 3, 4), (9, 5, 3, 1, 1), {"padding": (2, 0, 0), "padding_mode": "reflect"}),
 }
 
 
@@ -35,7 +22,7 @@ def cropped(array, axis):
     return np.concatenate([array, array], axis)[(slice(None),) * axis + (slice(array.shape[axis]),)]
 
 
-# Each takes an array and the first of two neighbouring axes. The first three keep them joinable.
+# Each takes an array and the first of two neighbouring axes.
 VIEWS = {
     "both reversed": lambda a, i: np.flip(a, (i, i + 1)),
     "both broadcast": lambda a, i: np.broadcast_to(a.take([0], i).take([0], i + 1), a.shape),
@@ -58,20 +45,25 @@ def assert_passes(case, arrays, algorithm="direct", tolerance=0):
 
 
 @pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("name", JOINED)
-def test_which_axes_join(name, last):
-    case = layer(*JOINED[name][:3], last)
-    x, _, _, grad = arrays = case.arrays("float32", integers=True)
-    frame = Frame(case.conv, x.dtype, "auto", (x, grad))
-    assert [axis.source for axis in frame.problem.axes] == JOINED[name][3]
-    assert_passes(case, arrays)
+@pytest.mark.parametrize("algorithm", ["auto", "dense", "depthwise", "rows", "winograd", "fft"])
+def test_a_view_gives_the_bits_of_its_copy(algorithm, last):
+    for name in LAYERS:
+        case = layer(*LAYERS[name], last)
+        arrays = case.arrays("float32")
+        expected = run_passes(case, arrays, algorithm)
+        for view in ("every other", "transposed"):
+            odd = [VIEWS[view](array, 1) if array.ndim > 1 else array for array in arrays]
+            for (_, result), (_, same) in zip(
+                run_passes(case, odd, algorithm), expected, strict=True
+            ):
+                assert_same(result, same)
 
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("view", VIEWS)
 def test_one_operand_with_other_strides(view, last, monkeypatch):
     fuse_gradients(monkeypatch)
-    case = layer(*JOINED["plane"][:3], last)
+    case = layer(*LAYERS["pointwise"], last)
     x, weight, bias, grad = case.arrays("float32", integers=True)
     odd_x, odd_grad = (VIEWS[view](array, 2 - last) for array in (x, grad))
     with planning_for():
@@ -86,7 +78,7 @@ def test_one_operand_with_other_strides(view, last, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float16", "complex64"])
 def test_other_types(dtype):
-    case = layer(*JOINED["mirrored time"][:3])
+    case = layer(*LAYERS["time"])
     x, weight, bias, grad = case.arrays(dtype, integers=True)
     assert_passes(case, (x, weight, bias, grad))
     assert_passes(case, (cropped(x, 4), weight, bias, grad))
