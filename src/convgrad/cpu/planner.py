@@ -33,7 +33,7 @@ ALGORITHMS = (
 ALGORITHM_NAMES = ("direct", *(algorithm.name for algorithm in ALGORITHMS))
 
 # An algorithm that is not local has to be clearly faster to be worth its looser error.
-_HANDICAP = 1.04
+_HANDICAP = 1.08
 
 
 class Choice(NamedTuple):
