@@ -27,7 +27,8 @@ NEAR_CACHE, CORE_CACHE, SHARED_CACHE = 32 << 10, 512 << 10, 16 << 20
 Bill = dict[str, float]
 """How many times each thing in `PRICES` is done."""
 
-# In cycles, as fitted by tools/fit_costs.py.
+# In cycles, from tools/fit_costs.py. Its layers have few large gradients, so "far sum" and
+# "weight sum" are set higher than it finds.
 PRICES: dict[str, float] = {
     "launch": 9600,
     "step": 38,  # of a script
@@ -44,14 +45,14 @@ PRICES: dict[str, float] = {
     "sum": 1.3,  # a vector added to running sums
     # Bytes of weights, running sums and transformed tiles that have left the core's cache.
     "far weight": 0.03,
-    "far sum": 0.081,
+    "far sum": 0.13,
     "far tile": 0.17,
     # A cycle of Winograd's transforms at their best.
     "transform": 0.84,
     "weight transform": 2,
     # A weight packed, a gradient's element unpacked, and one whose lanes are added up first.
     "weight": 0.56,
-    "weight sum": 0.15,
+    "weight sum": 0.5,
     "lane sum": 8.5,
     # Moves between an array and scratch: a call of `copy`, its inner loop, and what that moves.
     "block": 75,

@@ -15,7 +15,7 @@ from convgrad.cpu.problem import Axis, Work
 
 _BOX_BYTES = {"channels": 160 << 10, "groups": 192 << 10, "width": 96 << 10}
 _LARGEST_BOX_BYTES = 1 << 20
-_SUMS_BYTES = 1 << 20
+_SUMS_BYTES, _NEAR_SUMS_BYTES = 1 << 20, costs.CORE_CACHE * 3 // 4
 _SUMMED_TARGETS = 128
 
 
@@ -53,7 +53,8 @@ def _schemes(work: Work, lanes: Lanes, axes: list[Phases]) -> Iterator[Scheme]:
             most = _SUMMED_TARGETS if lanes == "channels" else 24
         target_block = even(targets, most, width)
     if work.correlate:
-        source_block = even(sources, _SUMS_BYTES // (sums * round_up(target_block, width)))
+        room = _SUMS_BYTES if work.apply or lanes != "channels" else _NEAR_SUMS_BYTES
+        source_block = even(sources, room // (sums * round_up(target_block, width)))
         if work.apply and source_block < sources:
             return
 

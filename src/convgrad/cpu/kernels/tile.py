@@ -17,9 +17,10 @@ from convgrad.jit import kernel
 from convgrad.jit.control import loop, when
 from convgrad.jit.machine import prefetch, vector
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import I32, Pointer, Type, Value, Variable, concatenate, select
+from convgrad.jit.values import I32, I64, Pointer, Type, Value, Variable, concatenate, select
 
 STORE, ADD, ADD_BIAS = range(3)
+_UNROLL = 4
 
 TILE = Record(
     f"x:{REF_WORDS} y:{REF_WORDS} out:{REF_WORDS} rows* out_rows* tiles:2 depth* depth_count "
@@ -51,7 +52,9 @@ def _multiply(
     adjacent = shape.y_packed or not shape.x_vector
     ys = [y + j * (y_type.size if adjacent else args.y_column) for j in range(shape.columns)]
     depth = args.depth
-    for d in loop(args.depth_count):
+    count = args.depth_count
+
+    def step(d: Value) -> None:
         if shape.y_packed:
             x_at, y_at = depth[d], d * (shape.columns * y_type.size)
         else:
@@ -61,6 +64,14 @@ def _multiply(
             value = full((x + x_at).load(x_type))
             for factor, total in zip(factors, row, strict=True):
                 total.add(value * factor)
+
+    # Unrolling spares the instructions that count when another thread shares the core.
+    unrolled = I64(0) if shape.x_vector else count & -_UNROLL
+    for d in () if shape.x_vector else loop(unrolled, step=_UNROLL):
+        for k in range(_UNROLL):
+            step(d + k)
+    for d in loop(count, start=unrolled):
+        step(d)
 
 
 def _finish(
