@@ -244,3 +244,11 @@ def test_inverse_stft_skips_inserted_zeros():
     bill = Frame(conv, x.dtype, "direct").grad_input().offer.bill
     cycles = costs.CORES * sum(bill.get(lanes, 0) for lanes in ("channels", "width"))
     assert 0 < cycles * 2 * lanes_of(x.dtype) < 16 * x.size * 1024
+
+
+def test_taps_that_meet_only_inserted_zeros():
+    x, weight = np.ones((1, 1, 2)), np.ones((1, 1, 2))
+    options = {"stride": 3, "dilation": 2, "input_dilation": 3, "padding": 1}
+    assert not cg.conv(x, weight, **options).any()
+    with pytest.raises(ValueError, match="every tap meets an inserted zero"):
+        cg.conv(x, weight, algorithm="fft", **options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from convgrad.cpu import costs
+from convgrad.cpu import costs, phases
 from convgrad.cpu.fft import overlap_save
 from convgrad.cpu.problem import Array, Offer, Operands, Work
 from convgrad.jit import get_num_threads
@@ -17,6 +17,9 @@ def offers(work: Work) -> list[Offer] | str:
         return "it computes one gradient at a time"
     if work.per_example:
         return "it takes one example at a time"
+    dilated = (phases.split(axis) for axis in work.problem.axes if axis.spacing > 1)
+    if any(not any(len(phase.taps) for phase in axis.phases) for axis in dilated):
+        return "every tap meets an inserted zero, so its sums would be nothing but rounding error"
     if reason := overlap_save.decline(work.problem):
         return reason
     seconds, *_ = overlap_save.estimate(work.problem, work.dtype, work.correlate)
