@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 import convgrad
-from convgrad.cli.reader import suite
-from convgrad.cli.table import Table, duration
+from convgrad.bench.reader import suite
+from convgrad.bench.table import Table, duration
 
 IMPORT = """
 import time

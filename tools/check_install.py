@@ -28,7 +28,8 @@ CHECKS = ("wheel", "git", "oldest")
 # The tests that need no large optional package.
 CORE_TESTS = (
     *(f"tests/{name}" for name in ("geometry", "reference", "jit", "cpu", "ops", "autograd")),
-    *(f"tests/cli/test_{name}.py" for name in ("files", "reader", "run")),
+    *(f"tests/cli/test_{name}.py" for name in ("files", "run")),
+    "tests/bench/test_reader.py",
     "tests/compat",
     "tests/train/test_loop.py",
     "tests/test_public_interface.py",

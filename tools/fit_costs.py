@@ -13,9 +13,9 @@ import numpy as np
 from scipy.optimize import least_squares
 from tqdm import tqdm
 
-from convgrad.cli.layer import Layer
-from convgrad.cli.operands import LAYOUTS, axis_letters, make_operands, to_layout
-from convgrad.cli.sweep import random_layers
+from convgrad.bench.layer import Layer
+from convgrad.bench.operands import LAYOUTS, axis_letters, make_operands, to_layout
+from convgrad.bench.sweep import random_layers
 from convgrad.cpu import costs, empty, passes, planner
 from convgrad.cpu.problem import Operands
 from convgrad.geometry import describe

@@ -7,13 +7,14 @@ from functools import partial
 import pytest
 
 import convgrad as cg
-from convgrad.cli import bench, floor, main
-from convgrad.cli.operands import LAYOUTS, make_operands, relative_error
-from convgrad.cli.ours import Ours
-from convgrad.cli.reader import parse_csv
-from convgrad.cli.remote import PeerProcess, RemotePeer
-from convgrad.cli.timing import Pace
-from convgrad.cli.torch_peer import TorchPeer
+from convgrad.bench import floor
+from convgrad.bench.operands import LAYOUTS, make_operands, relative_error
+from convgrad.bench.ours import Ours
+from convgrad.bench.reader import parse_csv
+from convgrad.bench.remote import PeerProcess, RemotePeer
+from convgrad.bench.timing import Pace
+from convgrad.bench.torch_peer import TorchPeer
+from convgrad.cli import bench, main
 
 TINY = "--in-channels 2 --out-channels 4 --size 8x8 --kernel 3"
 KINDS = b"""name,dtype,batch,in_channels,out_channels,size,kernel,stride,padding,groups,transposed

@@ -11,7 +11,8 @@ import pytest
 from faults.fuzzing import attempt, damage, fuzz
 
 from convgrad import train
-from convgrad.cli import files, reader
+from convgrad.bench import reader
+from convgrad.cli import files
 
 IDX_TYPES = {8: "B", 9: "b", 11: "h", 12: "i", 13: "f", 14: "d"}
 NUMBERS = [b"0", b"1", b"2", b"-", b".", b"e", b"1e999", b"nan", b"inf", b"9" * 14, b"9" * 5000]

@@ -9,7 +9,7 @@ from convgrad.cli import main
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from convgrad import gpu  # noqa: E402
-from convgrad.cli import device  # noqa: E402
+from convgrad.bench import device  # noqa: E402
 
 LAYER = "--batch 2 --in-channels 2 --out-channels 4 --size 8x7 --kernel 3x2"
 COMMAND = f"bench --device cuda --rounds 1 {LAYER}".split()

@@ -14,13 +14,14 @@ from pathlib import Path
 from tqdm import tqdm
 
 import convgrad as cg
-from convgrad.cli import chart, floor, info, measure, reader, report
-from convgrad.cli.layer import Layer
-from convgrad.cli.operands import LAYOUTS
-from convgrad.cli.remote import PEERS, PeerProcess
-from convgrad.cli.sweep import random_layers
-from convgrad.cli.table import Report, render
-from convgrad.cli.timing import Pace
+from convgrad.bench import chart, floor, measure, reader, report
+from convgrad.bench.layer import Layer
+from convgrad.bench.operands import LAYOUTS
+from convgrad.bench.remote import PEERS, PeerProcess
+from convgrad.bench.sweep import random_layers
+from convgrad.bench.table import Report, render
+from convgrad.bench.timing import Pace
+from convgrad.cli import info
 from convgrad.cpu import planner
 
 SWEEP_PACE = Pace(rounds=2, turn=0.02, pause=0.015)  # Many small layers, so short turns.
@@ -183,7 +184,7 @@ def run(args: argparse.Namespace) -> int:
     measure_layer: Callable[[Layer, measure.Setup], list[measure.Record]]
     gpu: dict[str, str] = {}
     if args.device == "cuda":
-        from convgrad.cli import device
+        from convgrad.bench import device
 
         gpu = device.describe(args.algorithm)
         measure_layer = partial(device.compare, per_example=args.per_example)

@@ -2,8 +2,8 @@
 
 from statistics import geometric_mean
 
-from convgrad.cli.measure import Record
-from convgrad.cli.table import Report, Table, duration, mebibytes, times
+from convgrad.bench.measure import Record
+from convgrad.bench.table import Report, Table, duration, mebibytes, times
 
 LEGEND = (
     "A step is the forward pass and both gradients. Ratio: the fastest peer's time over ours,\n"

@@ -4,8 +4,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from convgrad.cli.measure import Record
-from convgrad.cli.table import times
+from convgrad.bench.measure import Record
+from convgrad.bench.table import times
 
 MAX_BARS = 60  # More layers than this are drawn as a sorted curve.
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from convgrad.cli.layer import Layer
-from convgrad.cli.operands import Arrays, axis_letters, from_layout, to_layout
-from convgrad.cli.timing import Contestant
+from convgrad.bench.layer import Layer
+from convgrad.bench.operands import Arrays, axis_letters, from_layout, to_layout
+from convgrad.bench.timing import Contestant
 
 
 def _compiled_step(layer: Layer, operands: Arrays, layout: str) -> Callable[[], Any]:

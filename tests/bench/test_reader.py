@@ -2,8 +2,8 @@
 
 import pytest
 
-from convgrad.cli.reader import parse_csv, parse_layer, suite
-from convgrad.cli.sweep import MAX_STEP_FLOPS, random_layers
+from convgrad.bench.reader import parse_csv, parse_layer, suite
+from convgrad.bench.sweep import MAX_STEP_FLOPS, random_layers
 
 PLAIN = "name,in_channels,out_channels,size,kernel,stride\na,3,8,9x7,3,2\nb,4,4,20,5,\n"
 

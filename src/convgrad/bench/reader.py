@@ -11,7 +11,7 @@ from fractions import Fraction
 from importlib import resources
 from pathlib import Path
 
-from convgrad.cli.layer import PER_AXIS, Layer, Shape, spell
+from convgrad.bench.layer import PER_AXIS, Layer, Shape, spell
 
 REQUIRED = ("in_channels", "out_channels", "size", "kernel")
 DEFAULTS = {
@@ -169,4 +169,4 @@ def read_layers(path: Path) -> list[Layer]:
 
 
 def suite() -> list[Layer]:
-    return parse_csv(resources.files("convgrad.cli").joinpath("layers.csv").read_bytes())
+    return parse_csv(resources.files("convgrad.bench").joinpath("layers.csv").read_bytes())

@@ -4,9 +4,9 @@ import tracemalloc
 from typing import Any
 
 import convgrad as cg
-from convgrad.cli.layer import Layer
-from convgrad.cli.operands import Arrays, axis_letters, from_layout, to_layout
-from convgrad.cli.timing import Contestant
+from convgrad.bench.layer import Layer
+from convgrad.bench.operands import Arrays, axis_letters, from_layout, to_layout
+from convgrad.bench.timing import Contestant
 from convgrad.cpu import memory
 
 

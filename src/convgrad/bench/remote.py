@@ -12,11 +12,11 @@ from functools import lru_cache
 from typing import Any
 
 import convgrad as cg
-from convgrad.cli.jax_peer import JaxPeer
-from convgrad.cli.layer import Layer
-from convgrad.cli.operands import Arrays, make_operands
-from convgrad.cli.timing import HOPELESS, Contestant, NoResultError
-from convgrad.cli.torch_peer import TorchPeer
+from convgrad.bench.jax_peer import JaxPeer
+from convgrad.bench.layer import Layer
+from convgrad.bench.operands import Arrays, make_operands
+from convgrad.bench.timing import HOPELESS, Contestant, NoResultError
+from convgrad.bench.torch_peer import TorchPeer
 
 PEERS: dict[str, Callable[[Layer, Arrays, str], Contestant]] = {"torch": TorchPeer, "jax": JaxPeer}
 SET_UP_LIMIT = 120.0  # Seconds to import the library and compile a step.

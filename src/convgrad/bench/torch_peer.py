@@ -3,9 +3,9 @@
 from typing import Any
 
 import convgrad as cg
-from convgrad.cli.layer import Layer
-from convgrad.cli.operands import Arrays
-from convgrad.cli.timing import Contestant, NoResultError
+from convgrad.bench.layer import Layer
+from convgrad.bench.operands import Arrays
+from convgrad.bench.timing import Contestant, NoResultError
 
 
 class TorchPeer(Contestant):

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from convgrad.cli.layer import Layer
-from convgrad.cli.measure import Record, Setup, about, peer_results, standings, verdict
-from convgrad.cli.operands import Arrays, from_layout, make_operands, relative_error
-from convgrad.cli.ours import Ours
-from convgrad.cli.timing import race
-from convgrad.cli.torch_peer import TorchPeer
+from convgrad.bench.layer import Layer
+from convgrad.bench.measure import Record, Setup, about, peer_results, standings, verdict
+from convgrad.bench.operands import Arrays, from_layout, make_operands, relative_error
+from convgrad.bench.ours import Ours
+from convgrad.bench.timing import race
+from convgrad.bench.torch_peer import TorchPeer
 from convgrad.gpu import cudnn, planner
 
 DEVICE = "cuda"

@@ -8,12 +8,12 @@ from typing import Any
 
 import convgrad as cg
 from convgrad import cpu
-from convgrad.cli.floor import floor, peak_gflops
-from convgrad.cli.layer import Layer
-from convgrad.cli.operands import Arrays, make_operands, relative_error
-from convgrad.cli.ours import Ours
-from convgrad.cli.remote import PeerProcess, RemotePeer
-from convgrad.cli.timing import Contestant, NoResultError, Pace, race
+from convgrad.bench.floor import floor, peak_gflops
+from convgrad.bench.layer import Layer
+from convgrad.bench.operands import Arrays, make_operands, relative_error
+from convgrad.bench.ours import Ours
+from convgrad.bench.remote import PeerProcess, RemotePeer
+from convgrad.bench.timing import Contestant, NoResultError, Pace, race
 
 Record = dict[str, Any]
 # Looser than convgrad's own accuracy, since the peer's rounding is in the difference too.

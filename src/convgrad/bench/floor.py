@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from convgrad import cpu
-from convgrad.cli.layer import Layer
+from convgrad.bench.layer import Layer
 
 COPY_BYTES = 256 * 2**20  # Well beyond the last-level cache of most processors.
 

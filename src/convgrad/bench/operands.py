@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convgrad.cli.layer import Layer, Shape
+from convgrad.bench.layer import Layer, Shape
 
 Array = NDArray[Any]
 # A step takes (x, weight, grad) and gives (y, weight gradient, input gradient).

@@ -7,9 +7,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from convgrad.cli.operands import relative_error
-from convgrad.cli.remote import PeerProcess
-from convgrad.cli.timing import Contestant, NoResultError, Pace, race
+from convgrad.bench.operands import relative_error
+from convgrad.bench.remote import PeerProcess
+from convgrad.bench.timing import Contestant, NoResultError, Pace, race
 
 
 class Scripted(Contestant):

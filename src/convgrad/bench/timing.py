@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from convgrad.cli.operands import Arrays
+from convgrad.bench.operands import Arrays
 
 LONG_STEP = 1.0  # Seconds. A step this long is timed only once.
 HOPELESS = 3.0  # A peer this many times slower than the best one is not timed again.

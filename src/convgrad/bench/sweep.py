@@ -3,7 +3,7 @@
 import math
 import random
 
-from convgrad.cli.layer import Layer
+from convgrad.bench.layer import Layer
 
 MAX_STEP_FLOPS = 3e9
 MAX_STEP_BYTES = 100e6

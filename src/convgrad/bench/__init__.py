@@ -1,0 +1,1 @@
+"""The harness behind `convgrad bench` and the scripts in benchmarks/. It is internal."""
