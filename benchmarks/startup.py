@@ -14,7 +14,7 @@ from pathlib import Path
 
 import convgrad
 from convgrad.bench.reader import suite
-from convgrad.bench.table import Table, duration
+from convgrad.bench.table import draw, duration
 
 IMPORT = """
 import time
@@ -78,7 +78,7 @@ def main() -> None:
         seconds = statistics.median(run(IMPORT, cache) for _ in range(5))
         print(f"import convgrad, after NumPy: {duration(seconds)}")
         print(f"repeated minimal call: {duration(run(REPEATED_CALL, cache))}\n")
-    print(Table([first_steps(layers[name]) for name in names]).text())
+    print(draw([first_steps(layers[name]) for name in names]))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,12 @@ def test_files_as_spreadsheets_save_them(data):
     assert parse_csv(data) == parse_csv(PLAIN.encode())
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("name", ["€", "Größe", "Œuvre"])
+def test_names_keep_their_letters(name, encoding):
+    assert parse_csv(PLAIN.replace("\nb,", f"\n{name},").encode(encoding))[1].name == name
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

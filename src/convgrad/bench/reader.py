@@ -1,6 +1,5 @@
 """Layers from text: command-line flags, a CSV file or the built-in suite."""
 
-import codecs
 import csv
 import io
 import re
@@ -11,6 +10,7 @@ from fractions import Fraction
 from importlib import resources
 from pathlib import Path
 
+from convgrad import disk
 from convgrad.bench.layer import PER_AXIS, Layer, Shape, spell
 
 REQUIRED = ("in_channels", "out_channels", "size", "kernel")
@@ -89,15 +89,6 @@ def parse_layer(cells: Mapping[str, str]) -> Layer:
     return layer
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # What Excel saves on Windows.
-
-
 def _clean(cell: str) -> str:
     """Without padding, or the control characters that would break a table's lines."""
     return re.sub(r"[\s\x00-\x1f]+", " ", cell).strip()
@@ -105,7 +96,7 @@ def _clean(cell: str) -> str:
 
 def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     """Line numbers and trimmed cells, without blank lines and comments."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = [(reader.line_num, [_clean(cell) for cell in row]) for row in reader]
     return [(line, row) for line, row in rows if any(row) and not row[0].startswith("#")]
 
@@ -137,7 +128,7 @@ def _check_header(header: list[str]) -> None:
 
 
 def parse_csv(data: bytes) -> list[Layer]:
-    (_, titles), *rows = _table(unicodedata.normalize("NFKC", _decode(data)))
+    (_, titles), *rows = _table(unicodedata.normalize("NFKC", disk.decode(data)))
     header = [_column(title) for title in titles]
     _check_header(header)
     width = max(index for index, column in enumerate(header) if column) + 1

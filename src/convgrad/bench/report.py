@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 from convgrad.bench.measure import Record
-from convgrad.bench.table import Report, Table, duration, mebibytes, times
+from convgrad.bench.table import Report, duration, mebibytes, times
 
 LEGEND = (
     "A step is the forward pass and both gradients. Ratio: the fastest peer's time over ours,\n"
@@ -61,7 +61,7 @@ def _summary(records: list[Record]) -> Report:
                     "first: worst": worst(first),
                 }
             )
-    return [Table(rows)] if rows else []
+    return [rows] if rows else []
 
 
 def _notes(record: Record) -> str:
@@ -106,7 +106,7 @@ def comparison(records: list[Record]) -> Report:
         for record in records
     ]
     summary = _summary(records) if len(records) > 1 else []
-    return [Table(rows), *summary, LEGEND, *checks(records)]
+    return [rows, *summary, LEGEND, *checks(records)]
 
 
 def on_device(records: list[Record]) -> Report:
@@ -125,7 +125,7 @@ def on_device(records: list[Record]) -> Report:
         for record in records
     ]
     summary = _summary(records) if len(records) > 1 else []
-    return [Table(rows), *summary, DEVICE_LEGEND, *checks(records)]
+    return [rows, *summary, DEVICE_LEGEND, *checks(records)]
 
 
 def _worst_ten(records: list[Record], key: str, title: str) -> Report:
@@ -143,7 +143,7 @@ def _worst_ten(records: list[Record], key: str, title: str) -> Report:
                 "flags": record["flags"],
             }
         )
-    return [title, Table(rows)] if rows else []
+    return [title, rows] if rows else []
 
 
 def sweep(records: list[Record]) -> Report:
@@ -177,7 +177,7 @@ def algorithms(records: list[Record]) -> Report:
         }
         for record in records
     ]
-    report: Report = [Table(rows), "A dash: cannot serve. Slow: dropped after timing one example."]
+    report: Report = [rows, "A dash: cannot serve. Slow: dropped after timing one example."]
     if rated := [record for record in records if record["over_best"] is not None]:
         worst = max(rated, key=lambda record: record["over_best"])
         close = sum(record["over_best"] <= 1.15 for record in rated)
@@ -207,7 +207,7 @@ def scaling(records: list[Record]) -> Report:
     steepest, case = max(cases, key=lambda pair: pair[0][pair[1]]["growth"])
     scratch = max(record[case]["scratch_bytes"] for record, case in cases)
     return [
-        Table(rows),
+        rows,
         f"Time grows at most {times(steepest[case]['growth'])} ({steepest['name']}, {case}); "
         f"scratch is at most {mebibytes(scratch)} MiB.",
     ]

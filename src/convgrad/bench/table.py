@@ -1,7 +1,8 @@
 """Tables as aligned text or Markdown, and the formats of their numbers."""
 
 import re
-from dataclasses import dataclass
+
+_NUMBER = re.compile(r"[\d.]+(x|%| [um]?s)?|slow|-?")
 
 
 def duration(seconds: float | None) -> str:
@@ -25,40 +26,28 @@ def mebibytes(count: int) -> str:
     return f"{count / 2**20:.1f}"
 
 
-@dataclass
-class Table:
-    rows: list[dict[str, str]]
-
-    def _lines(self) -> tuple[list[list[str]], list[bool]]:
-        """Padded cells, and which columns hold numbers. Columns with nothing to say are dropped."""
-        columns, numeric = [], []
-        for title in self.rows[0]:
-            cells = [row[title] for row in self.rows]
-            filled = [cell for cell in cells if cell not in ("", "-")]
-            if filled:
-                right = all(re.fullmatch(r"[\d.]+(x|%| [um]?s)?|slow", cell) for cell in filled)
-                width = max(3, *map(len, (title, *cells)))
-                pad = str.rjust if right else str.ljust
-                columns.append([pad(cell, width) for cell in (title, *cells)])
-                numeric.append(right)
-        return [list(line) for line in zip(*columns, strict=True)], numeric
-
-    def text(self) -> str:
-        return "\n".join("  ".join(line).rstrip() for line in self._lines()[0])
-
-    def markdown(self) -> str:
-        (titles, *body), numeric = self._lines()
-        rule = [
-            "-" * (len(title) - 1) + (":" if right else "-")
-            for title, right in zip(titles, numeric, strict=True)
-        ]
-        lines = [[cell.replace("|", r"\|") for cell in line] for line in (titles, rule, *body)]
-        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
+Table = list[dict[str, str]]  # Rows of cells, by their columns' titles.
 Report = list[Table | str]
 
 
+def draw(rows: Table, markdown: bool = False) -> str:
+    """Numbers are aligned to the right, and columns with nothing to say are dropped.
+
+    >>> print(draw([{"layer": "a|b", "step": "5 ms", "notes": "-"}], markdown=True))
+    | layer   |   step |
+    |:--------|-------:|
+    | a\\|b    |   5 ms |
+    """
+    from tabulate import tabulate
+
+    bar = r"\|" if markdown else "|"
+    columns = {title: [row[title].replace("|", bar) for row in rows] for title in rows[0]}
+    columns = {title: cells for title, cells in columns.items() if set(cells) - {"", "-"}}
+    sides = ["right" if all(map(_NUMBER.fullmatch, each)) else "left" for each in columns.values()]
+    style = "pipe" if markdown else "plain"
+    return tabulate(columns, "keys", style, disable_numparse=True, colalign=sides)
+
+
 def render(report: Report, markdown: bool = False) -> str:
-    draw = Table.markdown if markdown else Table.text
-    return "\n\n".join(part if isinstance(part, str) else draw(part) for part in report) + "\n"
+    parts = (part if isinstance(part, str) else draw(part, markdown) for part in report)
+    return "\n\n".join(parts) + "\n"

@@ -1,47 +1,32 @@
 """Reading MatrixMarket text, as R, SciPy and SystemDS write it.
 
-SciPy's reader stops quietly at the first stray character of a number (1,5 becomes 1) and refuses
-what SystemDS writes, so the entries go through NumPy's strict text reader instead.
+NumPy's strict text reader takes the entries. `scipy.io.mmread` would read 1,5 as 1, refuse +1.5
+and what SystemDS writes, and end the process on an array with no rows.
 """
 
-import codecs
 import io
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from convgrad import disk
 from convgrad.geometry import Array
 from convgrad.geometry.options import AXIS_LIMIT
 
 # How many numbers make one value.
 _FIELDS = {"real": 1, "double": 1, "integer": 1, "unsigned-integer": 1, "complex": 2, "pattern": 0}
-_MIRRORS: dict[str, Callable[[Array], Array]] = {
-    "symmetric": np.positive,
-    "skew-symmetric": np.negative,
-    "hermitian": np.conjugate,
-}
+_MIRRORS = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conjugate}
+_BANNER = (("matrix",), ("coordinate", "array"), tuple(_FIELDS), ("general", *_MIRRORS))
 _SYSTEMDS = re.compile(
     rb"%%MatrixMarket matrix coordinate real general\n\d+ \d+ \d+\n"
     rb"(?:\d+ \d+ (?:-?\d+\.\d+(?:E-?\d+)?|NaN|-?Infinity)\n)++"
 )
-_BLANKS = bytes(code for code in range(128) if chr(code).isspace())  # As NumPy sees them.
 _IF_WHOLE = "if it is whole, pass --allow-short"
 
-
-class _Header(NamedTuple):
-    coordinate: bool
-    field: str
-    symmetry: str
-    shape: tuple[int, int]
-    entries: int
-
-    @property
-    def width(self) -> int:
-        """The count of numbers on each line."""
-        return 2 * self.coordinate + _FIELDS[self.field]
+Line = tuple[int, str]
 
 
 def parse(data: bytes, allow_short: bool, warn: Callable[[str], None]) -> Any:
@@ -51,119 +36,99 @@ def parse(data: bytes, allow_short: bool, warn: Callable[[str], None]) -> Any:
     array([[1. , 0.5],
            [0.5, 3. ]])
     """
-    text = _plain(data)
-    header = _parse_header(text)
-    table = _parse_entries(text, header.width)
-    if header.coordinate and table.shape == (1, 3) and not table.any():
-        table = table[:0]  # SystemDS's "0 0 0" marks an all-zero matrix, whatever the count.
-    elif len(table) != header.entries:
-        problem = f"the size line calls for {header.entries} entries, but there are {len(table)}"
-        if len(table) > header.entries:
-            raise ValueError(problem)
-        if not header.coordinate:
-            raise ValueError(f"{problem}, so the file looks cut off")
-        if not allow_short:
-            if not _is_overcounted(text, header, table):
-                raise ValueError(f"{problem}, so the file looks cut off; {_IF_WHOLE}")
-            warn(f"{problem}; taken as whole, since SystemDS can overcount")
-    # Editors and scripts often leave out the last line break, but so does a cut within a number.
-    last = text.rpartition(b"\n")[2].lstrip()
-    if len(table) and last[-1:].strip() and not last.startswith(b"%") and not allow_short:
-        if _ends_early(text):
-            raise ValueError(f"the last number looks cut off; {_IF_WHOLE}")
-        warn(f"no line break follows the last entry, {last[:60].decode()!r}; taken as whole")
-    return _sparse(text, header, table) if header.coordinate else _dense(header, table)
+    text = disk.decode(data).removesuffix("\x1a").encode()
+    coordinate, field, symmetry = _banner(text)
+    shape, count = _sizes(text, coordinate, symmetry)
+    table = _table(text, 2 * coordinate + _FIELDS[field])
+    if coordinate and table.shape == (1, 3) and not table.any():
+        table, count = table[:0], 0  # SystemDS's "0 0 0" means all zeros, whatever the count.
+
+    problem = f"the size line calls for {count} entries, but there are {len(table)}"
+    if len(table) > count:
+        raise ValueError(problem)
+    if len(table) < count and not (coordinate and allow_short):
+        if not _is_overcounted(text, shape, count, table):
+            hint = f"; {_IF_WHOLE}" if coordinate else ""
+            raise ValueError(f"{problem}, so the file looks cut off{hint}")
+        warn(f"{problem}; taken as whole, since SystemDS can overcount")
+    if len(table) and not allow_short:
+        _check_ending(text, warn)
+
+    parts = np.ascontiguousarray(table[:, 2 * coordinate :])
+    values = parts.view(complex if field == "complex" else float).ravel()
+    if coordinate:
+        values = np.ones(len(table)) if field == "pattern" else values
+        return _sparse(text, shape, symmetry, table[:, :2], values)
+    if symmetry == "general":
+        return values.reshape(shape, order="F")
+    # The lower triangle by columns is the upper triangle by rows, transposed.
+    columns, rows = np.triu_indices(shape[0], int(symmetry == "skew-symmetric"))
+    matrix = np.zeros(shape, values.dtype)
+    matrix[columns, rows] = _MIRRORS[symmetry](values)
+    matrix[rows, columns] = values
+    return matrix
 
 
-def _plain(data: bytes) -> bytes:
-    """Return the text with no byte-order mark and with Unix line breaks."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+def _lines(text: bytes, skip: int = 1) -> Iterator[Line]:
+    """Numbered lines that are neither blank nor comments. The first is the size line."""
+    lines = enumerate((line.decode("ascii", "replace").strip() for line in io.BytesIO(text)), 1)
+    return islice(((number, line) for number, line in lines if line[:1] not in "%"), skip, None)
 
 
-def _lines(text: bytes) -> Iterator[tuple[int, bytes]]:
-    """Yield the size line and the entries, with their line numbers."""
-    for number, line in enumerate(io.BytesIO(text), 1):
-        if (line := line.strip(_BLANKS)) and not line.startswith(b"%"):
-            yield number, line
+def _bad(line: Line, problem: str) -> ValueError:
+    return ValueError(f"line {line[0]}: {problem}, got {line[1][:60]!r}")
 
 
-def _bad_line(number: int, line: bytes, problem: str) -> ValueError:
-    return ValueError(f"line {number}: {problem}, got {line[:60].decode(errors='replace')!r}")
-
-
-def _parse_header(text: bytes) -> _Header:
+def _banner(text: bytes) -> tuple[bool, str, str]:
     banner = re.match(rb"\s*%%?[ \t]*matrixmarket\b(.*)", text, re.IGNORECASE)
     if not banner:
         raise ValueError("neither a .npy file nor MatrixMarket, which starts with %%MatrixMarket")
-    words = banner[1].decode(errors="replace").lower().split()
-    choices = (("matrix",), ("coordinate", "array"), tuple(_FIELDS), ("general", *_MIRRORS))
-    if len(words) != len(choices):
+    words = banner[1].decode().lower().split()
+    if len(words) != len(_BANNER):
         raise ValueError(
             "%%MatrixMarket must be followed by four words such as "
             f"'matrix coordinate real general', got {' '.join(words)[:60]!r}"
         )
-    for word, known in zip(words, choices, strict=True):
+    for word, known in zip(words, _BANNER, strict=True):
         if word not in known:
             raise ValueError(f"the first line has {word[:60]!r} in place of {' or '.join(known)}")
-    _, form, field, symmetry = words
-    coordinate = form == "coordinate"
-    if field == "pattern" and not coordinate:
+    if words[1:3] == ["array", "pattern"]:
         raise ValueError("a pattern matrix has no values, so it cannot be in array form")
+    return words[1] == "coordinate", words[2], words[3]
 
-    number, line = next(_lines(text), (0, b""))
-    if not line:
+
+def _sizes(text: bytes, coordinate: bool, symmetry: str) -> tuple[tuple[int, int], int]:
+    """The shape, and how many entries should follow."""
+    if not (line := next(_lines(text, skip=0), None)):
         raise ValueError("there is no size line, so the file looks cut off")
-    sizes = line.split()
+    sizes = line[1].split()
     if len(sizes) != 2 + coordinate or not all(size.isdigit() for size in sizes):
         names = "rows, columns and entries" if coordinate else "rows and columns"
-        raise _bad_line(number, line, f"expected the counts of {names}")
+        raise _bad(line, f"expected the counts of {names}")
     if any(float(size) > AXIS_LIMIT for size in sizes):
-        raise _bad_line(number, line, "sizes must not pass 2**48")
+        raise _bad(line, "sizes must not pass 2**48")
     rows, columns, *count = map(int, sizes)
     if symmetry != "general" and rows != columns:
-        raise _bad_line(number, line, f"a {symmetry} matrix must be square")
-    if coordinate:
-        entries = count[0]
-    elif symmetry == "general":
-        entries = rows * columns
-    else:
-        entries = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
-    return _Header(coordinate, field, symmetry, (rows, columns), entries)
+        raise _bad(line, f"a {symmetry} matrix must be square")
+    triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
+    dense = rows * columns if symmetry == "general" else triangle
+    return (rows, columns), count[0] if coordinate else dense
 
 
-def _table(lines: list[bytes], width: int) -> Array | None:
-    """Return `width` numbers for each line, or None if any line is something else."""
+def _table(text: bytes, width: int) -> Array:
+    """A row of `width` numbers for each entry."""
+    if not (line := next(_lines(text), None)):
+        return np.empty((0, width))
+    # NumPy takes one line at a time, so `line` is the one on which it stops.
+    lines = ((line := each)[1] for each in _lines(text))
     try:
-        table = np.loadtxt(lines, comments=None, ndmin=2, encoding="ascii")
+        return np.loadtxt(lines, [("row", float, (width,))], comments=None, ndmin=1)["row"]
     except ValueError:
-        return None
-    return table if table.shape == (len(lines), width) else None
+        hint = " (spaces between numbers, a point for decimals)" if "," in line[1] else ""
+        raise _bad(line, f"expected {width} number{'s' * (width > 1)}{hint}") from None
 
 
-def _parse_entries(text: bytes, width: int) -> Array:
-    entries = islice(_lines(text), 1, None)
-    tables = [np.empty((0, width))]
-    while block := list(islice(entries, 4096)):
-        table = _table([line for _, line in block], width)
-        if table is None:
-            number, line = next(entry for entry in block if _table([entry[1]], width) is None)
-            hint = " (spaces between numbers, a point for decimals)" if b"," in line else ""
-            raise _bad_line(number, line, f"expected {width} number{'s' * (width > 1)}{hint}")
-        tables.append(table)
-    return np.concatenate(tables)
-
-
-def _ends_early(text: bytes) -> bool:
-    """Whether numbers are written at length throughout, but for a plainly shorter last one."""
-    lines = islice(_lines(text), 1, None)
-    *others, last = (len(line.split()[-1].lstrip(b"+-")) for _, line in lines)
-    return min(others, default=0) >= max(8, last + 3)
-
-
-def _is_overcounted(text: bytes, header: _Header, table: Array) -> bool:
+def _is_overcounted(text: bytes, shape: tuple[int, int], count: int, table: Array) -> bool:
     """Tell SystemDS's inflated count from lost lines, as far as the text allows.
 
     SystemDS writes row by row, so a cut takes only entries that fit after the last one, and it
@@ -171,54 +136,40 @@ def _is_overcounted(text: bytes, header: _Header, table: Array) -> bool:
     """
     if not _SYSTEMDS.fullmatch(text) or (np.diff(table[:, 0]) < 0).any():
         return False
-    rows, columns = header.shape
-    places = (table[:, 0] - 1) * columns + table[:, 1]
-    room = rows * columns - places[-1]
-    if header.entries - len(table) > room:
-        return True
-    return bool(table[-1, 0] == rows and room < np.diff(places, prepend=0).max())
+    places = (table[:, 0] - 1) * shape[1] + table[:, 1]
+    room = shape[0] * shape[1] - places[-1]
+    ends_as_usual = table[-1, 0] == shape[0] and room < np.diff(places, prepend=0).max()
+    return bool(count - len(table) > room or ends_as_usual)
 
 
-def _values(header: _Header, table: Array) -> Array:
-    if header.field == "pattern":
-        return np.ones(len(table))
-    if header.field == "complex":
-        return table[:, -2:].copy().view(np.complex128)[:, 0]
-    return table[:, -1].copy()
+def _check_ending(text: bytes, warn: Callable[[str], None]) -> None:
+    """Editors and scripts often leave out the last line break, but so does a cut in a number."""
+    last = text[text.rfind(b"\n") + 1 :].decode().lstrip()
+    if last[-1:].strip() and not last.startswith("%"):
+        *others, length = (len(line.split()[-1].lstrip("+-")) for _, line in _lines(text))
+        if min(others, default=0) >= max(8, length + 3):
+            raise ValueError(f"the last number looks cut off; {_IF_WHOLE}")
+        warn(f"no line break follows the last entry, {last[:60]!r}; taken as whole")
 
 
-def _sparse(text: bytes, header: _Header, table: Array) -> Any:
+def _sparse(text: bytes, shape: tuple[int, int], symmetry: str, at: Array, values: Array) -> Any:
     from scipy.sparse import coo_array
 
     def refuse(wrong: Array, problem: str) -> None:
         if wrong.any():
-            raise _bad_line(*next(islice(_lines(text), 1 + int(wrong.argmax()), None)), problem)
+            raise _bad(next(_lines(text, skip=1 + int(wrong.argmax()))), problem)
 
-    indices = table[:, :2]
     refuse(
-        ((indices < 1) | (indices > header.shape) | (indices != np.floor(indices))).any(axis=1),
-        f"expected a row from 1 to {header.shape[0]} and a column from 1 to {header.shape[1]}",
+        ((at < 1) | (at > shape) | (at != np.floor(at))).any(axis=1),
+        f"expected a row from 1 to {shape[0]} and a column from 1 to {shape[1]}",
     )
-    rows, columns = indices.T.astype(np.int64) - 1
-    values = _values(header, table)
-    if header.symmetry != "general":
+    rows, columns = at.T.astype(np.int64) - 1
+    if symmetry != "general":
         if (rows > columns).any():  # Mirroring both triangles would double the values.
-            refuse(rows < columns, f"a {header.symmetry} file must list only one triangle")
+            refuse(rows < columns, f"a {symmetry} file must list only one triangle")
         off = rows != columns
-        if header.symmetry == "skew-symmetric":
+        if symmetry == "skew-symmetric":
             refuse(~off & (values != 0), "a skew-symmetric matrix has zeros on its diagonal")
         rows, columns = np.append(rows, columns[off]), np.append(columns, rows[off])
-        values = np.append(values, _MIRRORS[header.symmetry](values[off]))
-    return coo_array((values, (rows, columns)), shape=header.shape)
-
-
-def _dense(header: _Header, table: Array) -> Array:
-    values = _values(header, table)
-    if header.symmetry == "general":
-        return values.reshape(header.shape, order="F")
-    # The lower triangle by columns is the upper triangle by rows, transposed.
-    columns, rows = np.triu_indices(header.shape[0], int(header.symmetry == "skew-symmetric"))
-    matrix = np.zeros(header.shape, values.dtype)
-    matrix[columns, rows] = _MIRRORS[header.symmetry](values)
-    matrix[rows, columns] = values
-    return matrix
+        values = np.append(values, _MIRRORS[symmetry](values[off]))
+    return coo_array((values, (rows, columns)), shape=shape)

@@ -11,8 +11,10 @@ import hashlib
 import os
 from pathlib import Path
 
+from convgrad import disk
+
 LIMIT_BYTES = 64 << 20
-_SUFFIX, _DRAFT_SUFFIX = ".kernel", ".draft"
+_SUFFIX = ".kernel"
 
 
 def cache_dir() -> Path:
@@ -38,18 +40,10 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    try:
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
         folder = cache_dir()
-    except RuntimeError:
-        return
-    draft = folder / f"{key}.{os.urandom(8).hex()}{_DRAFT_SUFFIX}"
-    with contextlib.suppress(OSError):
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.write_bytes(_digest(key, code) + code)
-            draft.replace(folder / (key + _SUFFIX))
-        finally:
-            draft.unlink(missing_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        disk.replace(folder / (key + _SUFFIX), _digest(key, code) + code, durable=False)
         _trim(folder)
 
 
@@ -57,7 +51,7 @@ def _trim(folder: Path) -> None:
     """Drop the oldest entries, and drafts left by killed processes, once past the limit."""
     entries = []
     for entry in folder.iterdir():
-        if entry.suffix in (_SUFFIX, _DRAFT_SUFFIX):
+        if entry.suffix in (_SUFFIX, disk.DRAFT_SUFFIX):
             with contextlib.suppress(FileNotFoundError):  # other processes write and trim too
                 entries.append((entry.stat(), entry))
     excess = sum(stat.st_size for stat, _ in entries) - LIMIT_BYTES

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
-import secrets
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +12,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
+
+from convgrad import disk
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -40,7 +39,7 @@ def write(path: Path, arrays: Mapping[str, NDArray[Any]], record: Mapping[str, A
             raise TypeError(f"a checkpoint cannot hold {name}, whose type is {array.dtype}")
     text = json.dumps(record)
     metadata = {_VERSION_KEY: VERSION, _RECORD_KEY: text, _CHECKSUM_KEY: _checksum(packed, text)}
-    _replace(path, safetensors.numpy.save(packed, metadata))
+    disk.replace(path, safetensors.numpy.save(packed, metadata))
 
 
 def read(path: Path) -> tuple[Arrays, Any]:
@@ -93,21 +92,3 @@ def _checksum(arrays: Arrays, record: str) -> str:
         digest.update(f"\0{name}\0{array.dtype.name}\0{shape}\0".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path = path.resolve()  # Write through a symbolic link, not over it.
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot save to {path}: it exists and is not a regular file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".checkpoint-{secrets.token_hex(8)}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())  # Else a power cut could leave the new name on no data.
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
