@@ -91,6 +91,19 @@ def test_pytorch_joins_the_stream_of_cupy(stand_in, pointer, stream):
     assert stand_in.entered == [stream]
 
 
+@pytest.mark.parametrize("cupy", ["real"], indirect=True)
+@pytest.mark.parametrize("kind", ["null", "per-thread", "own"])
+def test_work_is_ordered_on_the_stream_of_cupy(cupy, kind):
+    streams = cupy.cuda.Stream
+    stream = {"null": streams.null, "per-thread": streams.ptds, "own": streams(non_blocking=True)}
+    with stream[kind]:
+        x, weight = cupy.ones((8, 4, 1 << 20), "float32"), cupy.ones((4, 1, 1), "float32")
+        for total in 201, 401:  # The first round compiles, which lets the queue drain.
+            for _ in range(200):  # Work that a kernel on another stream would overtake.
+                x += 1
+            assert (cg.conv(x, weight, groups=4) == total).all()
+
+
 def test_arrays_on_two_devices_are_refused(stand_in):
     x = stand_in.asarray(np.ones((1, 1, 4)))
     with pytest.raises(ValueError, match="x is on cuda:3, weight is on cuda:1"):

@@ -1,10 +1,7 @@
-"""What CPU tensors would hide: where temporaries live, waits, PyTorch's switches and streams."""
+"""What CPU tensors would hide: where temporaries live, waits, memory formats and streams."""
 
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
-from cases import assert_close, random_case
+from cases import random_case
 
 import convgrad as cg
 
@@ -12,8 +9,6 @@ torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
-
-from convgrad.gpu import cudnn  # noqa: E402
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device")
 
@@ -78,37 +73,6 @@ def test_direct_sums_half_types_in_float32():
         assert cg.conv_grad_weight(x, x, (2, 2, 1), algorithm="direct").dtype == torch.float16
     (tensors,) = watch.operands("convolution_backward")
     assert {tensor.dtype for tensor in tensors} == {torch.float32}
-
-
-@pytest.mark.parametrize("matmul", ["ieee", "tf32"])
-def test_tf32_is_off_unless_allowed_and_switches_are_restored(monkeypatch, matmul):
-    backends = torch.backends
-    monkeypatch.setattr(backends.cuda, "matmul", SimpleNamespace(fp32_precision=matmul))
-    before = backends.cudnn.conv.fp32_precision, backends.cudnn.enabled
-    with pytest.raises(KeyboardInterrupt), cudnn.settings(direct=True):
-        assert (backends.cudnn.conv.fp32_precision, backends.cudnn.enabled) == (matmul, False)
-        raise KeyboardInterrupt
-    assert (backends.cudnn.conv.fp32_precision, backends.cudnn.enabled) == before
-
-
-def test_a_switch_that_inherited_its_value_goes_on_inheriting(monkeypatch):
-    monkeypatch.setattr(cudnn, "tf32_allowed", lambda: False)
-    with torch.backends.flags(fp32_precision="tf32"), cudnn.settings(direct=False):
-        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
-    assert torch.backends.cudnn.fp32_precision == "none"
-
-
-@NO_GPU
-def test_float32_is_exact_on_a_layer_wide_enough_for_tensor_cores():
-    rng = np.random.default_rng(0)
-    x, weight = rng.standard_normal((8, 64, 16, 16)), rng.standard_normal((64, 64, 3, 3))
-
-    def step(x, weight):
-        return cg.conv(x, weight, padding=1), *cg.conv_backward(x, x, weight, padding=1)
-
-    tensors = (torch.tensor(array, dtype=torch.float32, device="cuda") for array in (x, weight))
-    for ours, expected in zip(step(*tensors), step(x, weight), strict=True):
-        assert_close(ours.cpu().numpy(), expected, 1e-5)
 
 
 @NO_GPU

@@ -12,13 +12,6 @@ torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 from convgrad import gpu  # noqa: E402
 from convgrad.gpu import convolution  # noqa: E402
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
-def device(request):
-    return request.param
-
 
 def compare(name, device, tolerance, *args, **options):
     def moved(value):

@@ -107,6 +107,18 @@ def test_integer_matrices_are_multiplied_exactly(gpu, monkeypatch):
         assert product.device == "cuda:0" and product.tolist() == (left @ right).tolist()
 
 
+def test_float16_sums_do_not_stall(gpu):
+    ones = cg.Tensor(np.ones(8192, "float16"), device="cuda")
+    cell = cg.Tensor(np.ones(1, "float16"), True, "cuda")
+    cell[np.zeros(8192, int)].sum().backward()
+    for total in ones.sum(), ag.cumsum(ones)[-1], ones @ ones, cell.grad:
+        assert total.dtype == np.float16 and total.item() == 8192
+    assert ones.mean().item() == 1
+    assert ag.cumsum(ones * 0.1).numpy().tolist() == (
+        np.cumsum(np.full(8192, np.float16(0.1), "float32")).astype("float16").tolist()
+    )
+
+
 def test_the_autocast_of_pytorch_leaves_tensors_alone(gpu):
     x = cg.Tensor(np.ones((1, 2, 2), "float32"), device="cuda")
     with torch.autocast(x.data.tensor.device.type):

@@ -42,6 +42,17 @@ def test_kernels_compile_without_atomics_or_tf32():
     assert built == {f"{kernel} sm_{version}" for kernel in kernels for version in (80, 90)}
 
 
+def test_a_compiler_that_fails_is_named(monkeypatch):
+    from convgrad.gpu import launch
+
+    def build(*arguments, **constants):
+        raise subprocess.CalledProcessError(1, ["gcc", "cuda_utils.c"])
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(RuntimeError, match="C compiler and Python's headers"):
+        launch.start({(1,): build}, (1,), torch.ones(1))
+
+
 def test_tensors_that_are_not_on_a_gpu_are_refused():
     x = torch.ones(1, 1, 4, device="meta")
     with pytest.raises(ValueError, match="need CUDA tensors, but these are on meta"):

@@ -53,6 +53,37 @@ def run(device):
         per_example(device, case, dtype, (DEPTHWISE, EXAMPLES))
     per_example(device, WIDE, "float32", (EXAMPLES,))
     flagged(device)
+    extreme_norms(device)
+    if device == "cuda":  # The interpreter has no bfloat16 arithmetic.
+        bfloat16(device)
+
+
+def extreme_norms(device):
+    """Each example's gradient is (3, 4) times a number whose square is out of range."""
+    for dtype, sizes in (torch.float64, [1e160, 1e-170]), (torch.float32, [1e30, 1e-30]):
+        grad = torch.tensor([*sizes, 0, np.inf, np.nan], dtype=dtype, device=device).view(-1, 1, 1)
+        x = torch.tensor([3, 4], dtype=dtype, device=device).expand(5, 1, 2)
+        norms = gpu.conv_grad_weight_norms(grad, x, (1, 1, 2), algorithm=EXAMPLES)
+        expected = 5 * grad.flatten()
+        tolerance = 8 * torch.finfo(dtype).eps
+        torch.testing.assert_close(norms, expected, rtol=tolerance, atol=0, equal_nan=True)
+
+
+def bfloat16(device):
+    """Sums of small integers are exact in float32, so only the last step may round."""
+    case = Case(7, (3, 8, 30, 30), (8, 2, 3, 3), {"groups": 4, "padding": 1})
+    x, weight, _, grad = case.arrays(integers=True)
+    for name, algorithm, args, extra in (
+        ("conv", DEPTHWISE, (x, weight), {}),
+        ("conv_grad_input", DEPTHWISE, (grad, weight, x.shape), {}),
+        ("conv_grad_weight", DEPTHWISE, (grad, x, weight.shape), {}),
+        ("conv_grad_weight", EXAMPLES, (grad, x, weight.shape), {"per_example": True}),
+    ):
+        tensors = [torch.tensor(array, device=device).bfloat16() for array in args[:2]]
+        options = case.options | extra
+        actual = getattr(gpu, name)(*tensors, *args[2:], algorithm=algorithm, **options)
+        expected = torch.tensor(getattr(reference, name)(*args, **options)).bfloat16()
+        assert torch.equal(actual.cpu(), expected)
 
 
 def flagged(device):

@@ -25,9 +25,14 @@ _NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
 _NUMBERS = (bool, int, float, complex)
 
 
+def _for_sums(x: Any) -> Any:
+    """PyTorch keeps some running sums of float16 in float16, where they stop growing at 2,048."""
+    return x.float() if x.dtype == torch.float16 else x
+
+
 def _matmul(a: Any, b: Any) -> Any:
     if a.is_floating_point() or a.is_complex():
-        return torch.matmul(a, b)
+        return torch.matmul(_for_sums(a), _for_sums(b)).to(a.dtype)
     # CUDA has no product of integer matrices, and floats would round large ones.
     product = np.matmul(a.cpu().numpy(), b.cpu().numpy())
     return _tensor(product, product.dtype, a.device)
@@ -148,7 +153,8 @@ class DeviceArray(Remote, NDArrayOperatorsMixin):
         return DeviceArray(self.tensor.to(_torch_type(dtype), copy=True))
 
     def cumsum(self, axis: int) -> DeviceArray:
-        return DeviceArray(self.tensor.cumsum(axis))
+        sums = _for_sums(self.tensor).cumsum(axis)
+        return DeviceArray(sums.to(self.tensor.dtype) if sums.is_floating_point() else sums)
 
     def reshape(self, shape: Any) -> DeviceArray:
         resolved = np.broadcast_to(False, self.shape).reshape(shape).shape
@@ -216,7 +222,8 @@ class DeviceArray(Remote, NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
         if ufunc is np.add and method == "at":
             cells = self._uploaded(self._cells(args[1]))
-            self._target().index_put_(cells, self._like(args[2]), accumulate=True)
+            sums, terms = _for_sums(self._target()), _for_sums(self._like(args[2]))
+            self.tensor.copy_(sums.index_put_(cells, terms, accumulate=True))
             return None
         (out,) = options.pop("out", (None,))
         known = all(isinstance(a, (DeviceArray, np.ndarray, np.generic, *_NUMBERS)) for a in args)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 from typing import Unpack
 
 import torch
@@ -223,8 +223,17 @@ def _per_example(core: Convolution, grad: Tensor, x: Tensor, request: str) -> Te
 
 
 def _norms(core: Convolution, grad: Tensor, x: Tensor, request: str) -> Tensor:
-    each = _per_example(core, grad, x, request)
-    return torch.linalg.vector_norm(widened(each).flatten(1), dim=1)
+    each = widened(_per_example(core, grad, x, request))
+    return _row_norms((torch.view_as_real(each) if each.is_complex() else each).flatten(1))
+
+
+def _row_norms(rows: Tensor) -> Tensor:
+    """Divide each row by its largest cell, so that the squares neither overflow nor vanish."""
+    if not rows.numel():
+        return rows.sum(1)
+    peak = torch.linalg.vector_norm(rows.detach(), inf, dim=1)
+    scale = torch.where((peak > 0) & (peak < inf), peak, 1)
+    return torch.linalg.vector_norm(rows / scale[:, None], dim=1) * scale
 
 
 def _fused_norms(core: Convolution, grad: Tensor, x: Tensor) -> Tensor:
@@ -232,7 +241,7 @@ def _fused_norms(core: Convolution, grad: Tensor, x: Tensor) -> Tensor:
 
     apart, grad, x = _apart(core, grad, x)
     planner.choose(apart, Slot.WEIGHT, planner.EXAMPLES)
-    return launch.squares(apart, grad, x).view(core.batch, -1).sum(1).sqrt()
+    return _row_norms(launch.norms(apart, grad, x).view(core.batch, -1))
 
 
 def _can_fuse(grad: Tensor, x: Tensor) -> bool:

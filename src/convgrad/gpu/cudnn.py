@@ -1,6 +1,7 @@
 """The three passes of a plain convolution through PyTorch, which calls cuDNN on a GPU."""
 
 import functools
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -16,28 +17,56 @@ from convgrad.gpu.operands import allocate, widened, without_autocast
 from convgrad.gpu.planner import Slot, shape_of
 
 # PyTorch's switches are process-wide. The lock is held only while work is being queued.
+# A fork waits for it, so that the child inherits neither the lock nor a changed switch.
 _switches = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_switches.acquire,
+        after_in_parent=_switches.release,
+        after_in_child=_switches.release,
+    )
 
 
 def tf32_allowed() -> bool:
-    """Follow PyTorch's switch for matrix products, since that for cuDNN is on unless turned off."""
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    """Ask for the switch of matrix products too, since that of cuDNN is on unless turned off."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    with _switches:
+        # Where `fp32_precision` exists it follows `allow_tf32`, and reading that one may raise.
+        if hasattr(cudnn, "conv"):
+            return bool(cudnn.conv.fp32_precision == matmul.fp32_precision == "tf32")
+        return bool(cudnn.allow_tf32 and matmul.allow_tf32)
 
 
 @contextmanager
 def settings(direct: bool) -> Iterator[None]:
     """Keep float32 exact, and with `direct` avoid cuDNN, which may pick Winograd or FFT."""
-    cudnn = torch.backends.cudnn
     with _switches, ExitStack() as undo:
-        # The wider switch comes first: once set, the narrower one never inherits again.
-        for owner in () if tf32_allowed() else (cudnn, cudnn.conv):
-            if cudnn.conv.fp32_precision == "tf32":
-                undo.callback(_restore, owner, owner.fp32_precision)
-                owner.fp32_precision = "ieee"
+        if not tf32_allowed():
+            _forbid_tf32(undo)
         if direct:
-            undo.callback(setattr, cudnn, "enabled", cudnn.enabled)
-            cudnn.enabled = False
+            _turn_off(torch.backends.cudnn, "enabled", undo)
         yield
+
+
+def _forbid_tf32(undo: ExitStack) -> None:
+    """Without cuDNN, PyTorch convolves by matrix products, so their switch counts as well."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    if not hasattr(cudnn, "conv"):
+        _turn_off(cudnn, "allow_tf32", undo)
+        if matmul.allow_tf32:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            matmul.allow_tf32 = False
+        return
+    # The wider switch comes first: once set, the narrower one never inherits again.
+    for owner, heir in (cudnn, cudnn.conv), (cudnn.conv, cudnn.conv), (matmul, matmul):
+        if heir.fp32_precision == "tf32":
+            undo.callback(_restore, owner, owner.fp32_precision)
+            owner.fp32_precision = "ieee"
+
+
+def _turn_off(owner: Any, name: str, undo: ExitStack) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, False)
 
 
 def _restore(owner: Any, precision: str) -> None:
@@ -51,7 +80,7 @@ def run(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, direct: bo
     """Compute one slot from the other two, which come in the order of `Slot`."""
     dtype = first.dtype
     # PyTorch's own kernels and `_four_axes` keep running sums in the operands' type.
-    if direct or len(conv.windows) == 4:
+    if direct or len(conv.windows) == 4 or not (first.is_cuda and torch.backends.cudnn.enabled):
         first, second = widened(first), widened(second)
     switched = first.is_cuda and (direct or first.dtype == torch.float32)
     with settings(direct) if switched else nullcontext(), without_autocast(first.device):

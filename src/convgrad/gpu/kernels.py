@@ -169,11 +169,11 @@ def tiled_weight(
     COLUMNS: tl.constexpr,
     SUM: tl.constexpr,
     PRECISION: tl.constexpr,
-    SQUARES: tl.constexpr,
+    NORM: tl.constexpr,
 ):
     """One tile of one group's weight gradient, as a matrix product over the positions.
 
-    With `SQUARES` the tile never leaves the registers: only the sum of its squares is stored.
+    With `NORM` the tile never leaves the registers: only its norm is stored.
     """
     columns: tl.constexpr = INPUTS * WINDOW[0][0] * WINDOW[0][1] * WINDOW[0][2]
     across, down = tl.cdiv(columns, COLUMNS), tl.cdiv(OUTPUTS, CHANNELS)
@@ -196,7 +196,12 @@ def tiled_weight(
             part = tl.dot(grads, cells, part, input_precision=PRECISION, out_dtype=SUM)
         total += part
     inside = (output < OUTPUTS) & (column < columns)
-    if SQUARES:
-        tl.store(target + program, tl.sum(tl.where(inside, total * total, 0.0)))
+    if NORM:
+        # Divided by the largest cell, the squares neither overflow nor vanish.
+        sizes = tl.where(inside, tl.abs(total), 0.0)
+        peak = tl.max(sizes)
+        scale = tl.where((peak > 0) & (peak < float("inf")), peak, 1.0)
+        sizes = sizes / scale
+        tl.store(target + program, tl.sqrt(tl.sum(sizes * sizes)) * scale)
     else:
         tl.store(target + channel * columns + column, total, inside)

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from math import prod
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -23,12 +24,12 @@ def run(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, algorithm:
         return _slide(conv, first, second, back=slot == Slot.INPUT)
     if algorithm == planner.DEPTHWISE:
         return _narrow_weight(conv, first, second)
-    return _tiled_weight(conv, first, second, squares=False)
+    return _tiled_weight(conv, first, second, norm=False)
 
 
-def squares(conv: Convolution, grad: Tensor, x: Tensor) -> Tensor:
-    """Return the sum of squares of each tile of the weight gradient, one group after another."""
-    return _tiled_weight(conv, _in_memory(grad), _in_memory(x), squares=True)
+def norms(conv: Convolution, grad: Tensor, x: Tensor) -> Tensor:
+    """Return the norm of each tile of the weight gradient, one group after another."""
+    return _tiled_weight(conv, _in_memory(grad), _in_memory(x), norm=True)
 
 
 def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -37,8 +38,14 @@ def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any)
     if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
         raise ValueError(f"the Triton algorithms need CUDA tensors, but these are on {device}")
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        # Triton's default for fused multiply-adds differs between its releases.
-        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+        try:
+            # Triton's default for fused multiply-adds differs between its releases.
+            kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+        except CalledProcessError as error:
+            raise RuntimeError(
+                "Triton could not build its launcher, for which it needs a C compiler and "
+                "Python's headers; install them, or use algorithm='cudnn'"
+            ) from error
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
@@ -90,12 +97,12 @@ def _narrow_weight(conv: Convolution, grad: Tensor, x: Tensor) -> Tensor:
     return partial.sum(0).to(grad.dtype)
 
 
-def _tiled_weight(conv: Convolution, grad: Tensor, x: Tensor, squares: bool) -> Tensor:
+def _tiled_weight(conv: Convolution, grad: Tensor, x: Tensor, norm: bool) -> Tensor:
     columns, outputs = prod(conv.weight_shape[1:]), conv.out_channels // conv.groups
     # `tl.dot` takes no side under 16.
     down, across = _fitted(outputs, 16, 64), _fitted(columns, 16, 64)
     programs = conv.groups * triton.cdiv(outputs, down) * triton.cdiv(columns, across)
-    if squares:
+    if norm:
         target = grad.new_empty(programs, dtype=_sum_types(grad)[0])
     else:
         target = grad.new_empty(conv.weight_shape)
@@ -108,7 +115,7 @@ def _tiled_weight(conv: Convolution, grad: Tensor, x: Tensor, squares: bool) -> 
         CHANNELS=down,
         COLUMNS=across,
         PRECISION="tf32" if grad.dtype == torch.float32 and tf32_allowed() else "ieee",
-        SQUARES=squares,
+        NORM=norm,
     )
     return target
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from convgrad.geometry import Convolution, Window
+from convgrad.gpu.operands import for_repeats, sum_type
 
 
 class _Run(NamedTuple):
@@ -54,7 +55,10 @@ def extend(x: Tensor, conv: Convolution) -> Tensor:
     for axis, window in lowered_axes(conv):
         before, after = window.before - _kept(window), window.after - _kept(window)
         if window.mode != "zeros":
-            x = torch.cat([_read(x, axis, run) for run in _runs(window)], axis)
+            runs = _runs(window)
+            # Padding that is narrower than the input reads a cell at most three times.
+            source = for_repeats(x) if len(runs) > 3 else x
+            x = torch.cat([_read(source, axis, run) for run in runs], axis).to(x.dtype)
             continue
         if window.dilated_size != window.size:
             spaced = x.new_zeros(resized(x, axis, window.dilated_size))
@@ -72,12 +76,12 @@ def fold(grad: Tensor, conv: Convolution) -> Tensor:
             grad = every(grad, axis, 0, window.size, window.input_dilation)
             continue
         runs = _runs(window)
-        total = grad.new_zeros(resized(grad, axis, window.size))
+        total = grad.new_zeros(resized(grad, axis, window.size), dtype=sum_type(grad))
         for run, part in zip(runs, grad.split([run.length for run in runs], axis), strict=True):
             if run.step < 1:
-                part = part.flip(axis) if run.step else part.sum(axis, keepdim=True)
+                part = part.flip(axis) if run.step else part.sum(axis, True, dtype=total.dtype)
             run.cells(total, axis).add_(part)
-        grad = total
+        grad = total.to(grad.dtype)
     return grad
 
 

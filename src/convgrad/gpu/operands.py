@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from convgrad.geometry import Array, Axes
 
@@ -69,16 +70,29 @@ def _is_autocast(kind: str) -> bool:
 
 def is_tracked(*tensors: Tensor) -> bool:
     """Say whether autograd, in either mode, or a transform such as `vmap` follows a tensor."""
-    return torch._C._are_functorch_transforms_active() or any(
-        (tensor.requires_grad and torch.is_grad_enabled())
-        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-        for tensor in tensors
-    )
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    recording = torch.is_grad_enabled()
+    return any((recording and tensor.requires_grad) or is_vectorized(tensor) for tensor in tensors)
+
+
+def is_vectorized(tensor: Tensor) -> bool:
+    """Say whether a tensor hides the batch of `is_grads_batched` or `vectorize=True`."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def sum_type(tensor: Tensor) -> torch.dtype:
+    """Return a type fit for sums: the tensor's result type, and at least float32."""
+    return torch.promote_types(result_type(tensor), torch.float32)
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """Return the tensor in a type fit for sums: its result type, and at least float32."""
-    return tensor.to(torch.promote_types(result_type(tensor), torch.float32))
+    return tensor.to(sum_type(tensor))
+
+
+def for_repeats(tensor: Tensor) -> Tensor:
+    """Widen a tensor whose cells will be copied many times, if autograd will add the copies up."""
+    return widened(tensor) if tensor.is_floating_point() and is_tracked(tensor) else tensor
 
 
 def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:

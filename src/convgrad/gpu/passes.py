@@ -4,15 +4,17 @@
 incoming gradient in the slot that was computed, and compute the operand's slot instead.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from convgrad.geometry import Convolution
 from convgrad.gpu import cudnn, planner
-from convgrad.gpu.operands import is_tracked
+from convgrad.gpu.operands import is_tracked, is_vectorized
 from convgrad.gpu.planner import Slot, shape_of, side_by_side
 
 
@@ -21,6 +23,8 @@ def compute(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, reques
 
     Nothing is conjugated.
     """
+    if is_vectorized(first) or is_vectorized(second):
+        return _vectorized(conv, slot, first, second, request)
     if not first.is_complex():
         if is_tracked(first, second):
             return _Pass.apply(first, second, conv, slot, request)
@@ -45,6 +49,50 @@ def _evaluate(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, requ
     return launch.run(conv, slot, first, second, algorithm)
 
 
+def _vectorized(
+    conv: Convolution, slot: Slot, first: Tensor, second: Tensor, request: str
+) -> Tensor:
+    """Map over the batch of `is_grads_batched` or `vectorize=True`, which `vmap` never sees."""
+    level = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
+    mapped = [0 if is_vectorized(tensor) else None for tensor in (first, second)]
+    bare = [
+        torch._remove_batch_dim(t, level, 1, 0) if is_vectorized(t) else t for t in (first, second)
+    ]
+    if any(map(is_vectorized, bare)):
+        raise NotImplementedError("batched gradients cannot be nested; use torch.func.vmap")
+    count = len(bare[mapped.index(0)])
+    result, axis = _as_one(count, mapped, bare[0], bare[1], conv, slot, request)
+    return torch._add_batch_dim(result.movedim(axis, 0).contiguous(), 0, level)
+
+
+def _as_one(
+    count: int,
+    mapped: Sequence[int | None],
+    first: Tensor,
+    second: Tensor,
+    conv: Convolution,
+    slot: Slot,
+    request: str,
+) -> tuple[Tensor, int]:
+    """Return the result of `count` passes, and the axis along which they lie in it."""
+    if not count:
+        return first.new_zeros(0, *shape_of(conv, slot)), 0
+    if slot != Slot.WEIGHT and mapped[1] is None:
+        # With one weight for all, the mapped axis is only more examples.
+        longer = replace(conv, batch=count * conv.batch)
+        result = compute(longer, slot, first.movedim(mapped[0], 0).flatten(0, 1), second, request)
+        return result.unflatten(0, (count, conv.batch)), 0
+    operands = []
+    for tensor, axis, other in zip((first, second), mapped, _others(slot), strict=False):
+        stacked = tensor.expand(count, *tensor.shape) if axis is None else tensor
+        place = _channel_axis(other)
+        operands.append(stacked.movedim(axis or 0, place).flatten(place, place + 1))
+    result = compute(side_by_side(conv, count), slot, operands[0], operands[1], request)
+    place = _channel_axis(slot)
+    return result.unflatten(place, (count, shape_of(conv, slot)[place])), place
+
+
 def _others(slot: Slot) -> list[Slot]:
     return [other for other in Slot if other != slot]
 
@@ -63,11 +111,15 @@ class _Pass(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         first, second, ctx.conv, ctx.slot, ctx.request = inputs
+        # A missing tangent must not become zeros, which an infinite operand would turn into NaN.
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(first, second)
         ctx.save_for_forward(first, second)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         known = dict(zip(_others(ctx.slot), ctx.saved_tensors, strict=True))
         known[ctx.slot] = grad.to(ctx.saved_tensors[0].dtype)
         # That algorithm has no other pass, and a weight gradient's derivatives need both others.
@@ -82,31 +134,15 @@ class _Pass(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def jvp(ctx: Any, d_first: Tensor | None, d_second: Tensor | None, *_: None) -> Any:
-        first, second = ctx.saved_tensors
-        pairs = [(d_first, second), (first, d_second)]
-        return sum(
-            _Pass.apply(a, b, ctx.conv, ctx.slot, ctx.request)
-            for a, b in pairs
-            if a is not None and b is not None
-        )
+        # PyTorch turns forward mode off here, which would make jvp(jvp(f)) silently zero.
+        with forward_ad._set_fwd_grad_enabled(True):
+            first, second = (forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors)
+            return sum(
+                compute(ctx.conv, ctx.slot, a, b, ctx.request)
+                for a, b in ((d_first, second), (first, d_second))
+                if a is not None and b is not None
+            )
 
     @staticmethod
     def vmap(info: Any, mapped: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
-        first, second, conv, slot, request = inputs
-        count = info.batch_size
-        if not count:
-            return first.new_zeros(0, *shape_of(conv, slot)), 0
-        if slot != Slot.WEIGHT and mapped[1] is None:
-            # With one weight for all, the mapped axis is only more examples.
-            longer = replace(conv, batch=count * conv.batch)
-            data = first.movedim(mapped[0], 0).flatten(0, 1)
-            result = _Pass.apply(data, second, longer, slot, request)
-            return result.unflatten(0, (count, conv.batch)), 0
-        operands = []
-        for tensor, axis, other in zip((first, second), mapped, _others(slot), strict=False):
-            stacked = tensor.expand(count, *tensor.shape) if axis is None else tensor
-            place = _channel_axis(other)
-            operands.append(stacked.movedim(axis or 0, place).flatten(place, place + 1))
-        result = _Pass.apply(*operands, side_by_side(conv, count), slot, request)
-        place = _channel_axis(slot)
-        return result.unflatten(place, (count, shape_of(conv, slot)[place])), place
+        return _as_one(info.batch_size, mapped, *inputs)

@@ -23,7 +23,15 @@ from convgrad.geometry.pooling import (
 )
 from convgrad.gpu.descriptions import describe_pooling
 from convgrad.gpu.lowering import every, pad, resized
-from convgrad.gpu.operands import check_tensors, declared, numpy_type, outline, result_type, widened
+from convgrad.gpu.operands import (
+    check_tensors,
+    declared,
+    for_repeats,
+    numpy_type,
+    outline,
+    result_type,
+    widened,
+)
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -153,10 +161,12 @@ def im2col(
     """Copy each window into a column, as `convgrad.im2col` does."""
     check_tensors(x=x)
     pool = describe_pooling(x.shape, window, stride, padding, dilation, layout)
-    patches = x.permute(pool.data_axes)
+    patches = for_repeats(x).permute(pool.data_axes)
     for axis, along in enumerate(pool.windows, 2):
         patches = _windows(patches, axis, along)
-    columns = patches.permute(_taps_first(pool)).clone(memory_format=torch.contiguous_format)
+    columns = patches.permute(_taps_first(pool)).to(
+        x.dtype, copy=True, memory_format=torch.contiguous_format
+    )
     return columns.view(pool.columns_shape)
 
 
@@ -267,8 +277,8 @@ def _orderable(x: Tensor) -> Tensor:
 def _pick(planes: Tensor, indices: Tensor, missing: float) -> Tensor:
     if not prod(planes.shape[2:]):
         return planes.new_full(indices.shape, missing)
-    cells = planes.flatten(2).gather(2, indices.flatten(2).clamp(min=0))
-    return cells.reshape(indices.shape).masked_fill(indices < 0, missing)
+    cells = for_repeats(planes).flatten(2).gather(2, indices.flatten(2).clamp(min=0))
+    return cells.to(planes.dtype).reshape(indices.shape).masked_fill(indices < 0, missing)
 
 
 def _credit(values: Tensor, indices: Tensor, shape: tuple[int, ...], axes: Axes) -> Tensor:

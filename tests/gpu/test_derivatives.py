@@ -1,0 +1,65 @@
+"""Forward mode over itself, and the vectorised Jacobians, against plain reverse mode."""
+
+import pytest
+from cases import assert_close
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+
+from torch.autograd.functional import hessian, jacobian  # noqa: E402
+
+from convgrad import gpu  # noqa: E402
+
+# PyTorch loops over the batch for some of its own operators, and says so.
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+SHAPE = (2, 2, 3)
+# Each is a function of one tensor, which serves as both operands where there are two.
+FUNCTIONS = {
+    "conv": lambda x: gpu.conv(x, x, x[0, :, 0], padding=1),
+    "lowered": lambda x: gpu.conv(x, x, padding=[(2, 1)], input_dilation=2),
+    "reflect": lambda x: gpu.conv(x, x, padding=4, padding_mode="reflect"),
+    "complex": lambda x: gpu.conv(x * (1 + 2j), x * x * 1j, padding=1).imag,
+    "four axes": lambda x: gpu.conv(*[x.reshape(2, 2, 3, 1, 1, 1)] * 2, padding="same"),
+    "transpose": lambda x: gpu.conv_transpose(x, x, stride=2),
+    "grad_input": lambda x: gpu.conv_grad_input(x, x, SHAPE, padding=1, padding_mode="replicate"),
+    "grad_weight": lambda x: gpu.conv_grad_weight(x, x, SHAPE, padding=1, per_example=True),
+    "norms": lambda x: gpu.conv_grad_weight_norms(x, x, SHAPE, padding=1),
+    "max_pool": lambda x: gpu.max_pool(x, 2, stride=1, padding=1),
+    "min_pool_grad": lambda x: gpu.min_pool_grad(x, x, 3, stride=1, padding=1),
+    "avg_pool": lambda x: gpu.avg_pool(x, 2, stride=1, padding=1),
+    "avg_pool_grad": lambda x: gpu.avg_pool_grad(x, SHAPE, 3, stride=1, padding=1),
+    "patches": lambda x: gpu.col2im(gpu.im2col(x, 2), SHAPE, 2),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_mode_gives_the_same_derivatives(device, name):
+    function = FUNCTIONS[name]
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(SHAPE, dtype=torch.float64, generator=generator).to(device)
+
+    def loss(x):
+        return function(x).sin().sum()
+
+    def agree(expected, *results):
+        assert expected.any()
+        for result in results:
+            assert_close(result.detach().cpu().numpy(), expected.cpu().numpy(), 1e-12)
+
+    agree(
+        jacobian(function, x),
+        jacobian(function, x, vectorize=True, strategy="forward-mode"),
+        jacobian(function, x, vectorize=True),
+    )
+    agree(
+        hessian(loss, x),
+        torch.func.jacfwd(torch.func.jacfwd(loss))(x),
+        torch.func.jacrev(torch.func.jacfwd(loss))(x),
+        torch.func.hessian(loss)(x),
+        hessian(loss, x, vectorize=True, outer_jacobian_strategy="forward-mode"),
+    )
+
+
+def test_an_infinite_input_leaves_its_own_tangent_finite(device):
+    x, weight = torch.full((1, 1, 1), torch.inf, device=device), torch.ones(1, 1, 1, device=device)
+    _, tangent = torch.func.jvp(lambda x: gpu.conv(x, weight, algorithm="direct"), (x,), (weight,))
+    assert tangent.item() == 1
