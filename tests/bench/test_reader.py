@@ -53,6 +53,8 @@ def test_names_keep_their_letters(name, encoding):
         (",20,", ",16.000,", "line 3: size must be plain digits"),
         (",20,5", ",20,5x5", "line 3: kernel has 2 axes but size has 1"),
         (",20,", ",2.05E+01,", "line 3: size must be plain digits"),
+        (",20,", ",1E310,", "line 3: size must be plain digits"),
+        (",20,", f",{2**64},", "line 3: size must be plain digits"),
         (",20,", ",4,", "line 3: .* leaves no output"),
     ],
 )

@@ -195,6 +195,37 @@ def test_refusals(read, data, message):
         read(data)
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("real", "1E310", "too large for float64"),
+        ("real", "-2e308", "too large for float64"),
+        ("complex", "Inf 1e999", "too large for float64"),
+        ("integer", "9" * 400, "too large for float64"),
+        ("real", "1e308", "R writes 1e308 for NA"),
+        ("real", "-1e308", "R writes -1e308"),
+        ("complex", "1e308 0", "R writes"),
+        ("integer", 2**53 + 1, "cannot hold this integer"),
+        ("unsigned-integer", 2**64 - 1, "cannot hold this integer"),
+    ],
+)
+def test_numbers_that_a_file_cannot_hold(read, field, value, message):
+    one = "1 0" if field == "complex" else "1"
+    for text in (
+        f"coordinate {field} general\n2 1 2\n1 1 {one}\n% note\n2 1 {value}\n",
+        f"array {field} general\n2 1\n{one}\n\n{value}\n",
+    ):
+        with pytest.raises(ValueError, match=f"line 5: .*{message}"):
+            read(BANNER + text)
+
+
+def test_large_numbers_that_are_meant(read):
+    text = BANNER + "array real general\n5 1\n1E308\n1e+308\n-inf\n9007199254740993\n1e-400\n"
+    assert read(text).ravel().tolist() == [1e308, 1e308, -np.inf, 2**53, 0]
+    text = BANNER + f"array integer general\n2 1\n{2**53}\n{-(2**63)}\n"
+    assert read(text).ravel().tolist() == [2**53, -(2**63)]
+
+
 @pytest.mark.parametrize("dtype", [">f8", "<f2", "u1", "?", "c8"])
 def test_npy(read, dtype):
     array = np.asfortranarray(np.arange(24).reshape(2, 3, 4).astype(dtype))
@@ -207,6 +238,7 @@ def test_npy(read, dtype):
     [
         np.array([[0.1 + 0.2, 5e-324, -1.7976931348623157e308], [np.nan, -np.inf, 0]]),
         np.random.default_rng(2).normal(size=(70, 70)),
+        np.array([[1e308, -1e308]]),
         np.float32([[0.1, 1 / 3]]),
         np.array([[1 / 3 + 2j]]),
         np.array([[0.0, 1], [-1, 0]]),

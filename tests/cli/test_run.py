@@ -139,3 +139,14 @@ def test_bad_input_gets_one_line_and_changes_nothing(capsys, flags, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 1e5), ("float32", -1e39)])
+def test_a_bias_too_large_for_the_result(tmp_path, monkeypatch, capsys, dtype, value):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", np.ones((2, 1, 1), dtype))
+    np.save("b.npy", [np.inf, value])
+    command = "run forward --input x.npy --weight x.npy --bias b.npy -o y.npy"
+    assert main(command.split()) == 2
+    assert f"b.npy: value 2, {value:g}, is too large for {dtype}" in capsys.readouterr().err
+    assert not (tmp_path / "y.npy").exists()

@@ -7,7 +7,8 @@ and what SystemDS writes, and end the process on an array with no rows.
 import io
 import re
 from collections.abc import Callable, Iterator
-from itertools import islice
+from decimal import Decimal
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ _SYSTEMDS = re.compile(
     rb"(?:\d+ \d+ (?:-?\d+\.\d+(?:E-?\d+)?|NaN|-?Infinity)\n)++"
 )
 _IF_WHOLE = "if it is whole, pass --allow-short"
+_FOR_R = "put the value that is meant in its place, such as 0, NaN, Inf or 1e+308"
 
 Line = tuple[int, str]
 
@@ -55,6 +57,7 @@ def parse(data: bytes, allow_short: bool, warn: Callable[[str], None]) -> Any:
         _check_ending(text, warn)
 
     parts = np.ascontiguousarray(table[:, 2 * coordinate :])
+    _check_values(text, parts, field)
     values = parts.view(complex if field == "complex" else float).ravel()
     if coordinate:
         values = np.ones(len(table)) if field == "pattern" else values
@@ -150,6 +153,20 @@ def _check_ending(text: bytes, warn: Callable[[str], None]) -> None:
         if min(others, default=0) >= max(8, length + 3):
             raise ValueError(f"the last number looks cut off; {_IF_WHOLE}")
         warn(f"no line break follows the last entry, {last[:60]!r}; taken as whole")
+
+
+def _check_values(text: bytes, parts: Array, field: str) -> None:
+    """Refuse numbers that float64 would change by more than rounding, or that mean others."""
+    whole = field.endswith("integer")
+    large: Array = np.any(abs(parts) >= (2**53 if whole else 1e308), axis=1)
+    for line in compress(_lines(text), large) if large.any() else ():
+        for word in line[1].split()[-parts.shape[1] :]:
+            if word.removeprefix("-") == "1e308":  # Other programs write 1E308 or 1e+308.
+                raise _bad(line, f"R writes {word} for NA, NaN and Inf alike; {_FOR_R}")
+            if np.isinf(float(word)) and "inf" not in word.lower():
+                raise _bad(line, "the number is too large for float64; write Inf if that is meant")
+            if whole and Decimal(word) != float(word):
+                raise _bad(line, "float64 cannot hold this integer; to round it, declare it real")
 
 
 def _sparse(text: bytes, shape: tuple[int, int], symmetry: str, at: Array, values: Array) -> Any:

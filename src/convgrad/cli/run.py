@@ -151,13 +151,22 @@ def _dense(array: Any) -> Array:
     return np.asarray(array if isinstance(array, np.ndarray) else array.toarray())
 
 
-def _bias(array: Any, channels: int, path: Path) -> Array:
+def _bias(array: Any, channels: int, dtype: np.dtype[Any], path: Path) -> Array:
     if array.shape not in ((channels,), (channels, 1), (1, channels)):
         raise ValueError(
             f"--bias {path} has shape {array.shape}, but it needs one value for each of the "
             f"{channels} output channels"
         )
-    return _dense(array).ravel()
+    bias = _dense(array).ravel()
+    geometry.check_bias(bias, channels, dtype)
+    with np.errstate(over="ignore"):
+        lost = np.isfinite(bias) & ~np.isfinite(bias.astype(dtype))
+    if lost.any():
+        raise ValueError(
+            f"--bias {path}: value {lost.argmax() + 1}, {bias[lost][0]:g}, is too large for "
+            f"{dtype}, the type of the input and the weight"
+        )
+    return bias
 
 
 def run(args: argparse.Namespace) -> int:
@@ -178,11 +187,13 @@ def run(args: argparse.Namespace) -> int:
 
     settings: dict[str, Any] = {**options, "algorithm": args.algorithm}
     if args.which == "forward":
-        bias = _bias(arrays["bias"], conv.out_channels, args.bias) if args.bias else None
+        x, weight = arrays["input"], _dense(arrays["weight"])
+        dtype = geometry.result_type(input=x.dtype, weight=weight.dtype)
         try:
-            result = cg.conv(arrays["input"], _dense(arrays["weight"]), bias, **settings)
+            bias = _bias(arrays["bias"], conv.out_channels, dtype, args.bias) if args.bias else None
         except TypeError as error:  # A complex bias on real operands.
             raise ValueError(str(error)) from None
+        result = cg.conv(x, weight, bias, **settings)
     elif args.which == "grad-input":
         weight = _dense(arrays["weight"])
         result = cg.conv_grad_input(arrays["grad"], weight, input_shape, **settings)
