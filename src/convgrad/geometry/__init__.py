@@ -3,6 +3,7 @@
 from convgrad.geometry.convolution import Convolution
 from convgrad.geometry.dtypes import is_bfloat16, result_type
 from convgrad.geometry.layout import Axes, grad_axes
+from convgrad.geometry.op import Epilogue, Kind, Op
 from convgrad.geometry.operands import (
     GRADIENT_NAMES,
     Array,
@@ -23,9 +24,12 @@ __all__ = [
     "Array",
     "Axes",
     "Convolution",
+    "Epilogue",
     "Gradients",
     "Ints",
+    "Kind",
     "Modes",
+    "Op",
     "Options",
     "Padding",
     "Shape",

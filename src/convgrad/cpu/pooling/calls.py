@@ -1,6 +1,6 @@
-"""Preparing each pooling call: its results, and the cases that kernels leave to Python.
+"""Preparing each pooling call, with the cases that kernels leave to Python.
 
-Each function returns a plan whose `run` takes the same arrays and returns the new result.
+Each function returns a plan whose `run` takes the same arrays, and fills the results.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from convgrad.cpu.calls import arithmetic_type
-from convgrad.cpu.memory import empty
 from convgrad.cpu.passes import NOTHING, Prepared
 from convgrad.cpu.pooling import kernels
 from convgrad.cpu.pooling.kernels import Task
@@ -27,89 +26,75 @@ from convgrad.jit.pool import ARRAYS
 
 DType = np.dtype[Any]
 Arrays = dict[int, Array]
-Results = dict[int, tuple[tuple[int, ...], DType]]
 View = Callable[[int, Array], Array]
 
 _LONGEST_FLOAT32_SUM = 1024
 _MOST_COMPARED_TAPS = 9
 _SLAB_CELLS = 1 << 19
-_INDEX = np.dtype(np.int64)
 
 
 class _StrayIndexError(ValueError):
     """A kernel refused an index that is in range."""
 
 
-def extreme(pool: Pooling, x: Array, dtype: DType, largest: bool, indices: bool) -> Prepared:
-    results = {OUT: (pool.output_shape, dtype)}
-    if indices:
-        results[WINNERS] = pool.output_shape, _INDEX
-    task = Task(kernels.any_or_all if dtype.kind == "b" else kernels.extreme, largest=largest)
-    return _windowed(task, pool, {X: x}, results)
+def extreme(pool: Pooling, largest: bool, x: Array, *results: Array) -> Prepared:
+    """The results are the values, and then the indices if those are wanted."""
+    task = Task(kernels.any_or_all if x.dtype.kind == "b" else kernels.extreme, largest=largest)
+    return _windowed(task, pool, dict(zip((X, OUT, WINNERS), (x, *results), strict=False)))
 
 
-def extreme_grad(pool: Pooling, grad: Array, x: Array, dtype: DType, largest: bool) -> Prepared:
-    task = Task(kernels.extreme_grad, largest=largest)
-    return _windowed(task, pool, {OUT: grad, X: x}, {DX: (pool.input_shape, dtype)})
+def extreme_grad(pool: Pooling, grad: Array, x: Array, dx: Array, largest: bool) -> Prepared:
+    return _windowed(Task(kernels.extreme_grad, largest=largest), pool, {OUT: grad, X: x, DX: dx})
 
 
-def indexed_grad(pool: Pooling, grad: Array, indices: Array, dtype: DType) -> Prepared:
+def indexed_grad(pool: Pooling, grad: Array, indices: Array, dx: Array) -> Prepared:
     """In small, separate windows, comparing each tap with the index beats a scatter."""
-
-    def anywhere(grad: Array, indices: Array) -> Prepared:
-        return scatter(grad, indices, pool.input_shape, pool.data_axes, dtype)
-
     overlapping = any(window.extent > window.stride for window in pool.windows)
     if overlapping or prod(pool.kernel) > _MOST_COMPARED_TAPS or indices.dtype.kind == "u":
-        return anywhere(grad, indices)
-    results = {DX: (pool.input_shape, dtype)}
-    plan = _windowed(Task(kernels.credit), pool, {OUT: grad, WINNERS: indices}, results)
+        return scatter(grad, indices, dx, pool.data_axes)
+    plan = _windowed(Task(kernels.credit), pool, {OUT: grad, WINNERS: indices, DX: dx})
 
-    def run(grad: Array, indices: Array) -> object:
+    def run(grad: Array, indices: Array, dx: Array) -> None:
         try:
-            return plan.run(grad, indices)
+            plan.run(grad, indices, dx)
         except _StrayIndexError:
-            return anywhere(grad, indices).run(grad, indices)
+            scatter(grad, indices, dx, pool.data_axes).run(grad, indices, dx)
 
     return Prepared(run, plan.nbytes)
 
 
-def average(pool: Pooling, x: Array, dtype: DType, count_padding: bool) -> Prepared:
-    sums = scalar_of(_sum_type(dtype, prod(pool.kernel)))
+def average(pool: Pooling, x: Array, out: Array, count_padding: bool) -> Prepared:
+    sums = scalar_of(_sum_type(out.dtype, prod(pool.kernel)))
     task = Task(kernels.average, sums=sums, count_padding=count_padding)
-    return _windowed(task, pool, {X: x}, {OUT: (pool.output_shape, dtype)})
+    return _windowed(task, pool, {X: x, OUT: out})
 
 
-def average_grad(pool: Pooling, grad: Array, dtype: DType, count_padding: bool) -> Prepared:
+def average_grad(pool: Pooling, grad: Array, dx: Array, count_padding: bool) -> Prepared:
     task = Task(kernels.average_grad, count_padding=count_padding)
-    return _windowed(task, pool, {OUT: grad}, {DX: (pool.input_shape, dtype)})
+    return _windowed(task, pool, {OUT: grad, DX: dx})
 
 
-def im2col(pool: Pooling, x: Array, dtype: DType) -> Prepared:
-    return _windowed(Task(kernels.im2col), pool, {X: x}, {OUT: (pool.columns_shape, dtype)})
+def im2col(pool: Pooling, x: Array, columns: Array) -> Prepared:
+    return _windowed(Task(kernels.im2col), pool, {X: x, OUT: columns})
 
 
-def col2im(pool: Pooling, columns: Array, dtype: DType) -> Prepared:
-    return _windowed(Task(kernels.col2im), pool, {OUT: columns}, {DX: (pool.input_shape, dtype)})
+def col2im(pool: Pooling, columns: Array, dx: Array) -> Prepared:
+    return _windowed(Task(kernels.col2im), pool, {OUT: columns, DX: dx})
 
 
-def gather(x: Array, indices: Array, axes: Axes, dtype: DType) -> Prepared:
-    results = {OUT: (indices.shape, dtype)}
-    return _indexed(Task(kernels.gather), axes, {X: x, WINNERS: indices}, results)
+def gather(x: Array, indices: Array, out: Array, axes: Axes) -> Prepared:
+    return _indexed(Task(kernels.gather), axes, {X: x, WINNERS: indices, OUT: out})
 
 
-def scatter(
-    values: Array, indices: Array, shape: tuple[int, ...], axes: Axes, dtype: DType
-) -> Prepared:
-    operands = {OUT: values, WINNERS: indices}
-    return _indexed(Task(kernels.scatter), axes, operands, {DX: (shape, dtype)})
+def scatter(values: Array, indices: Array, dx: Array, axes: Axes) -> Prepared:
+    return _indexed(Task(kernels.scatter), axes, {OUT: values, WINNERS: indices, DX: dx})
 
 
 def _sum_type(dtype: DType, terms: int) -> DType:
     return np.dtype(np.float64) if terms > _LONGEST_FLOAT32_SUM else arithmetic_type(dtype)
 
 
-def _windowed(task: Task, pool: Pooling, operands: Arrays, results: Results) -> Prepared:
+def _windowed(task: Task, pool: Pooling, operands: Arrays) -> Prepared:
     def view(slot: int, array: Array) -> Array:
         if slot == OUT and task.operation in (kernels.im2col, kernels.col2im):
             # Splitting axes never copies, whatever the strides.
@@ -117,12 +102,12 @@ def _windowed(task: Task, pool: Pooling, operands: Arrays, results: Results) -> 
         return array.transpose(pool.data_axes)
 
     overlap = prod(min(-(-w.extent // w.stride), w.kernel, w.output_size) for w in pool.windows)
-    return _prepare(task, pool.windows, view, operands, results, overlap)
+    return _prepare(task, pool.windows, view, operands, overlap)
 
 
-def _indexed(task: Task, axes: Axes, operands: Arrays, results: Results) -> Prepared:
+def _indexed(task: Task, axes: Axes, operands: Arrays) -> Prepared:
     """A lookup walks over the indices as if each were a window of one tap."""
-    walked = [operands[WINNERS], operands[OUT] if OUT in operands else empty(*results[OUT])]
+    walked = [operands[WINNERS], operands[OUT]]
     sizes = operands[WINNERS].transpose(axes).shape[2:]
     flat = all(flat_stride(array.transpose(axes)) is not None for array in walked)
     if flat:
@@ -133,7 +118,7 @@ def _indexed(task: Task, axes: Axes, operands: Arrays, results: Results) -> Prep
         return array.reshape(*array.shape[:2], *sizes) if slot in (OUT, WINNERS) else array
 
     # Any number of indices may meet, but those of a pooling seldom do: float32 is enough.
-    return _prepare(task, [PoolWindow(size, 1) for size in sizes], view, operands, results, 2)
+    return _prepare(task, [PoolWindow(size, 1) for size in sizes], view, operands, 2)
 
 
 def _prepare(
@@ -141,7 +126,6 @@ def _prepare(
     space: Sequence[PoolWindow],
     view: View,
     operands: Arrays,
-    results: Results,
     overlap: int,
 ) -> Prepared:
     """`view` makes an array (N, C, ...). At most `overlap` terms add up in a cell of a gradient."""
@@ -149,10 +133,10 @@ def _prepare(
     def views(arrays: Arrays) -> Arrays:
         return {slot: view(slot, array) for slot, array in arrays.items()}
 
-    sample = views(operands | {slot: empty(*result) for slot, result in results.items()})
+    sample = views(operands)
     wide = None
-    if DX in results:
-        sums = _sum_type(results[DX][1], overlap)
+    if DX in operands:
+        sums = _sum_type(operands[DX].dtype, overlap)
         task = task._replace(sums=scalar_of(sums))
         if overlap > 1 and sums.itemsize > sample[DX].real.itemsize:
             wide = sums
@@ -167,10 +151,8 @@ def _prepare(
     only = next(iter(passes.values()), None) if whole else None
     slots = tuple(operands)
 
-    def run(*given: Array) -> Array | tuple[Array, ...]:
+    def run(*given: Array) -> None:
         arrays = dict(zip(slots, given, strict=True))
-        for slot, result in results.items():
-            arrays[slot] = empty(*result)
         refused = False
         if only is not None:
             refused = only(arrays)  # a view starts where its array does
@@ -185,8 +167,6 @@ def _prepare(
         if refused:
             check_index_range(arrays[WINNERS], cells)
             raise _StrayIndexError("indices changed while they were being read")
-        made = [arrays[slot] for slot in results]
-        return made[0] if len(made) == 1 else tuple(made)
 
     return Prepared(run, sum(one.program.nbytes for one in passes.values()))
 
