@@ -8,9 +8,7 @@
 `operation` adds a function with a rule of your own.
 """
 
-from convgrad.autograd import elementwise as elementwise
-from convgrad.autograd import indexing as indexing
-from convgrad.autograd import walk as walk
+from convgrad.autograd import elementwise, indexing, protocols, tensor, walk
 from convgrad.autograd.checks import check_grads
 from convgrad.autograd.elementwise import (
     abs,
@@ -155,3 +153,13 @@ __all__ = [
     "var",
     "where",
 ]
+
+protocols.NAMESAKES.update({name: globals()[name] for name in __all__})
+tensor.FUNCTIONS.update(
+    protocols.NAMESAKES,
+    backward=walk.backward,  # type: ignore[arg-type]  # The one that returns no Tensor.
+    from_numpy=protocols.from_numpy,
+    getitem=indexing.getitem,
+    setitem=indexing.setitem,
+    transfer=elementwise.transfer,
+)

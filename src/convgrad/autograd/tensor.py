@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from types import EllipsisType
+from typing import Any, Self
 
 import numpy as np
 
-import convgrad.autograd as ag  # Methods find their functions here, when they are called.
 from convgrad.autograd.devices import Remote, moved, parse_device, shared_device
 from convgrad.autograd.memory import owner, recorded_writes, tick, writes
-from convgrad.autograd.methods import Methods
 from convgrad.autograd.mode import recording
-
-if TYPE_CHECKING:
-    from convgrad.autograd.rules import Call
 
 Hook = Callable[["Tensor"], Any]
 
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
+"""What the methods call. These are built on Tensor, so the package enters them once they exist."""
+
+_BASIC = int, np.integer, slice, EllipsisType, type(None)
 _VIEWS = frozenset({"getitem", "reshape", "transpose", "real", "imag"})
 
 
@@ -63,14 +63,72 @@ def beside(value: Any, other: Any) -> Tensor:
     return wrap(moved(as_array(value), other.device))
 
 
-def wrap(array: Any, call: Call | None = None) -> Tensor:
+def wrap(array: Any, call: Any = None) -> Tensor:
     """Make a Tensor of an array without checks."""
     tensor = Tensor.__new__(Tensor)
     tensor._start(array, call)
     return tensor
 
 
-class Tensor(Methods):
+def unwrapped(value: Any, tensors: list[Tensor]) -> Any:
+    """Replace the Tensors in nested lists and tuples by their arrays, and collect them."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value._data
+    if type(value) in (list, tuple):
+        return type(value)(unwrapped(item, tensors) for item in value)
+    return value
+
+
+def frozen(index: Any) -> tuple[Any, ...]:
+    """Return an index as a tuple, copying its arrays so that later changes cannot reach it."""
+    return tuple(map(_frozen_part, index if isinstance(index, tuple) else (index,)))
+
+
+def _frozen_part(part: Any) -> Any:
+    if isinstance(part, _BASIC):
+        return part
+    if isinstance(part, Tensor):
+        return part.numpy().copy()
+    return np.array(part, int if isinstance(part, list) and not part else None)
+
+
+def is_basic(index: tuple[Any, ...]) -> bool:
+    """Return whether an index selects a view."""
+    return all(isinstance(part, _BASIC) and not isinstance(part, bool) for part in index)
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, /, *args: Any, **options: Any) -> Tensor:
+        return FUNCTIONS[name](self, *args, **options)
+
+    method.__name__, method.__doc__ = name, f"Return `convgrad.autograd.{name}` of this Tensor."
+    return method
+
+
+def _operators(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
+    """Return a binary operator and its reflection."""
+    return (
+        lambda self, other: FUNCTIONS[name](self, other),
+        lambda self, other: FUNCTIONS[name](other, self),
+    )
+
+
+def _constant(name: str) -> Callable[..., Any]:
+    """Return a method of the array whose result has no gradient."""
+
+    def method(self: Tensor, /, *args: Any, **options: Any) -> Any:
+        others: list[Tensor] = []
+        arrays = unwrapped(args, others)
+        if others and self.ndim and others[0].ndim:
+            shared_device(name, [self._data, others[0]._data])
+        result = getattr(self._data, name)(*arrays, **options)
+        return result if result is NotImplemented else as_tensor(result)
+
+    return method
+
+
+class Tensor:
     """An array that records the operations on it, so that they can be differentiated.
 
     >>> x = Tensor([1.0, 2.0], requires_grad=True)
@@ -94,9 +152,9 @@ class Tensor(Methods):
         self._start(array, None)
         self._requires_grad = bool(requires_grad)
 
-    def _start(self, array: Any, call: Call | None) -> None:
+    def _start(self, array: Any, call: Any) -> None:
         self._data: Any = array
-        self._call = call
+        self._call = call  # The `Call` that made this Tensor, or None.
         self._requires_grad = call is not None
         self._grad: Tensor | None = None
         self._hooks: list[Hook] | None = None
@@ -140,7 +198,7 @@ class Tensor(Methods):
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        given = None if value is None else ag.astype(value, self.dtype).to(self.device)
+        given = None if value is None else FUNCTIONS["astype"](value, self.dtype).to(self.device)
         if given is not None and given.shape != self.shape:
             raise ValueError(f"the gradient has shape {given.shape}, the Tensor {self.shape}")
         self._grad = given
@@ -154,7 +212,7 @@ class Tensor(Methods):
         self, grad: Any = None, *, create_graph: bool = False, retain_graph: bool | None = None
     ) -> None:
         """Add this Tensor's gradient to `.grad` of each leaf. The arguments are as in `grad`."""
-        ag.walk.backward(self, grad, create_graph, retain_graph)
+        FUNCTIONS["backward"](self, grad, create_graph, retain_graph)
 
     def zero_grad(self) -> None:
         """Set `.grad` to None."""
@@ -168,8 +226,7 @@ class Tensor(Methods):
         """Return this Tensor on "cpu", "cuda" or "cuda:1" and so on. Gradients flow back."""
         if (target := parse_device(device)) == self.device:
             return self
-        result: Tensor = ag.elementwise.transfer(self, source=self.device, target=target)
-        return result
+        return FUNCTIONS["transfer"](self, source=self.device, target=target)
 
     def register_hook(self, hook: Hook) -> Callable[[], None]:
         """Call `hook(gradient)` in each backward pass, and return a function that removes it.
@@ -204,9 +261,9 @@ class Tensor(Methods):
         getattr(self, "__dict__", {}).update(state[3])
 
     def __getitem__(self, index: Any) -> Tensor:
-        index = ag.indexing.frozen(index)
-        result: Tensor = ag.indexing.getitem(self, index=index)
-        if ag.indexing.is_basic(index):
+        index = frozen(index)
+        result = FUNCTIONS["getitem"](self, index=index)
+        if is_basic(index):
             result._view_of = self, index
         return result
 
@@ -214,9 +271,9 @@ class Tensor(Methods):
         return (self[i] for i in range(len(self)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        index = ag.indexing.frozen(index)
+        index = frozen(index)
         if self._records(value):
-            self._take_over(ag.indexing.setitem(self, value, index=index))
+            self._take_over(FUNCTIONS["setitem"](self, value, index=index))
         else:
             self._data[index] = value._data if isinstance(value, Tensor) else value
             writes.note(self._data)
@@ -227,24 +284,24 @@ class Tensor(Methods):
         return self
 
     def __iadd__(self, other: Any) -> Self:
-        return self._update(operator.iadd, ag.add, other)
+        return self._update(operator.iadd, "add", other)
 
     def __isub__(self, other: Any) -> Self:
-        return self._update(operator.isub, ag.subtract, other)
+        return self._update(operator.isub, "subtract", other)
 
     def __imul__(self, other: Any) -> Self:
-        return self._update(operator.imul, ag.multiply, other)
+        return self._update(operator.imul, "multiply", other)
 
     def __itruediv__(self, other: Any) -> Self:
-        return self._update(operator.itruediv, ag.divide, other)
+        return self._update(operator.itruediv, "divide", other)
 
     def __ipow__(self, other: Any) -> Self:
-        return self._update(operator.ipow, ag.power, other)
+        return self._update(operator.ipow, "power", other)
 
-    def _update(self, in_place: Callable[..., Any], pure: Callable[..., Any], other: Any) -> Self:
+    def _update(self, in_place: Callable[..., Any], pure: str, other: Any) -> Self:
         if self._records(other):
-            before = ag.copy(self)  # The rule may need the values that are about to go.
-            self.copy_(pure(before, before if other is self else other))
+            before = self.copy()  # The rule may need the values that are about to go.
+            self.copy_(FUNCTIONS[pure](before, before if other is self else other))
         else:
             if isinstance(other, Tensor) and other.ndim and other._data.device != self._data.device:
                 shared_device(in_place.__name__, [self._data, other._data])
@@ -304,6 +361,125 @@ class Tensor(Methods):
                 f"{user} got a Tensor whose memory was changed in place through another view, "
                 "so its history is out of date; take the view again, or change a copy"
             )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        shape: tuple[int, ...] = self._data.shape
+        return shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        ndim: int = self._data.ndim
+        return ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        size: int = self._data.size
+        return size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
+        dtype: np.dtype[Any] = self._data.dtype
+        return dtype
+
+    @property
+    def T(self) -> Tensor:
+        """The Tensor with its axes reversed."""
+        return FUNCTIONS["transpose"](self)
+
+    @property
+    def real(self) -> Tensor:
+        """The real part."""
+        return FUNCTIONS["real"](self)
+
+    @property
+    def imag(self) -> Tensor:
+        """The imaginary part."""
+        return FUNCTIONS["imag"](self)
+
+    @property
+    def device(self) -> str:
+        """Where the array lives."""
+        return str(self._data.device)
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """Return the values as a NumPy array over the same memory; from a GPU, as a copy."""
+        array: np.ndarray[Any, Any] = moved(self._data, "cpu")
+        return array
+
+    def item(self) -> Any:
+        """Return the only element as a Python number."""
+        return self._data.item()
+
+    def tolist(self) -> Any:
+        """Return the values as nested lists."""
+        return self._data.tolist()
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """Return the values in another shape, given as one tuple or as several ints."""
+        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """Permute the axes as NumPy does: name them all, or none to reverse them."""
+        return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __bool__(self) -> bool:
+        return bool(self._data)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self._data)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False and self.device != "cpu":
+            raise ValueError(f"a Tensor on {self.device} cannot become an array without a copy")
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return FUNCTIONS["from_numpy"](getattr(ufunc, method), name, args, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return FUNCTIONS["from_numpy"](function, function.__name__, args, options)
+
+    __hash__ = object.__hash__
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __pow__, __rpow__ = _operators("power")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __neg__, __abs__ = _method("negative"), _method("abs")
+
+    __eq__, __ne__ = _constant("__eq__"), _constant("__ne__")
+    __lt__, __le__ = _constant("__lt__"), _constant("__le__")
+    __gt__, __ge__ = _constant("__gt__"), _constant("__ge__")
+    __and__, __or__, __invert__ = _constant("__and__"), _constant("__or__"), _constant("__invert__")
+    argmax, argmin = _constant("argmax"), _constant("argmin")
+    any, all = _constant("any"), _constant("all")
+
+    sum, mean, var, std = _method("sum"), _method("mean"), _method("var"), _method("std")
+    max, min, clip = _method("max"), _method("min"), _method("clip")
+    abs, exp, log, sqrt = _method("abs"), _method("exp"), _method("log"), _method("sqrt")
+    astype, copy, conj = _method("astype"), _method("copy"), _method("conj")
+    squeeze, swapaxes, ravel = _method("squeeze"), _method("swapaxes"), _method("ravel")
+    flatten, dot, tanh = _method("flatten"), _method("dot"), _method("tanh")
 
 
 class Parameter(Tensor):

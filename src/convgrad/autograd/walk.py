@@ -12,7 +12,7 @@ from convgrad.autograd.devices import moved, shared_device
 from convgrad.autograd.memory import owner
 from convgrad.autograd.mode import recording, set_grad_enabled
 from convgrad.autograd.rules import Call
-from convgrad.autograd.tensor import Hook, Tensor, as_array, as_tensor, beside, wrap
+from convgrad.autograd.tensor import Hook, Tensor, as_array, as_tensor, beside, is_basic, wrap
 
 Node = Call | Tensor  # Where a gradient goes: the call that made a Tensor, or a leaf.
 Pending = tuple[Tensor, bool]  # A gradient, and whether the walk alone holds its memory.
@@ -162,7 +162,7 @@ def _added_to_slice(call: Call, gradient: Tensor, pending: dict[Node, Pending]) 
         whole is None
         or type(gradient._data) is not np.ndarray
         or whole not in pending
-        or not (pending[whole][1] and indexing.is_basic(index))
+        or not (pending[whole][1] and is_basic(index))
     ):
         return False
     pending[whole][0]._data[index] += gradient._data
