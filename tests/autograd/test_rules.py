@@ -129,6 +129,7 @@ def test_real_with_complex(name, kinds):
 def test_the_cases_run_every_rule(monkeypatch):
     unused = {key for key in ag.RULES if key.startswith("convgrad.autograd.")}
     unused.remove("convgrad.autograd.elementwise.transfer")  # tests/gpu/test_tensors.py checks it.
+    unused.remove("convgrad.autograd.walk.refined")  # test_narrow_sums.py checks it.
     for key in set(unused):
 
         def spy(grad, call, key=key, rule=ag.RULES[key]._rule):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convgrad.autograd.mode import set_grad_enabled
+from convgrad.autograd.mode import Mode
 from convgrad.autograd.tensor import Tensor, as_array
 from convgrad.autograd.walk import grad
 
@@ -36,7 +36,7 @@ def check_grads(
         raise TypeError("args must be a tuple or list with one item for each argument")
     rng = np.random.default_rng(seed)
     points = [a.astype(complex if a.dtype.kind == "c" else float) for a in map(as_array, args)]
-    with set_grad_enabled(True):
+    with Mode(True):
         for level in range(1, order + 1):
             scalar = _projected(function, points, rng)
             # Rules may take a faster path when they are not recorded, so check both.

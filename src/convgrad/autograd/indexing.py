@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from convgrad.autograd.elementwise import where
+from convgrad.autograd.precision import wide
 from convgrad.autograd.rules import Call, operation
 from convgrad.autograd.tensor import Tensor, is_basic
 
@@ -22,12 +23,14 @@ def _getitem_rule(grad: Tensor, call: Call) -> Any:
 
 @operation
 def _spread(values: Any, *, index: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-    result = np.zeros(shape, values.dtype, like=values)
     if is_basic(index):
+        result = np.zeros(shape, values.dtype, like=values)
         result[index] = values
-    else:
-        np.add.at(result, index, values)  # An array may name a cell twice.
-    return result
+        return result
+    terms = wide(values)
+    result = np.zeros(shape, terms.dtype, like=values)
+    np.add.at(result, index, terms)  # An array may name a cell twice.
+    return result if terms is values else result.astype(values.dtype)
 
 
 @_spread.rule(saves="", fresh=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from convgrad.autograd.memory import writes
 from convgrad.autograd.mode import is_grad_enabled
 from convgrad.autograd.tensor import Tensor, unwrapped
 
@@ -21,17 +22,21 @@ def from_numpy(function: Any, name: str, args: Any, options: dict[str, Any]) -> 
         return NAMESAKES[name](*args, **options)
     tensors: list[Tensor] = []
     written: list[Tensor] = []
-    writes = name in _WRITERS or name.endswith(".at")
-    unwrapped(args[:1] if writes else options.get("out"), written)
+    writing = name in _WRITERS or name.endswith(".at")
+    unwrapped(args[:1] if writing else options.get("out"), written)
     if written:
         raise TypeError(f"numpy's {name} cannot write into a Tensor; assign to it instead")
     args, options = unwrapped(args, tensors), {k: unwrapped(v, tensors) for k, v in options.items()}
     tracked = is_grad_enabled() and any(t.requires_grad for t in tensors) and "_like" not in name
-    if tracked and (writes or options.get("out") is not None):
+    if tracked and (writing or options.get("out") is not None):
         raise TypeError(f"numpy's {name} into an array would lose gradients; pass tensor.data")
+    targets = args[0] if writing and args else options.get("out")
+    for target in targets if isinstance(targets, tuple) else [targets]:
+        if isinstance(target, np.ndarray):
+            writes.note_span(target)
     result = function(*args, **options)
     parts = result if isinstance(result, list | tuple) else [result]
-    if tracked and any(_kind(part) in "fc" for part in parts):
+    if tracked and any(_kind(part) in "fcV" for part in parts):  # bfloat16 is of kind V.
         raise TypeError(f"numpy's {name} has no gradient rule; pass tensor.data to go without")
     return result
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from convgrad.autograd.elementwise import conj, exp, log, real, sqrt, where
+from convgrad.autograd.precision import wide, widened
 from convgrad.autograd.rules import Call, Operation
 from convgrad.autograd.shapes import broadcast_to, flip, reshape
 from convgrad.autograd.tensor import Tensor, as_tensor
@@ -32,8 +33,9 @@ def _sum_rule(grad: Tensor, call: Call) -> Tensor:
 def _extreme_rule(grad: Tensor, call: Call) -> Tensor:
     x = call.inputs[0].data
     winners = (x == _kept(call.result, call).data) | (x != x)
-    ties = winners.sum(axis=call.options["axis"], keepdims=True).astype(grad.dtype)
-    return where(winners, _kept(grad, call) / ties, 0)
+    ties = winners.sum(axis=call.options["axis"], keepdims=True)
+    share = wide(_kept(grad, call))
+    return where(winners, share / ties.astype(share.dtype), 0)
 
 
 def _reduction(name: str, saves: str, rule: Callable[[Tensor, Call], Tensor]) -> Operation:
@@ -62,6 +64,7 @@ _max = _reduction("max", "x result", _extreme_rule)
 _min = _reduction("min", "x result", _extreme_rule)
 
 
+@widened
 def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Add up the elements along `axis`, or all of them.
 
@@ -71,6 +74,7 @@ def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _reduce(_sum, x, axis, keepdims)
 
 
+@widened
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Average the elements along `axis`, or all of them."""
     return _reduce(_mean, x, axis, keepdims)
@@ -86,15 +90,15 @@ def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _reduce(_min, x, axis, keepdims)
 
 
+@widened
 def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """Return the variance, dividing by the count less `ddof`."""
     centred = x - mean(x, axis, keepdims=True)
-    if centred.dtype == np.float16:  # The sum or the count would overflow.
-        return var(centred.astype(np.float32), axis, ddof=ddof, keepdims=keepdims).astype("f2")
     total = sum(real(centred * conj(centred)), axis, keepdims=keepdims)
     return total / (_count(centred.shape, axis) - ddof)
 
 
+@widened
 def std(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """Return the square root of `var`. Where that is zero, so is the gradient."""
     variance = var(x, axis, ddof=ddof, keepdims=keepdims)
@@ -111,6 +115,7 @@ def _cumsum_rule(grad: Tensor, call: Call) -> Tensor:
     return flip(cumsum(flip(grad, axis), axis), axis)
 
 
+@widened
 def cumsum(x: Any, axis: int | None = None) -> Tensor:
     """Return the running sums along `axis`, or along the flattened Tensor."""
     result: Tensor = _cumsum(reshape(x, -1) if axis is None else x, axis=axis or 0)
@@ -123,6 +128,7 @@ def _peak(x: Any, axis: Axes) -> Any:
     return as_tensor(np.where(np.isfinite(peak), peak, 0))
 
 
+@widened
 def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return `log(sum(exp(x)))` without overflow."""
     peak = _peak(x, axis)
@@ -130,12 +136,14 @@ def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return total + reshape(peak, total.shape)
 
 
+@widened
 def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
     """Return the logarithm of `softmax`, accurate where that is tiny."""
     shifted: Tensor = x - _peak(x, axis)
     return shifted - log(sum(exp(shifted), axis, keepdims=True))
 
 
+@widened
 def softmax(x: Any, axis: Axes = -1) -> Tensor:
     """Return `exp(x)` scaled to add up to 1 along `axis`, without overflow."""
     weights = exp(x - _peak(x, axis))

@@ -39,7 +39,7 @@ class Call:
 
     __slots__ = (
         *("extras", "inputs", "needs", "options", "shapes"),
-        *("_dtypes", "_freed", "_hooks", "_operation", "_parents", "_result", "_time"),
+        *("_dtype", "_dtypes", "_freed", "_hooks", "_operation", "_parents", "_result", "_time"),
     )
 
     def __init__(
@@ -64,6 +64,7 @@ class Call:
             self.inputs[i] = inputs[i] if as_given else wrap(arrays[i])
         self.shapes: list[tuple[int, ...]] = [getattr(array, "shape", ()) for array in arrays]
         self._dtypes = [getattr(array, "dtype", None) for array in arrays]
+        self._dtype = result.dtype
         # The array and not its Tensor, which would make a cycle and delay freeing.
         self._result = result if keeps_result else None
         self._operation, self.options, self.extras = operation, options, extras
@@ -92,6 +93,7 @@ class Call:
                 "pass retain_graph=True to that pass to use the graph again"
             )
         saved = [value._data for value in (*self.inputs, *self.extras) if isinstance(value, Tensor)]
+        saved += [value for value in self.options.values() if isinstance(value, np.ndarray)]
         for array in (*saved, self._result):
             if array is not None and writes.since(array, self._time):
                 raise RuntimeError(

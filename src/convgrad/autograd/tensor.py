@@ -142,7 +142,7 @@ class Tensor:
 
     __slots__ = (
         *("__weakref__", "_call", "_data", "_grad", "_hooks"),
-        *("_requires_grad", "_time", "_view_of"),
+        *("_requires_grad", "_time", "_unrounded", "_view_of"),
     )
 
     def __init__(self, data: Any, requires_grad: bool = False, device: str = "cpu") -> None:
@@ -157,6 +157,7 @@ class Tensor:
         self._call = call  # The `Call` that made this Tensor, or None.
         self._requires_grad = call is not None
         self._grad: Tensor | None = None
+        self._unrounded: Any = None  # If this is a 16-bit `.grad`, the sum that it stands for.
         self._hooks: list[Hook] | None = None
         self._view_of: tuple[Tensor, Any] | None = None
         self._time = tick()
@@ -275,8 +276,8 @@ class Tensor:
         if self._records(value):
             self._take_over(FUNCTIONS["setitem"](self, value, index=index))
         else:
+            writes.note(self._data)  # First, in case the write is cut short.
             self._data[index] = value._data if isinstance(value, Tensor) else value
-            writes.note(self._data)
 
     def copy_(self, source: Any) -> Self:
         """Overwrite the values with those of `source`, broadcast and cast."""
@@ -345,9 +346,9 @@ class Tensor:
             base, index = self._view_of
             if owner(base._data) is owner(self._data):  # Its data may have been replaced.
                 base[index] = new
-        self._data[...] = new._data
         writes.note(self._data)
         recorded_writes.note(self._data)
+        self._data[...] = new._data
         tensor: Tensor | None = self
         while tensor is not None:
             tensor._time = tick()

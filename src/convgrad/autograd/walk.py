@@ -9,22 +9,17 @@ import numpy as np
 
 from convgrad.autograd import elementwise, indexing, reductions
 from convgrad.autograd.devices import moved, shared_device
-from convgrad.autograd.memory import owner
-from convgrad.autograd.mode import recording, set_grad_enabled
-from convgrad.autograd.rules import Call
+from convgrad.autograd.memory import owner, writes
+from convgrad.autograd.mode import call_in_mode, recording
+from convgrad.autograd.precision import is_narrow, refined, rounded, wide
+from convgrad.autograd.rules import Call, Operation
 from convgrad.autograd.tensor import Hook, Tensor, as_array, as_tensor, beside, is_basic, wrap
 
 Node = Call | Tensor  # Where a gradient goes: the call that made a Tensor, or a leaf.
 Pending = tuple[Tensor, bool]  # A gradient, and whether the walk alone holds its memory.
 
-# Threads may share leaves. A fork waits for the lock, so that the child never inherits it held.
-_accumulating = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_accumulating.acquire,
-        after_in_parent=_accumulating.release,
-        after_in_child=_accumulating.release,
-    )
+# Threads may share leaves. Each process has its own lock, so that a fork never inherits it held.
+_accumulating: dict[int, threading.Lock] = {}
 
 
 def grad(
@@ -55,35 +50,58 @@ def grad(
             raise TypeError(f"inputs[{i}] must be a Tensor, not {type(x).__name__}")
         if not x.requires_grad:
             raise ValueError(f"inputs[{i}] was made without requires_grad=True")
+    return call_in_mode(create_graph, _gradients, output, inputs, grad_output, retain_graph)
+
+
+def _gradients(
+    output: Tensor, inputs: list[Tensor], seed: Any, retain: bool | None
+) -> tuple[Tensor, ...]:
     nodes: list[Node] = [x._call or x for x in inputs]
-    results = []
-    with set_grad_enabled(create_graph):
-        found = _walk(output, grad_output, set(nodes), create_graph, retain_graph)
-        for x, node in zip(inputs, nodes, strict=True):
-            result = _own(found[node]) if node in found else _filled(x, 0)
-            found[node] = result, False  # An input may be listed twice.
-            if create_graph and not result.requires_grad:
-                result.requires_grad = True  # A constant's derivative is zero, not an error.
-            results.append(result)
+    found, results = _walk(output, seed, set(nodes), retain), []
+    for x, node in zip(inputs, nodes, strict=True):
+        result = rounded(_own(found[node]), x.dtype) if node in found else _filled(x, 0)
+        found[node] = result, False  # An input may be listed twice.
+        if recording.get() and not result.requires_grad:
+            result.requires_grad = True  # A constant's derivative is zero, not an error.
+        results.append(result)
     return tuple(results)
 
 
 def backward(output: Tensor, seed: Any, create_graph: bool, retain_graph: bool | None) -> None:
     """Add to `.grad` of every leaf that `output` depends on; of none, if a rule fails."""
-    with set_grad_enabled(create_graph):
-        for leaf, pending in _walk(output, seed, None, create_graph, retain_graph).items():
-            assert isinstance(leaf, Tensor)
-            if not leaf._requires_grad:  # It was frozen after the forward pass.
-                continue
-            with _accumulating:
-                old = leaf._grad
-                leaf._grad = _own(pending if old is None else _add(pending, (old, False)))
+    found = call_in_mode(create_graph, _walk, output, seed, None, retain_graph)
+    lock = _accumulating.setdefault(os.getpid(), threading.Lock())
+    for leaf, pending in found.items():
+        assert isinstance(leaf, Tensor)
+        if leaf._requires_grad:  # It may have been frozen after the forward pass.
+            with lock:
+                leaf._grad = call_in_mode(create_graph, _accumulated, leaf, pending)
+
+
+_refined = Operation(refined)
+_refined.rule(saves="")(lambda grad, call: (grad, None))
+
+
+def _accumulated(leaf: Tensor, pending: Pending) -> Tensor:
+    """Return the leaf's next `.grad`. One of 16 bits remembers its sum, or it would stall."""
+    if (old := leaf._grad) is not None:
+        if old._unrounded is not None and old._unrounded.device == old.device:
+            old = _refined(old, old._unrounded)
+        pending = _add(pending, (old, False))
+    total = _own(pending)
+    if (result := rounded(total, leaf.dtype)) is not total:
+        result._unrounded = total._data
+    return result
 
 
 def _walk(
-    output: Tensor, seed: Any, targets: set[Node] | None, create_graph: bool, retain: bool | None
+    output: Tensor, seed: Any, targets: set[Node] | None, retain: bool | None
 ) -> dict[Node, Pending]:
-    """Return the gradients that reach `targets`, or every leaf if that is None."""
+    """Return the gradients that reach `targets`, or every leaf if that is None.
+
+    A leaf of 16 bits may get float32.
+    """
+    keep, writes_before = recording.get() if retain is None else retain, writes.count
     start = _seed(output, seed)
     root = output._call or output
     steps = _steps(root, targets)
@@ -91,18 +109,26 @@ def _walk(
     found: dict[Node, Pending] = {}
     for call, needs in reversed(steps):
         if call in pending:
-            incoming = _hooked(call._hooks, pending.pop(call))
+            incoming = _hooked(call._hooks, _settled(pending.pop(call), call._dtype))
             if targets is not None and call in targets:
                 found[call] = incoming = incoming[0], False
+            if any(needs) and writes.count != writes_before:  # A hook or a rule has written.
+                call._check()
             if any(needs) and not _added_to_slice(call, incoming[0], pending):
                 _run_rule(call, needs, incoming, pending)
             del incoming
-        if any(needs) and not (create_graph if retain is None else retain):
+        if any(needs) and not keep:
             call._free()
     for node, gradient in pending.items():
         if isinstance(node, Tensor) and (targets is None or node in targets):
-            found[node] = _hooked(node._hooks, gradient)
+            hooks = node._hooks
+            found[node] = _hooked(hooks, _settled(gradient, node.dtype)) if hooks else gradient
     return found
+
+
+def _settled(pending: Pending, dtype: np.dtype[Any]) -> Pending:
+    """Round a finished sum of 16-bit gradients."""
+    return (rounded(pending[0], dtype), pending[1]) if is_narrow(dtype) else pending
 
 
 def _seed(output: Tensor, seed: Any) -> Tensor:
@@ -165,7 +191,9 @@ def _added_to_slice(call: Call, gradient: Tensor, pending: dict[Node, Pending]) 
         or not (pending[whole][1] and is_basic(index))
     ):
         return False
-    pending[whole][0]._data[index] += gradient._data
+    total = wide(pending[whole][0])
+    total._data[index] += gradient._data
+    pending[whole] = total, True
     return True
 
 
@@ -217,6 +245,8 @@ def _conform(value: Any, call: Call, i: int) -> Tensor:
 
 def _add(first: Pending, second: Pending) -> Pending:
     """Add two gradients, in place if the walk owns either."""
+    if is_narrow(first[0].dtype) or is_narrow(second[0].dtype):
+        return wide(first[0]) + wide(second[0]), not recording.get()
     if recording.get():
         return first[0] + second[0], False
     (total, owned), (other, _) = (first, second) if first[1] else (second, first)

@@ -1,6 +1,7 @@
 """Checks on the arrays of a call, shared by the public functions and the reference."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,6 +23,9 @@ class Gradients(NamedTuple):
 
 
 GRADIENT_NAMES = ("input", "weight", "bias")
+
+OUT_WATCHERS: list[Callable[[Array], None]] = []
+"""Each is told of every `out` that is about to be written. Importing autograd adds one."""
 
 
 def as_array(name: str, value: object) -> Array:
@@ -86,6 +90,8 @@ def check_out(
     for operand in operands:
         if operand is not None and _overlap(out, operand):
             raise ValueError("out must not overlap an operand, which is read while out is written")
+    for watcher in OUT_WATCHERS:
+        watcher(out)
     return out
 
 

@@ -13,10 +13,10 @@ Input: TypeAlias = Tensor | ArrayLike
 Random: TypeAlias = np.random.Generator | int | None
 
 
+@no_grad
 def assign(tensor: Tensor, values: ArrayLike) -> Tensor:
     """Write through the Tensor, so that a graph which saved the old values notices."""
-    with no_grad():
-        tensor[...] = values
+    tensor[...] = values
     return tensor
 
 

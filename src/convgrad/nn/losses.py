@@ -8,6 +8,7 @@ import numpy as np
 
 from convgrad import autograd
 from convgrad.autograd import Tensor, as_tensor
+from convgrad.autograd.precision import rounded, wide
 from convgrad.autograd.tensor import beside
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int
@@ -45,12 +46,11 @@ class _Loss(Module):
     def __init__(self, *, reduction: str = "mean") -> None:
         self.reduction = one_of("reduction", reduction, ("mean", "sum", "none"))
 
-    def _reduce(self, losses: Tensor, count: float) -> Tensor:
-        if self.reduction == "none":
-            return losses
-        if losses.dtype == np.float16:  # The sum or the count would overflow.
-            return self._reduce(losses.astype(np.float32), count).astype(np.float16)
-        return losses.sum() if self.reduction == "sum" else losses.sum() / (count or np.nan)
+    def _reduce(self, losses: Tensor, count: float, dtype: np.dtype[Any]) -> Tensor:
+        """Losses on inputs of a 16-bit `dtype` are taken in float32, and rounded only here."""
+        if self.reduction != "none":
+            losses = losses.sum() if self.reduction == "sum" else losses.sum() / (count or np.nan)
+        return rounded(losses, dtype)
 
 
 class _PairedLoss(_Loss):
@@ -63,9 +63,10 @@ class _PairedLoss(_Loss):
             raise ValueError(
                 f"the input's shape {x.shape} differs from the target's {target.shape}"
             )
-        if target.dtype.kind in "biu" and x.dtype.kind == "f":
+        if target.dtype.kind in "biu" and x.dtype.kind in "fV":  # bfloat16 is of kind V.
             target = target.astype(x.dtype)
-        return self._reduce(self._each(x, target), x.size)
+        dtype = np.add.resolve_dtypes((x.dtype, target.dtype, None))[-1]
+        return self._reduce(self._each(wide(x), wide(target)), x.size, dtype)
 
 
 class MSELoss(_PairedLoss):
@@ -127,6 +128,7 @@ class CrossEntropyLoss(_Loss):
         if x.ndim == 0 or x.shape[1] == 0:
             raise ValueError(f"the logits need an axis of classes, but their shape is {x.shape}")
         classes, smoothing = x.shape[1], self.label_smoothing
+        dtype, x = x.dtype, wide(x)
         x = x.astype(np.result_type(x.dtype, 1.0))
         weight = np.ones(classes) if self.weight is None else self.weight.numpy()
         if weight.shape != (classes,):
@@ -134,7 +136,7 @@ class CrossEntropyLoss(_Loss):
         weight = weight.astype(x.dtype)
         if target.shape == x.shape:
             shares = beside(given, x).astype(x.dtype) * (1 - smoothing) + smoothing / classes
-            return self._reduce(_soft_losses(x, shares, weight), x.size // classes)
+            return self._reduce(_soft_losses(x, shares, weight), x.size // classes, dtype)
         if target.shape != (x.shape[0], *x.shape[2:]):
             raise ValueError(
                 f"for logits of shape {x.shape} the target must hold labels of shape "
@@ -151,7 +153,7 @@ class CrossEntropyLoss(_Loss):
             losses = losses * (1 - smoothing) + _soft_losses(x, smoothing / classes, weight)
         if not counted.all():
             losses = autograd.where(counted, losses, 0.0)
-        return self._reduce(losses, float(weight[labels[counted]].sum(dtype=float)))
+        return self._reduce(losses, float(weight[labels[counted]].sum(dtype=float)), dtype)
 
 
 def _soft_losses(x: Tensor, shares: Tensor | float, weight: Array) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 
 from convgrad.autograd import Parameter, Tensor
 from convgrad.autograd.devices import moved, parse_device
+from convgrad.autograd.interrupts import completely
 from convgrad.autograd.tensor import beside
 from convgrad.geometry import Array
 from convgrad.nn.arguments import assign
@@ -140,8 +141,12 @@ class Module:
             (moved(t.data, target), None if t.grad is None else moved(t.grad.data, target))
             for t in tensors
         ]
-        for tensor, (data, grad) in zip(tensors, copies, strict=True):
-            tensor.data, tensor.grad = data, grad
+
+        def take() -> None:
+            for tensor, (data, grad) in zip(tensors, copies, strict=True):
+                tensor.data, tensor.grad = data, grad
+
+        completely(take)
         return self
 
     def apply(self, function: Callable[[Module], object]) -> Self:
@@ -189,8 +194,7 @@ class Module:
             raise ValueError(
                 f"the state does not fit {type(self).__name__}: " + "; ".join(problems)
             )
-        for name, value in values.items():
-            assign(own[name], value)
+        completely(lambda: [assign(own[name], value) for name, value in values.items()])
         return IncompatibleKeys(missing, unexpected)
 
     def extra_repr(self) -> str:

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from convgrad.autograd import Tensor, as_tensor, relu
 from convgrad.autograd.devices import shared_device
+from convgrad.autograd.precision import wide
 from convgrad.cpu import layers
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int
@@ -122,7 +123,7 @@ class _BatchNorm(Module):
             rate = 1 / seen.item() if self.momentum is None else self.momentum
             unbiased = variance * (count / (count - 1))
             for running, new in (self.running_mean, mean), (self.running_var, unbiased):
-                assign(running, (1 - rate) * running.data + rate * new)
+                assign(running, (1 - rate) * wide(running.data) + rate * new)
 
 
 class BatchNorm1d(_BatchNorm):
