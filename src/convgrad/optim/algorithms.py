@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from convgrad.geometry import Array
-from convgrad.optim.optimizer import Optimizer, Options, Params
+from convgrad.optim.optimizer import Optimizer, Options, Params, number
 
 
 def _descend(weight: Array, direction: Array, rate: float, scale: Array, eps: float) -> None:
@@ -47,6 +47,9 @@ class SGD(Optimizer):
     [0.5, -1.0]
     """
 
+    elementwise = True
+    _counts_without_buffers = False  # The first step with momentum is not damped.
+
     def __init__(
         self,
         params: Params,
@@ -65,8 +68,8 @@ class SGD(Optimizer):
             nesterov=nesterov,
         )
 
-    def _checked(self, options: Options) -> dict[str, Any]:
-        options = super()._checked(options)
+    def check_options(self, options: Options) -> dict[str, Any]:
+        options = super().check_options(options)
         if options["nesterov"] and (not options["momentum"] or options["dampening"]):
             raise ValueError(
                 "nesterov needs a positive momentum and no dampening, but momentum is "
@@ -74,10 +77,10 @@ class SGD(Optimizer):
             )
         return options
 
-    def _buffers(self, options: Options) -> Mapping[str, float]:
+    def buffers(self, options: Options) -> Mapping[str, float]:
         return {"momentum_buffer": 0} if options["momentum"] else {}
 
-    def _update(
+    def update(
         self, weight: Array, grad: Array, buffers: Mapping[str, Array], options: Options, step: int
     ) -> None:
         grad = _with_decay(grad, weight, options)
@@ -104,6 +107,8 @@ class Adam(Optimizer):
     `weight_decay` is added to the gradient, unless `decoupled_weight_decay` makes this `AdamW`.
     """
 
+    elementwise = True
+
     def __init__(
         self,
         params: Params,
@@ -125,11 +130,17 @@ class Adam(Optimizer):
             decoupled_weight_decay=decoupled_weight_decay,
         )
 
-    def _buffers(self, options: Options) -> Mapping[str, float]:
+    def check_options(self, options: Options) -> dict[str, Any]:
+        if np.shape(options["betas"]) != (2,):
+            raise ValueError(f"betas must be a pair of numbers, but is {options['betas']!r}")
+        betas = tuple(number("each of betas", beta, below=1) for beta in options["betas"])
+        return super().check_options({**options, "betas": betas})
+
+    def buffers(self, options: Options) -> Mapping[str, float]:
         averages = {"exp_avg": 0, "exp_avg_sq": 0}
         return {**averages, "max_exp_avg_sq": 0} if options["amsgrad"] else averages
 
-    def _update(
+    def update(
         self, weight: Array, grad: Array, buffers: Mapping[str, Array], options: Options, step: int
     ) -> None:
         if options["decoupled_weight_decay"]:
@@ -186,6 +197,8 @@ class RMSprop(Optimizer):
     `centered` divides by its running standard deviation instead.
     """
 
+    elementwise = True
+
     def __init__(
         self,
         params: Params,
@@ -206,11 +219,15 @@ class RMSprop(Optimizer):
             centered=centered,
         )
 
-    def _buffers(self, options: Options) -> Mapping[str, float]:
+    def check_options(self, options: Options) -> dict[str, Any]:
+        alpha = number("alpha", options["alpha"], below=1)
+        return super().check_options({**options, "alpha": alpha})
+
+    def buffers(self, options: Options) -> Mapping[str, float]:
         optional = {"momentum_buffer": options["momentum"], "grad_avg": options["centered"]}
         return {"square_avg": 0} | {name: 0 for name, wanted in optional.items() if wanted}
 
-    def _update(
+    def update(
         self, weight: Array, grad: Array, buffers: Mapping[str, Array], options: Options, step: int
     ) -> None:
         grad = _with_decay(grad, weight, options)
@@ -240,6 +257,8 @@ class Adagrad(Optimizer):
     [0.75, -1.75]
     """
 
+    elementwise = True
+
     def __init__(
         self,
         params: Params,
@@ -258,10 +277,10 @@ class Adagrad(Optimizer):
             eps=eps,
         )
 
-    def _buffers(self, options: Options) -> Mapping[str, float]:
+    def buffers(self, options: Options) -> Mapping[str, float]:
         return {"sum": options["initial_accumulator_value"]}
 
-    def _update(
+    def update(
         self, weight: Array, grad: Array, buffers: Mapping[str, Array], options: Options, step: int
     ) -> None:
         grad = _with_decay(grad, weight, options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -12,7 +11,9 @@ import numpy as np
 
 from convgrad.autograd import Tensor
 from convgrad.autograd.devices import moved
+from convgrad.autograd.interrupts import completely, uninterrupted
 from convgrad.autograd.memory import writes
+from convgrad.autograd.precision import is_narrow, refined, wide
 from convgrad.geometry import Array
 
 Options = Mapping[str, Any]
@@ -21,8 +22,19 @@ Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 # A rule makes several passes. On blocks of this size only the first pass leaves the cache.
 _BLOCK_BYTES = 1 << 16
 
+# The buffer that holds a 16-bit weight in float32, so that small steps add up.
+_UNROUNDED = "unrounded_weight"
 
-class Optimizer(ABC):
+_FLAGS = "nesterov", "amsgrad", "centered", "decoupled_weight_decay"
+_AMOUNTS = (
+    *("lr", "lr_decay", "weight_decay", "momentum", "dampening"),
+    *("eps", "initial_accumulator_value"),
+)
+# Subclasses written for release 0.1 define and call the methods under these names.
+_FORMER_NAMES = {"buffers": "_buffers", "update": "_update", "check_options": "_checked"}
+
+
+class Optimizer:
     """The base of the optimisers. `param_groups` holds their options, which may change at any time.
 
     >>> from convgrad.autograd import Parameter
@@ -33,11 +45,29 @@ class Optimizer(ABC):
     ...     group["lr"] /= 2
     >>> [group["lr"] for group in optimizer.param_groups]
     [0.125, 0.25]
+
+    A subclass passes its options to this constructor and defines `update`, and if need be
+    `buffers` and `check_options`.
     """
+
+    elementwise: bool = False
+    """Whether `update` treats each element alone, so that it can be given real, cached pieces."""
+    _counts_without_buffers = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = dict(vars(cls))
+        if "update" in own and "elementwise" not in own:
+            cls.elementwise = False  # The base's promise was for the base's rule.
+        elif "_update" in own and "elementwise" not in own:
+            cls.elementwise = True
+        for name, former in _FORMER_NAMES.items():
+            if (name in own) != (former in own):
+                setattr(cls, former if name in own else name, own.get(name) or own[former])
 
     def __init__(self, params: Params, **defaults: Any) -> None:
         self.defaults = defaults
-        self.defaults = self._checked(defaults)
+        self.defaults = self.check_options(defaults)
         self.param_groups: list[dict[str, Any]] = []
         self._state: dict[int, dict[str, Any]] = {}  # By a parameter's position in the groups.
         entries = _listed(params)
@@ -66,40 +96,64 @@ class Optimizer(ABC):
             if id(parameter) in seen:
                 raise ValueError(f"a parameter of shape {parameter.shape} is given more than once")
             seen.add(id(parameter))
-        self.param_groups.append({"params": params, **self._checked({**self.defaults, **group})})
+        self.param_groups.append(
+            {"params": params, **self.check_options({**self.defaults, **group})}
+        )
 
     def zero_grad(self) -> None:
         """Set every parameter's gradient to None."""
         for parameter in self._parameters():
             parameter.zero_grad()
 
+    @uninterrupted
     def step(self) -> None:
-        """Update, in place, every parameter that has a gradient."""
-        checked = [self._checked(group) for group in self.param_groups]  # Before anything changes.
+        """Update, in place, every parameter that has a gradient. Ctrl-C waits for the last."""
+        checked = [self.check_options(group) for group in self.param_groups]
+        work = []
         for position, (parameter, options) in enumerate(self._paired(checked)):
-            if parameter.grad is None:
-                continue
-            buffers = self._buffers(options)
-            state: dict[str, Any] = {"step": 0}
-            if buffers:
-                state = self._state.setdefault(position, state)
-            for name, start in buffers.items():
-                if name not in state:
-                    state[name] = _filled(parameter.data, start)
-                state[name] = moved(state[name], parameter.device)  # It follows the parameter.
-            state["step"] += 1
-            arrays = [parameter.grad.data, parameter.data, *(state[name] for name in buffers)]
+            if parameter.grad is not None:
+                if not parameter.data.flags.writeable:
+                    raise ValueError(f"parameter {position} is read-only, so nothing was updated")
+                work.append((position, parameter, parameter.grad.data, options))
+        for position, parameter, grad, options in work:  # Only now does anything change.
             writes.note(parameter.data)  # Graphs that saved the old values must now refuse to run.
-            for grad, weight, *blocks in _blocks(arrays):
-                named = dict(zip(buffers, blocks, strict=True))
-                self._update(weight, grad, named, options, state["step"])
+            self._step_parameter(position, parameter.data, grad, options)
+
+    def _step_parameter(self, position: int, weight: Array, grad: Array, options: Options) -> None:
+        starts, narrow = dict(self.buffers(options)), is_narrow(weight.dtype)
+        if any(name in ("step", _UNROUNDED) or "/" in name for name in starts):
+            raise ValueError(
+                f"a buffer cannot be named 'step' or {_UNROUNDED!r}, or hold a slash: {[*starts]}"
+            )
+        names, counts = list(starts), bool(starts) or self._counts_without_buffers
+        if narrow:
+            starts[_UNROUNDED] = 0
+        state: dict[str, Any] = {"step": 0}
+        if starts or counts:
+            state = self._state.setdefault(position, state)
+        for name, start in starts.items():
+            if name not in state:
+                paired = self.elementwise and weight.dtype.kind == "c"
+                state[name] = np.full_like(wide(weight), complex(start, start) if paired else start)
+            state[name] = moved(state[name], weight.device)  # It follows the parameter.
+        state["step"] += counts
+        arrays = [grad, weight, *(state[name] for name in starts)]
+        for slope, values, *kept in _blocks(arrays) if self.elementwise else [arrays]:
+            exact = values
+            if narrow:
+                exact = kept.pop()
+                exact[...] = refined(values, exact)  # Others may have changed the weight.
+            buffers = dict(zip(names, kept, strict=True))
+            self.update(exact, wide(slope), buffers, options, state["step"] or 1)
+            if narrow:
+                values[...] = exact
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the options and state, in which positions stand for the parameters."""
         groups, start = [], 0
         for group in self.param_groups:
             stop = start + len(group["params"])
-            groups.append({**self._checked(group), "params": list(range(start, stop))})
+            groups.append({**self.check_options(group), "params": list(range(start, stop))})
             start = stop
         state = {
             position: {k: v if k == "step" else moved(v, "cpu").copy() for k, v in entry.items()}
@@ -119,29 +173,36 @@ class Optimizer(ABC):
                 raise ValueError(
                     f"the saved options lack {missing}, which {type(self).__name__} has"
                 )
-        checked = [self._checked(group) for group in groups]
+        checked = [self.check_options(group) for group in groups]
         parameters = dict(enumerate(self._parameters()))
         state = {}
         for position, entry in state_dict["state"].items():
             if position not in parameters:
                 raise ValueError(f"there is state for parameter {position} of {len(parameters)}")
             state[position] = _copied(entry, parameters[position], position)
-        self._state = state
-        for group, options in zip(self.param_groups, checked, strict=True):
-            group.update(options)
 
-    @abstractmethod
-    def _buffers(self, options: Options) -> Mapping[str, float]:
-        """The names and starting values of the arrays kept for each parameter."""
+        def take() -> None:
+            self._state = state
+            for group, options in zip(self.param_groups, checked, strict=True):
+                group.update(options)
 
-    @abstractmethod
-    def _update(
+        completely(take)
+
+    def buffers(self, options: Options) -> Mapping[str, float]:
+        """The names and starting values of the arrays kept for each parameter; by default none."""
+        return {}
+
+    def update(
         self, weight: Array, grad: Array, buffers: Mapping[str, Array], options: Options, step: int
     ) -> None:
-        """Apply the rule, in place, to one block of real numbers. `step` counts from 1."""
+        """Change `weight` and `buffers` in place, and leave `grad` alone. `step` counts from 1."""
+        raise NotImplementedError(f"{type(self).__name__} does not define update")
 
-    def _checked(self, options: Options) -> dict[str, Any]:
+    def check_options(self, options: Options) -> dict[str, Any]:
+        """Return a group's options as plain Python values, or raise if one is wrong."""
         return {name: _option(name, options[name]) for name in self.defaults}
+
+    _buffers, _checked = buffers, check_options
 
     def _parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
@@ -162,16 +223,18 @@ def _listed(params: Any) -> list[Any]:
 
 def _option(name: str, value: Any) -> Any:
     """An option as a Python value: a NumPy float64 would promote float32 arithmetic."""
-    if name in ("nesterov", "amsgrad", "centered", "decoupled_weight_decay"):
+    if name in _FLAGS:
         return bool(value)
-    if name == "betas":
-        if np.shape(value) != (2,):
-            raise ValueError(f"betas must be a pair of numbers, but is {value!r}")
-        return tuple(_number("each of betas", beta, below=1) for beta in value)
-    return _number(name, value, below=1 if name == "alpha" else math.inf)
+    if name in _AMOUNTS:
+        return number(name, value)
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    # A checkpoint gives a tuple back as a list.
+    return tuple(_option("", item) for item in value) if isinstance(value, list | tuple) else value
 
 
-def _number(name: str, value: Any, below: float) -> float:
+def number(name: str, value: Any, below: float = math.inf) -> float:
+    """An option that may not be negative, as a float."""
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, but is {value!r}")
     if not 0 <= float(value) < below:
@@ -179,17 +242,14 @@ def _number(name: str, value: Any, below: float) -> float:
     return float(value)
 
 
-def _filled(like: Array, value: float) -> Array:
-    return np.full_like(like, complex(value, value) if like.dtype.kind == "c" else value)
-
-
 def _copied(entry: Mapping[str, Any], parameter: Tensor, position: int) -> dict[str, Any]:
     step = entry.get("step")
     if not isinstance(step, int | np.integer) or step < 0:
         raise ValueError(f"the saved step of parameter {position} must be a count, but is {step!r}")
     state: dict[str, Any] = {"step": int(step)}
+    dtype = np.float32 if is_narrow(parameter.dtype) else parameter.dtype
     for name in entry.keys() - {"step"}:
-        state[name] = np.array(entry[name], parameter.dtype)
+        state[name] = np.array(entry[name], dtype)
         if state[name].shape != parameter.shape:
             raise ValueError(
                 f"the saved {name} of parameter {position} has shape {state[name].shape}, "

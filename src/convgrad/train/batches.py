@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from convgrad.autograd.interrupts import completely
 from convgrad.train import generators
+
+# Set by a loop that resumes after an epoch's last batch. It tells `fit`, through whatever wraps
+# the Batches, that an epoch without batches is no mistake.
+resumed_at_end: ContextVar[bool] = ContextVar("resumed_at_end", default=False)
 
 
 class Batches:
@@ -44,7 +50,8 @@ class Batches:
         self._batch_size = int(batch_size)
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._rng = np.random.default_rng(rng)
-        self._remaining: NDArray[np.int64] = np.empty(0, np.int64)
+        # None between epochs. It is empty from an epoch's last batch until its loop ends.
+        self._remaining: NDArray[np.int64] | None = None
         self._resuming = False
 
     def __len__(self) -> int:
@@ -53,23 +60,32 @@ class Batches:
         return whole + (rest > 0 and not self._drop_last)
 
     def __iter__(self) -> Iterator[tuple[NDArray[Any], ...]]:
-        order = self._remaining if self._resuming else self._new_order()
+        order = self._remaining if self._resuming else None
+        if order is None:
+            order = self._new_order()
+        elif not len(order):
+            resumed_at_end.set(True)
         self._resuming = False
         while len(order):
             chosen, order = order[: self._batch_size], order[self._batch_size :]
             self._remaining = order
             yield tuple(array[chosen] for array in self._arrays)
+        self._remaining = None
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, the generator and the examples that the current epoch has yet to give."""
         return {
             **self._settings(),
             "generator": generators.state_of(self._rng),
-            "remaining": self._remaining.copy(),
+            "inside_epoch": self._remaining is not None,
+            "remaining": np.array([] if self._remaining is None else self._remaining, np.int64),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go back to a saved place. If that is inside an epoch, the next loop finishes it."""
+        """Go back to a saved place. If that is inside an epoch, the next loop finishes it.
+
+        An epoch lasts until its loop ends, so after its last batch that next loop is empty.
+        """
         for name, value in self._settings().items():
             if state[name] != value:
                 raise ValueError(
@@ -78,8 +94,26 @@ class Batches:
         remaining = np.array(state["remaining"], np.int64).ravel()
         if np.any((remaining < 0) | (remaining >= self._examples)):
             raise ValueError(f"the saved order goes outside the {self._examples} examples")
-        generators.restore(self._rng, state["generator"], "the batches")
-        self._remaining, self._resuming = remaining, len(remaining) > 0
+        inside = state.get("inside_epoch", False)
+        if not isinstance(inside, bool | np.bool_):
+            raise ValueError(f"the saved inside_epoch must be true or false, but is {inside!r}")
+        generator = generators.checked(self._rng, state["generator"], "the batches")
+
+        def take() -> None:
+            self._rng.bit_generator.state = generator
+            self._remaining = remaining if inside or len(remaining) else None
+            self._resuming = True
+
+        completely(take)
+
+    def _bookmark(self) -> Callable[[], None]:
+        """Return a function that comes back to this place, without copying the order."""
+        place = self._remaining, self._resuming, self._rng.bit_generator.state
+
+        def back() -> None:
+            self._remaining, self._resuming, self._rng.bit_generator.state = place
+
+        return back
 
     def _new_order(self) -> NDArray[np.int64]:
         order = np.arange(self._examples, dtype=np.int64)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from convgrad.autograd.interrupts import uninterrupted
 from convgrad.nn import Module
 from convgrad.optim import Optimizer
 from convgrad.train import files, generators
@@ -64,7 +63,9 @@ def save(
     if any(name.startswith(_RESERVED) for name in arrays):
         raise ValueError(f"names in the model may not start with {_RESERVED!r}")
     record: dict[str, Any] = {
-        "generators": {name: generators.state_of(rng) for name, rng in _generators(model).items()},
+        "generators": {
+            name: generators.state_of(rng) for name, rng in generators.of_layers(model).items()
+        },
         "extra": dict(extra or {}),
     }
     if optimizer is not None:
@@ -84,7 +85,7 @@ def load(
 ) -> dict[str, Any]:
     """Restore, in place, the objects given, and return the checkpoint's `extra`.
 
-    >>> import tempfile, safetensors.numpy
+    >>> import tempfile, numpy as np, safetensors.numpy
     >>> from convgrad import nn
     >>> model = nn.Linear(2, 1, bias=False)
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +96,7 @@ def load(
     [[1.0, 1.0]]
 
     A safetensors file of a PyTorch `state_dict` loads too. A file that is damaged or does not fit
-    raises `ValueError` with the cause, and nothing is changed.
+    raises `ValueError` with the cause, and nothing is changed. Ctrl-C leaves all restored, or none.
     """
     _check_arguments(model, optimizer, batches)
     try:
@@ -124,6 +125,7 @@ def _check_form(value: Any, form: Any, name: str) -> None:
             _check_form(value[key], inner, f"{name}[{key!r}]")
 
 
+@uninterrupted
 def _restore(
     arrays: Arrays,
     record: Mapping[str, Any],
@@ -135,25 +137,37 @@ def _restore(
         if wanted is not None and name not in record:
             raise ValueError(f"it was saved without {name}; leave that argument out")
     weights = {name: array for name, array in arrays.items() if not name.startswith(_RESERVED)}
-    states, rngs, before = record.get("generators", {}), _generators(model), model.state_dict()
+    states, rngs, before = (
+        record.get("generators", {}),
+        generators.of_layers(model),
+        model.state_dict(),
+    )
 
-    # Each part checks its state before it takes it on. A refusal undoes the parts before it.
-    with ExitStack() as undo:
+    undo: list[Callable[[], object]] = [partial(model.load_state_dict, before)]
+    undo += [
+        partial(setattr, r.bit_generator, "state", r.bit_generator.state) for r in rngs.values()
+    ]
+    if optimizer is not None:
+        undo.append(partial(optimizer.load_state_dict, optimizer.state_dict()))
+    if batches is not None:
+        undo.append(batches._bookmark())
+    try:  # Each part checks its state before it takes it on.
         model.load_state_dict(weights)
-        undo.callback(model.load_state_dict, before)
         if optimizer is not None:
             _check_resumable(weights, before, states, rngs)
             saved = _unpack_optimizer(record["optimizer"], arrays, optimizer, model)
-            undo.callback(optimizer.load_state_dict, optimizer.state_dict())
             optimizer.load_state_dict(saved)
         for name in sorted(rngs.keys() & states.keys()):
-            undo.callback(generators.restore, rngs[name], generators.state_of(rngs[name]), name)
-            generators.restore(rngs[name], states[name], f"layer {name!r}")
+            state = generators.checked(rngs[name], states[name], f"layer {name!r}")
+            rngs[name].bit_generator.state = state
         if batches is not None:
             if _REMAINING not in arrays or arrays[_REMAINING].dtype.kind not in "iu":
                 raise ValueError(f"it is damaged: it has no integer array {_REMAINING}")
             batches.load_state_dict({**record["batches"], "remaining": arrays[_REMAINING]})
-        undo.pop_all()
+    except BaseException:
+        for action in undo:
+            action()
+        raise
 
 
 def _check_arguments(model: object, optimizer: object, batches: object) -> None:
@@ -164,11 +178,6 @@ def _check_arguments(model: object, optimizer: object, batches: object) -> None:
     ):
         if not isinstance(value, kind) and (value is not None or kind is Module):
             raise TypeError(f"{name} must be a {kind.__name__}, but is {type(value).__name__}")
-
-
-def _generators(model: Module) -> dict[str, np.random.Generator]:
-    found = {name: getattr(module, "rng", None) for name, module in model.named_modules()}
-    return {name: rng for name, rng in found.items() if isinstance(rng, np.random.Generator)}
 
 
 def _check_resumable(
