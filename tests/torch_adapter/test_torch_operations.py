@@ -188,8 +188,9 @@ def test_changing_a_saved_operand_is_noticed():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_tracers_and_fake_tensors_are_refused():
     x = torch.ones(1, 1, 4)
-    with pytest.raises(RuntimeError, match="cannot be traced"):
-        torch.jit.trace(lambda x: cg.conv(x, x), x)
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(RuntimeError, match="cannot be traced"):
+            torch.jit.trace(lambda x: cg.conv(x, x), x)
     with pytest.raises(RuntimeError, match="cannot be traced"):
         make_fx(lambda x: cg.conv(x, x))(x)
     with pytest.raises(TypeError, match="not a FakeTensor"):
@@ -228,3 +229,34 @@ def test_explain_takes_a_pytorch_type(name):
     plan, expected = cg.explain(*shapes, getattr(torch, name)), cg.explain(*shapes, name)
     assert plan.dtype == ("float64" if name == "int32" else name)
     assert repr(plan) == repr(expected)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_operands_stay_copy_on_write(name):
+    args = [torch._lazy_clone(t.detach()).requires_grad_() for t in operands(name)]
+    results = bound(name)(*args)
+    grads = [torch._lazy_clone(torch.ones_like(result)) for result in results]
+    torch.autograd.backward(results, grads)
+    assert all(map(torch._C._is_cow_tensor, (*args, *grads)))
+
+
+@pytest.mark.parametrize("unit", [1, 1j])
+@pytest.mark.parametrize("size", [1e160, 1e-170])
+def test_derivatives_of_norms_whose_squares_are_out_of_range(size, unit):
+    def norm(grad):
+        return cg.conv_grad_weight_norms(grad, torch.tensor([[[3.0, 4.0]]]), (1, 1, 2))[0]
+
+    grad = torch.from_numpy(np.full((1, 1, 1), size * unit))
+    assert torch.func.grad(norm)(grad).item() == pytest.approx(5 * unit, 1e-14)
+    assert torch.func.jvp(norm, (grad,), (grad,))[1].item() / size == pytest.approx(5, 1e-14)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_bias_gradients_sum_in_float32(dtype, layout):
+    grad = torch.ones(1024, 4, 6, 4, dtype=dtype)[:, ::2, :4:2, ::2]  # No two axes merge.
+    assert cg.conv_grad_bias(grad, layout=layout).tolist() == [4096] * 2
+    bias, weight = torch.zeros(2, dtype=dtype, requires_grad=True), grad.new_ones(2, 2, 1, 1)
+    y = cg.conv(grad, weight, bias, layout=layout, weight_layout="OIHW")
+    for graph in (True, False):
+        assert torch.autograd.grad(y, bias, grad, create_graph=graph)[0].tolist() == [4096] * 2

@@ -166,6 +166,19 @@ def test_operands_and_results_stay_resizable():
     assert x.resize_(10_000).numel() == y.resize_(10_000).numel() == 10_000
 
 
+def test_operands_stay_copy_on_write():
+    shapes = (3, 2, 8, 8), (3, 2, 3, 3), (3,), (3, 2, 6, 6)
+    originals = [torch.randn(shape) for shape in shapes]
+    x, weight, bias, grad = (torch._lazy_clone(t)[1:].requires_grad_() for t in originals)
+
+    def run():
+        y = functional.conv2d(x, weight, bias)
+        return y, *torch.autograd.grad(y, (x, weight, bias), grad)
+
+    agree(run)
+    assert all(map(torch._C._is_cow_tensor, (x, weight, bias, grad)))
+
+
 def test_freed_storage_is_refused():
     x, weight = torch.randn(2, 3, 8, 8), torch.randn(8, 3, 3, 3)
     with enabled(always=True):
@@ -229,12 +242,62 @@ def test_memory_format_that_is_lost_in_conversion():
     agree(lambda: [functional.conv2d(x, weight[::2, :1, :1, :1])])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_traced_model_is_right_on_new_inputs():
     model, (example, x) = small_model(), torch.randn(2, 2, 3, 8, 8)
     with enabled(always=True):
         traced = torch.jit.trace(model, example)
     torch.testing.assert_close(traced(x), model(x))
+
+
+def on_mkldnn(model, x):
+    return lambda x: model(x.to_mkldnn()).to_dense()
+
+
+# How a model is prepared, and whether the override sees its forward pass, as the manual says.
+PREPARED = {
+    "script": (lambda model, x: torch.jit.script(model), True),
+    "script, frozen": (lambda model, x: torch.jit.freeze(torch.jit.script(model)), True),
+    "export": (lambda model, x: torch.export.export(model, (x,)).module(), True),
+    "fx": (lambda model, x: torch.fx.symbolic_trace(model), True),
+    "trace": (lambda model, x: torch.jit.trace(model, x), False),
+    "trace, frozen": (lambda model, x: torch.jit.freeze(torch.jit.trace(model, x)), False),
+    "optimized": (lambda m, x: torch.jit.optimize_for_inference(torch.jit.script(m)), False),
+    "mkldnn": (on_mkldnn, False),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", PREPARED)
+def test_what_the_report_sees(name):
+    if name in ("optimized", "mkldnn") and not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    if name not in ("export", "fx", "mkldnn") and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
+    prepare, seen = PREPARED[name]
+    model, x = small_model()[:2].eval(), torch.randn(2, 3, 8, 8)
+    prepared, expected = prepare(model, x), model(x)
+    with enabled(always=True), torch.no_grad():
+        torch.testing.assert_close(prepared(x), expected)
+    assert [(route.kernel, route.calls) for route in report()] == [("convgrad", 1)] * seen
+
+
+@pytest.mark.parametrize("method", ["impl", "_destroy"])
+def test_an_interrupted_switch_is_made_again(monkeypatch, method):
+    ones, real = torch.ones(1, 1, 2, requires_grad=True), getattr(torch.library.Library, method)
+
+    def interrupted(*args, **kwargs):
+        real(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.library.Library, method, interrupted)
+        convgrad.torch.enable()
+        convgrad.torch.disable()
+    convgrad.torch.enable(always=True)
+    functional.conv1d(ones, ones).backward()
+    assert report().calls("convgrad") == 2
 
 
 def test_report_is_bounded():
@@ -307,13 +370,8 @@ def test_follows_pytorchs_threads_with_the_same_bits():
     assert torch.equal(*results)
 
 
-def test_refusals(monkeypatch):
+def test_refusals():
     with pytest.raises(ValueError, match="'auto' or 'direct'"):
         convgrad.torch.enable(algorithm="winograd")
     with pytest.raises(TypeError, match="always must be True or False"):
         convgrad.torch.enable(always="no")
-    monkeypatch.setattr(torch, "__version__", "2.130.0")
-    with pytest.raises(RuntimeError, match="supports PyTorch"):
-        convgrad.avg_pool(torch.ones(1, 1, 2), 2)
-    with pytest.raises(RuntimeError, match=r"supports PyTorch 2\.13\.x, but 2\.130\.0"):
-        convgrad.torch.enable()

@@ -1,5 +1,6 @@
 """The override in forked DataLoader workers and under DistributedDataParallel."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from convgrad.torch import enabled, report
+from convgrad.torch import enabled, override, report
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's loopback")
 
@@ -45,6 +46,21 @@ def test_data_loader_workers(threads):
         for (y, calls), wanted in zip(loader, expected, strict=True):
             assert calls == 1
             assert (y == wanted).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_fork_while_another_thread_switches():
+    def child():
+        with enabled():
+            functional.conv1d(torch.ones(1, 1, 2), torch.ones(1, 1, 2))
+        assert report().calls("pytorch") == 1
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    with override._override._lock:
+        process.start()
+    process.join(30)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_distributed_data_parallel(tmp_path):

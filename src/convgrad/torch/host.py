@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,32 +16,19 @@ from convgrad.jit.threads import borrowing
 Tensor: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# The adapter leans on private parts of PyTorch, so it trusts only the series it is tested with.
-SERIES = "2.13"
-
-
-def _is_supported() -> bool:
-    return str(torch.__version__).startswith(SERIES + ".")
-
-
-def check_version() -> None:
-    if not _is_supported():
-        raise RuntimeError(
-            f"convgrad supports PyTorch {SERIES}.x, but {torch.__version__} is installed; "
-            f"run pip install 'convgrad[torch]', or pass NumPy arrays"
-        )
-
 
 def untraced(function: Function) -> Function:
     """Keep `torch.compile` out of a function and of all that it calls.
 
-    Unlike `torch.compiler.disable`, this costs nothing per call and does not import the compiler.
+    `torch.compiler.disable` is the second choice: it imports the compiler, and slows each call.
     """
-    if _is_supported():
+    try:
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        function.__dict__["_torchdynamo_disable"] = True
+    except (AttributeError, TypeError):
+        return cast(Function, torch.compiler.disable(function))
+    function.__dict__["_torchdynamo_disable"] = True
     return function
 
 
@@ -84,6 +71,13 @@ def numpy_type(dtype: Any) -> np.dtype[Any]:
         raise TypeError(f"tensors of {dtype} are not supported; convert with .float()") from None
 
 
+def _address(tensor: Tensor) -> Any:
+    """Locate a tensor. `data_ptr` counts as a write, so it would copy a copy-on-write tensor."""
+    if hasattr(tensor, "const_data_ptr"):
+        return tensor.const_data_ptr()
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size()
+
+
 class _Memory:
     """The base of an array over a tensor's memory, which it keeps alive."""
 
@@ -98,6 +92,7 @@ class View:
     """Shows tensors of one shape, strides and type as arrays, with their axes in `order`.
 
     `Tensor.numpy` will not do: it has no bfloat16, and it forbids ever resizing the storage.
+    Write only to views of new tensors, since others may share their memory with a lazy copy.
     """
 
     def __init__(self, like: Tensor, order: Sequence[int] | None = None) -> None:
@@ -123,7 +118,7 @@ class View:
                 f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes, but its storage "
                 f"has been resized to {held}"
             )
-        interface = {**self._interface, "data": (tensor.data_ptr(), False)}
+        interface = {**self._interface, "data": (_address(tensor), False)}
         array = np.asarray(_Memory(tensor, interface))
         return array.view(self._dtype) if array.dtype.kind == "V" else array
 

@@ -15,8 +15,8 @@ from convgrad import geometry, gpu, ops
 from convgrad.geometry.dtypes import check_dtype
 from convgrad.geometry.options import parse_flag, without
 from convgrad.gpu.operands import check_tensors, result_type
-from convgrad.torch import rules
-from convgrad.torch.host import Tensor, check_version, to_tensor, untraced
+from convgrad.torch import needs, rules
+from convgrad.torch.host import Tensor, to_tensor, untraced
 from convgrad.torch.primitive import Primitive, is_recorded
 
 _OPERANDS = ("grad", "x", "columns", "weight", "bias", "indices")
@@ -70,7 +70,7 @@ def _check_eager(name: str, tensors: Iterable[Tensor]) -> None:
 
 
 def _routed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make tensors of the operands, and leave devices other than the CPU to `convgrad.gpu`."""
+    """Make tensors of the operands. What our kernels cannot reach goes to `convgrad.gpu`."""
     name = function.__name__
     signature = inspect.signature(getattr(ops, name))
 
@@ -82,9 +82,8 @@ def _routed(function: Callable[..., Any]) -> Callable[..., Any]:
             raise TypeError("out= cannot be used with PyTorch tensors; use the result instead")
         tensors, device = _as_tensors({key: given.pop(key) for key in _OPERANDS if key in given})
         options = {key: _snapshot(value) for key, value in given.items()}
-        if device.type != "cpu":
+        if device.type != "cpu" or not needs.are_met("functions"):
             return getattr(gpu, name)(**tensors, **options)
-        check_version()
         _check_eager(name, tensors.values())
         return function(**tensors, **options)
 

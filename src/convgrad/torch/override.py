@@ -4,6 +4,7 @@ They sit below autograd, autocast, `torch.func` and the compiler, so all of thos
 rules and reach us only with plain tensors.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterator
@@ -15,8 +16,8 @@ import torch
 from convgrad import geometry
 from convgrad.geometry.options import parse_flag
 from convgrad.ops.cache import Cache
-from convgrad.torch import plans
-from convgrad.torch.host import Tensor, check_version, untraced
+from convgrad.torch import needs, plans
+from convgrad.torch.host import Tensor, untraced
 from convgrad.torch.plans import Options, Plan, Settings
 from convgrad.torch.routes import Report, Tally
 
@@ -49,11 +50,14 @@ class _Override:
         self.tally = Tally()
         self._lock = threading.Lock()
         self._library: Any = None
+        # None during a change, so that one cut short by Ctrl-C or a fork is made again.
+        self._installed: bool | None = False
         # The settings outside any block, then those of each open block. The last ones hold, and
         # None is off. This is no stack: blocks on different threads may end in any order.
         self._scopes: dict[object, Settings | None] = {None: None}
         # PyTorch frees a kernel when it is removed, though another thread may have looked it up
-        # and be waiting for the GIL. So the latest ones are kept alive.
+        # and be waiting for the GIL. So the latest ones are kept alive. So are their libraries,
+        # whose finalizers would swallow a Ctrl-C.
         self._retired: deque[Any] = deque(maxlen=1024)
 
     def switch(self, settings: Settings | None) -> None:
@@ -75,15 +79,26 @@ class _Override:
                 self._scopes.pop(token, None)
                 self._apply()
 
+    def after_fork(self) -> None:
+        """Take over from a thread that held the lock, and stayed behind in the parent."""
+        self._lock = threading.Lock()
+        if self._installed is None:
+            self._apply()
+
     def _apply(self) -> None:
         if settings := next(reversed(self._scopes.values())):
             self._settings = settings  # Never cleared: a call in flight may outlast `disable`.
-            if self._library is None:
-                self._install()
-        elif self._library is not None:
-            self._retired.append(_current_kernels())
+        wanted = settings is not None and needs.are_met("enable()")
+        if wanted == self._installed:
+            return
+        self._installed = None
+        if self._library is not None:
+            self._retired.append((self._library, _current_kernels()))
             self._library._destroy()
             self._library = None
+        if wanted:
+            self._install()
+        self._installed = wanted
 
     def _install(self) -> None:
         self.tally = Tally()
@@ -122,10 +137,11 @@ class _Override:
 
 
 _override = _Override()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_override.after_fork)
 
 
 def _settings(algorithm: str, always: bool) -> Settings:
-    check_version()
     algorithm = geometry.parse_algorithm(algorithm)
     if algorithm not in ("auto", "direct"):
         raise ValueError(
@@ -176,5 +192,8 @@ def report() -> Report:
     >>> print(report())
     0 calls on convgrad, 1 on PyTorch
           1  pytorch   forward   float32 [1, 1, 4] * [1, 1, 2] (too small to gain)
+
+    Traced and frozen models, and mkldnn tensors, go around the override. Their convolutions run
+    on PyTorch's kernels and are missing from the report.
     """
     return _override.tally.report()

@@ -14,6 +14,7 @@ import torch
 from convgrad import geometry, ops
 from convgrad.geometry import Array
 from convgrad.geometry.options import without
+from convgrad.gpu.operands import widened
 from convgrad.ops import pooling
 from convgrad.torch.host import Tensor, threads, to_array, to_tensor
 from convgrad.torch.primitive import Call, Primitive, is_recorded
@@ -96,8 +97,14 @@ def _each_rule(outer: Tensor, call: Call) -> Sequence[Tensor]:
 def _directions(call: Call) -> Tensor:
     """Return each example's weight gradient over its norm. A zero norm passes no gradient."""
     each = grad_weight_each(*call.inputs, **call.options)
-    norms = torch.linalg.vector_norm(each, dim=tuple(range(1, each.ndim)), keepdim=True)
-    return each / torch.where(norms == 0, 1, norms)
+    if not each.numel():
+        return each
+    wide, axes = widened(each), tuple(range(1, each.ndim))
+    # With the largest magnitude at 1, the squares stay in range.
+    peaks = wide.detach().abs().amax(axes, keepdim=True)
+    wide = wide / peaks.clamp(min=torch.finfo(peaks.dtype).tiny)
+    norms = torch.linalg.vector_norm(wide, dim=axes, keepdim=True)
+    return (wide / torch.where(norms == 0, 1, norms)).to(each.dtype)
 
 
 def _norms_rule(outer: Tensor, call: Call) -> Sequence[Tensor]:
