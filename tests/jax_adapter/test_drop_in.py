@@ -10,18 +10,20 @@ import pytest
 
 jax = pytest.importorskip("jax")
 
-from jax import lax  # noqa: E402
+from jax import export, lax  # noqa: E402
+from jax.sharding import PartitionSpec  # noqa: E402
 from jax.test_util import check_grads  # noqa: E402
 
 from convgrad.jax import conv_general_dilated  # noqa: E402
-from convgrad.jax.version import require_jax  # noqa: E402
 
 CALLBACK = "python_cpu_callback"
+
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 
 @pytest.fixture(autouse=True)
 def float64():
-    with jax.enable_x64():
+    with enable_x64():
         yield
 
 
@@ -117,6 +119,9 @@ def test_nested_transformations():
 def test_types(dtype, preferred, tolerance):
     x, w = normal((2, 3, 6), (2, 3, 3), dtype=dtype)
     convs = pair((1,), "SAME", preferred_element_type=preferred)
+    if preferred:  # Older releases of JAX cannot differentiate their own operation then.
+        plain = convs[1]
+        convs[1] = lambda x, w: plain(x.astype(preferred), w.astype(preferred))
     assert_same(*(jax.jit(functools.partial(with_gradients, f))(x, w) for f in convs), tolerance)
 
 
@@ -155,14 +160,16 @@ def test_other_platforms_and_exports_use_jax():
     for platform in ("cuda", "tpu"):
         text = ours.trace(x, w).lower(lowering_platforms=(platform,)).as_text()
         assert "stablehlo.convolution" in text and "custom_call" not in text
-    assert_same(jax.export.export(ours)(x, w).call(x, w), theirs(x, w))
+    assert_same(export.export(ours)(x, w).call(x, w), theirs(x, w))
 
 
 def test_shard_map():
-    mesh, spec = jax.make_mesh((1,), ("data",)), jax.P("data")
+    mesh, spec = jax.make_mesh((1,), ("data",)), PartitionSpec("data")
     x, w = normal((2, 2, 6), (4, 2, 3))
     x = jax.device_put(x, jax.NamedSharding(mesh, spec))
-    mapped = functools.partial(jax.shard_map, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec)
+    mapped = functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec
+    )
     assert_same(*(jax.jit(mapped(conv))(x, w) for conv in pair((1,), "SAME")))
 
 
@@ -187,13 +194,8 @@ def test_signature_and_errors_are_those_of_jax():
     both = conv_general_dilated, lax.conv_general_dilated
     parameters = (inspect.signature(function).parameters.values() for function in both)
     for ours, theirs in itertools.zip_longest(*parameters):
+        if theirs is None and ours.name == "out_sharding":
+            continue  # Older releases of JAX lack it.
         assert (ours.name, ours.kind, ours.default) == (theirs.name, theirs.kind, theirs.default)
     with pytest.raises(ValueError, match="lhs feature dimension size"):
         conv_general_dilated(*normal((1, 3, 5), (1, 2, 2)), (1,), "VALID")
-
-
-@pytest.mark.parametrize("version", ["0.9.2", "0.11.0", "0.100.0"])
-def test_unsupported_version(monkeypatch, version):
-    monkeypatch.setattr(jax, "__version__", version)
-    with pytest.raises(ImportError, match=f"but {version} is installed"):
-        require_jax()

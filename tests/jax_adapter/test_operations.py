@@ -1,5 +1,9 @@
 """The public functions on JAX arrays, against the reference and finite differences."""
 
+import contextlib
+import signal
+import time
+
 import numpy as np
 import pytest
 
@@ -9,6 +13,8 @@ from convgrad.ops import conv_grad_weight_norms
 
 jax = pytest.importorskip("jax")
 
+from jax import export  # noqa: E402
+from jax.sharding import PartitionSpec  # noqa: E402
 from jax.test_util import check_grads  # noqa: E402
 
 X, WEIGHT = (2, 5, 4, 4), (4, 3, 2, 2)
@@ -22,11 +28,13 @@ OPTIONS = {
 }
 POOL = {"layout": "NWHC", "stride": 2, "padding": [(3, 1), (0, -1)]}
 
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+
 
 @pytest.fixture(autouse=True)
 def float64():
     """Users may forbid implicit broadcasting, so nothing here relies on it."""
-    with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
+    with enable_x64(), jax.numpy_rank_promotion("raise"):
         yield
 
 
@@ -81,7 +89,7 @@ def assert_same_on_both_routes(function, expected, *arrays):
     function = jax.jit(function)
     assert "python_cpu_callback" in function.lower(*arrays).as_text()
     assert_same(function(*arrays), expected)
-    assert_same(jax.export.export(function)(*arrays).call(*arrays), expected)
+    assert_same(export.export(function)(*arrays).call(*arrays), expected)
 
 
 @pytest.mark.parametrize("unit", [0, 1j])
@@ -130,9 +138,11 @@ def test_operands_of_other_kinds_and_empty_batches():
 
 
 def test_transpose_under_shard_map():
-    mesh, spec = jax.make_mesh((1,), ("data",)), jax.P("data")
+    mesh, spec = jax.make_mesh((1,), ("data",)), PartitionSpec("data")
     x, weight = normal((2, 2, 6), (2, 4, 3))
-    mapped = jax.shard_map(cg.conv_transpose, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec)
+    mapped = jax.shard_map(
+        cg.conv_transpose, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec
+    )
     result = jax.jit(mapped)(jax.device_put(x, jax.NamedSharding(mesh, spec)), weight)
     assert_same(result, reference.conv_transpose(x, weight))
 
@@ -166,5 +176,59 @@ def test_failure_inside_a_program_is_an_exception(monkeypatch):
 def test_index_type_follows_the_x64_setting():
     x = jax.numpy.ones((1, 1, 4), "float32")
     assert cg.max_pool(x, 2, return_indices=True)[1].dtype == "int64"
-    with jax.enable_x64(False):
+    with enable_x64(False):
         assert cg.max_pool(x, 2, return_indices=True)[1].dtype == "int32"
+
+
+def test_an_interrupt_inside_a_kernel_is_not_an_ordinary_error(monkeypatch, request):
+    def interrupted(*arrays, **options):
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    x = jax.numpy.ones((1, 2, 7))
+    monkeypatch.setattr("convgrad.ops.conv", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        with contextlib.suppress(Exception):
+            cg.conv(x, x).block_until_ready()
+        time.sleep(5)  # Never waited out: the interrupt is already pending.
+    jax.clear_caches()  # The program holds the function that was patched in.
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_derivatives_sum_in_float32(dtype):
+    count = 4096
+    long, one = (jax.numpy.ones((1, 1, n), dtype) for n in (count, 1))
+
+    def slope(function, at=one):
+        y, pull = jax.vjp(function, at)
+        return pull(jax.numpy.ones_like(y))[0].max()
+
+    def padded(x):
+        return cg.conv(x, one, padding=[(count - 1, 0)], padding_mode="replicate")
+
+    exported = export.export(jax.jit(lambda x: slope(padded, x)))(one)
+    sums = {
+        "conv_grad_bias": cg.conv_grad_bias(long)[0],
+        "bias": slope(lambda bias: cg.conv(long, one, bias), one[0, 0]),
+        "padding": slope(padded),
+        "padding, on JAX's operation": exported.call(one),
+        "max_pool": slope(lambda x: cg.max_pool(x, 512, stride=1, padding=511)) * 8,
+        "im2col": slope(lambda x: cg.im2col(x, 512, padding=511)) * 8,
+        "avg_pool": slope(lambda x: cg.avg_pool(x, 512, stride=1, padding=511)) * 8,
+    }
+    assert {name: (float(s), s.dtype.name) for name, s in sums.items()} == dict.fromkeys(
+        sums, (count, dtype)
+    )
+
+
+@pytest.mark.parametrize("unit", [1, 1j])
+@pytest.mark.parametrize("size", [1e160, 1e-170, 1e300])
+def test_norms_whose_squares_are_out_of_range(size, unit):
+    def norm(grad):
+        return conv_grad_weight_norms(grad, np.array([[[3.0, 4.0]]]), (1, 1, 2))[0]
+
+    grad = jax.numpy.full((1, 1, 1), size * unit)
+    np.testing.assert_allclose(jax.vmap(norm)(grad[None]), 5 * size, rtol=1e-14)
+    np.testing.assert_allclose(jax.jvp(norm, [grad], [grad])[1], 5 * size, rtol=1e-14)
+    np.testing.assert_allclose(jax.grad(norm)(grad), 5 * np.conj(unit), rtol=1e-14)

@@ -8,10 +8,11 @@ Array([[[1., 2.]]], dtype=float32)
 `convgrad.conv` and the other public functions take JAX arrays without this import.
 """
 
-from convgrad.jax.version import require_jax
+from importlib.util import find_spec
 
-require_jax()
+if find_spec("jax") is None:
+    raise ModuleNotFoundError("convgrad.jax needs JAX: pip install 'convgrad[jax]'", name="jax")
 
-from convgrad.jax.drop_in import conv_general_dilated  # noqa: E402
+from convgrad.jax.drop_in import conv_general_dilated
 
 __all__ = ["conv_general_dilated"]

@@ -13,7 +13,7 @@ from convgrad.cpu.planner import check_name
 from convgrad.geometry import Array, Convolution
 from convgrad.geometry.options import parse_flag
 from convgrad.jax import host, primitive
-from convgrad.jax.operands import promoted
+from convgrad.jax.operands import promoted, widened
 from convgrad.jax.passes import Pass
 
 
@@ -33,7 +33,8 @@ def _biased(result: Any, bias: Any, conv: Convolution) -> Any:
     (bias,) = promoted(bias=bias)
     axis = conv.data_axes[1]
     geometry.check_bias(bias, result.shape[axis], result.dtype)
-    return result + jax.lax.broadcast_in_dim(bias.astype(result.dtype), result.shape, (axis,))
+    spread = jax.lax.broadcast_in_dim(widened(bias.astype(result.dtype)), result.shape, (axis,))
+    return (widened(result) + spread).astype(result.dtype)
 
 
 def conv(x: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
@@ -73,11 +74,16 @@ def conv_grad_weight(
 
 def _norms(task: Pass, x: Any, grad: Any) -> Any:
     each = primitive.each_weight(task, jnp.conj(x), grad)
-    wide = each.astype(jnp.float32 if each.itemsize < 4 else each.dtype)
-    squares = (wide * jnp.conj(wide)).real.sum(tuple(range(1, each.ndim)))
+    wide, axes = widened(each), tuple(range(1, each.ndim))
+    # With the largest magnitude near 1, the squares stay in range. XLA flushes subnormal numbers
+    # to zero, so neither the scale nor its inverse may be one.
+    tiny = jnp.finfo(wide.dtype).tiny
+    peaks = abs(jax.lax.stop_gradient(wide)).max(axes, initial=0).clip(tiny, 1 / tiny)
+    wide = wide * jnp.expand_dims(1 / peaks, axes).astype(wide.dtype)
+    squares = (wide * jnp.conj(wide)).real.sum(axes)
     # The inner choice keeps the derivative finite for an example with no gradient.
     norms = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
-    return norms.astype(each.real.dtype)
+    return (peaks * norms).astype(each.real.dtype)
 
 
 def _norms_kernel(task: Pass, x: Array, grad: Array, *, out: Array) -> None:

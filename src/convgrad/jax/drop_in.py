@@ -12,8 +12,13 @@ from jax import lax
 from convgrad import geometry
 from convgrad.geometry import Axes, Convolution, Window
 from convgrad.geometry.layout import declared_order
-from convgrad.jax import host, primitive
+from convgrad.jax import host, needs, primitive
 from convgrad.jax.passes import Pass, options_of
+
+_PARAMETERS = (
+    *("window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"),
+    *("feature_group_count", "batch_group_count"),
+)
 
 
 class _Translation(NamedTuple):
@@ -50,13 +55,15 @@ def conv_general_dilated(
     sliding = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
     groups = feature_group_count, batch_group_count
     arguments = _hashable((*sliding, *groups, precision, preferred_element_type))
+    if out_sharding is not None:  # Older releases of JAX have no such parameter.
+        return lax.conv_general_dilated(lhs, rhs, *arguments, out_sharding=out_sharding)
     translation = None
-    if out_sharding is None and _is_served(lhs) and _is_served(rhs) and not host.on_mesh(lhs, rhs):
+    if _is_served(lhs) and _is_served(rhs) and not host.is_left_to_jax(lhs, rhs):
         translation = _translate(
             jax.typeof(lhs), jax.typeof(rhs), arguments, jnp.result_type(float)
         )
     if translation is None:
-        return lax.conv_general_dilated(lhs, rhs, *arguments, out_sharding)
+        return lax.conv_general_dilated(lhs, rhs, *arguments)
     return _convolve(translation, lhs, rhs)
 
 
@@ -88,6 +95,9 @@ def _translate(
     traced = jax.make_jaxpr(lambda *arrays: lax.conv_general_dilated(*arrays, *arguments))
     program = traced(x, weight)
     given, dtype = program.eqns[-1].params, program.out_avals[0].dtype
+    if missing := [name for name in _PARAMETERS if name not in given]:
+        needs.warn(f"{', '.join(missing)} in its convolution primitive")
+        return None
     # Our results are never weakly typed, which would change how later operations promote them.
     if dtype.name not in host.NATIVE_TYPES or program.out_avals[0].weak_type:
         return None

@@ -1,33 +1,61 @@
 """Primitives that run a NumPy kernel on XLA's own buffers on a CPU, and plain JAX elsewhere."""
 
+import _thread
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+
+from convgrad.jax import needs
+
+if needs.ARE_MET:
+    from jax.experimental.buffer_callback import buffer_callback
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching, mlir
 
 NATIVE_TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 Function = Callable[..., Any]
 
 
-def on_mesh(*arrays: Any) -> bool:
-    """Tell whether the arrays' types carry shardings, which only JAX's operations propagate."""
+def is_left_to_jax(*arrays: Any) -> bool:
+    """Tell whether we have no primitives, or the arrays have shardings that ours would lose."""
+    if not needs.ARE_MET:
+        return True
     meshes = [jax.typeof(array).sharding.mesh for array in arrays]
     return not all(mesh.empty for mesh in (jax.sharding.get_abstract_mesh(), *meshes))
+
+
+class _Resend:
+    """Interrupts again when freed. The finalizer is native, so it cannot swallow that itself."""
+
+    __del__ = _thread.interrupt_main
 
 
 def call_kernel(kernel: Function, result: Any, *arrays: Any) -> Any:
     """Have `kernel(*arrays, out=...)` fill a buffer of the shape and type of `result`."""
 
     def callback(_context: object, out: Any, *buffers: Any) -> None:
-        kernel(*map(np.asarray, buffers), out=np.asarray(out))
+        try:
+            kernel(*map(np.asarray, buffers), out=np.asarray(out))
+        except KeyboardInterrupt as interrupt:
+            # XLA keeps only the text, in an error that `except Exception` would swallow.
+            vars(interrupt)["resend"] = _Resend()
+            raise
 
     return buffer_callback(callback, result)(*arrays)
+
+
+def _runs_here(context: Any) -> bool:
+    """An exported program outlives this process, so it cannot call back into it."""
+    try:
+        module = context.module_context
+        return tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
+    except AttributeError as error:
+        needs.warn(f"{error.name} in its lowering context")
+        return False
 
 
 def define(name: str, result_type: Function, on_cpu: Function, portable: Function) -> Any:
@@ -47,9 +75,7 @@ def define(name: str, result_type: Function, on_cpu: Function, portable: Functio
             return compiled(**parameters)(*arrays)
 
     def lower(context: Any, *operands: Any, **parameters: Hashable) -> Any:
-        module = context.module_context
-        # An exported program outlives this process, so it cannot call back into it.
-        here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
+        here = _runs_here(context)
         filled = all(aval.size for aval in (*context.avals_in, *context.avals_out))
         rule = mlir.lower_fun(on_cpu if here and filled else portable, multiple_results=False)
         return rule(context, *operands, **parameters)
@@ -64,7 +90,7 @@ def shortcut(definition: Function, kernel: Function, setting: Hashable, *arrays:
 
     Derivatives, `vmap` and other platforms use the definition.
     """
-    if on_mesh(*arrays):
+    if is_left_to_jax(*arrays):
         return definition(setting, *arrays)
     return _shortcut.bind(*arrays, definition=definition, kernel=kernel, setting=setting)
 
@@ -99,6 +125,7 @@ def _shortcut_batch(arrays: Any, axes: Any, **parameters: Any) -> Any:
     return jax.vmap(functools.partial(_defined, **parameters), tuple(axes))(*arrays), 0
 
 
-_shortcut = define("convgrad_shortcut", _shortcut_type, _shortcut_on_cpu, _defined)
-ad.primitive_jvps[_shortcut] = _shortcut_jvp
-batching.primitive_batchers[_shortcut] = _shortcut_batch
+if needs.ARE_MET:
+    _shortcut = define("convgrad_shortcut", _shortcut_type, _shortcut_on_cpu, _defined)
+    ad.primitive_jvps[_shortcut] = _shortcut_jvp
+    batching.primitive_batchers[_shortcut] = _shortcut_batch

@@ -18,6 +18,14 @@ def as_jax(name: str, value: Any) -> Any:
     return jnp.asarray(array)
 
 
+def widened(array: Any) -> Any:
+    """Return 16-bit floats as float32, in which to sum them.
+
+    Use it too before repeating cells, since the derivative of a repetition is a sum.
+    """
+    return array.astype(jnp.float32) if array.dtype.name in ("float16", "bfloat16") else array
+
+
 def promoted(**operands: Any) -> list[Any]:
     """Cast the operands to JAX's promotion of them, or to its default float if that is exact."""
     arrays = [as_jax(name, value) for name, value in operands.items()]

@@ -15,6 +15,7 @@ from convgrad import ops
 from convgrad.geometry import Convolution
 from convgrad.geometry.layout import SPATIAL_LETTERS
 from convgrad.jax.host import call_kernel
+from convgrad.jax.operands import widened
 
 _ROLES = ("input", "weight", "output")
 
@@ -94,7 +95,7 @@ def portable(first: Any, second: Any, *, task: Pass) -> Any:
     if task.result == "output":
         return _forward(task, first, second)
     # Made from both operands, so that under `shard_map` it varies wherever they do.
-    zeros = jnp.zeros_like(first, shape=()) + jnp.zeros_like(second, shape=())
+    zeros = jnp.where(False, first, 0).sum() + jnp.where(False, second, 0).sum()
     zeros = jnp.broadcast_to(zeros, task.shape)
 
     def linear(unknown: Any) -> Any:
@@ -112,11 +113,11 @@ def _forward(task: Pass, x: Any, weight: Any) -> Any:
         if window.mode != "zeros":
             widths = [(0, 0)] * x.ndim
             widths[axis] = max(before, 0), max(after, 0)
-            x = jnp.pad(x, widths, _PAD_MODES[window.mode])
+            x = jnp.pad(widened(x), widths, _PAD_MODES[window.mode])
             before, after = min(before, 0), min(after, 0)
         padding.append((before, after))
     return lax.conv_general_dilated(
-        x,
+        x.astype(weight.dtype),
         weight,
         [window.stride for window in conv.windows],
         padding,

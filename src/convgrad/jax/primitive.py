@@ -5,18 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching
 
 from convgrad import ops
 from convgrad.geometry import Array
-from convgrad.jax import host, passes
+from convgrad.jax import host, needs, passes
 from convgrad.jax.passes import Pass
 
 
 def run(task: Pass, **arrays: Any) -> Any:
     """Compute a pass from its two operands, which are named by role and share one type."""
     first, second = (arrays[role] for role in task.operands)
-    if host.on_mesh(first, second):
+    if host.is_left_to_jax(first, second):
         return passes.portable(first, second, task=task)
     return _primitive.bind(first, second, task=task)
 
@@ -124,7 +123,10 @@ def _transpose(cotangent: Any, *operands: Any, task: Pass) -> list[Any]:
     ]
 
 
-_primitive = host.define("convgrad_conv", _result_type, passes.on_cpu, passes.portable)
-ad.defjvp(_primitive, _along_first, _along_second)
-ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
+if needs.ARE_MET:
+    from jax.interpreters import ad, batching
+
+    _primitive = host.define("convgrad_conv", _result_type, passes.on_cpu, passes.portable)
+    ad.defjvp(_primitive, _along_first, _along_second)
+    ad.primitive_transposes[_primitive] = _transpose
+    batching.primitive_batchers[_primitive] = _batch

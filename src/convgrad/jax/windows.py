@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from convgrad.geometry.pooling import Pooling, worst_value
+from convgrad.jax.operands import widened
 
 
 def planes(pool: Pooling, array: Any) -> Any:
@@ -28,16 +29,17 @@ def gather(pool: Pooling, x: Any, indices: Any, fill: float = 0) -> Any:
     flat = planes(pool, x)
     # Index -1 reads this extra cell.
     flat = jnp.concatenate([flat, jnp.full((*flat.shape[:2], 1), np.array(fill, x.dtype))], 2)
-    return jnp.take_along_axis(flat, indices, 2)
+    return jnp.take_along_axis(widened(flat), indices, 2).astype(x.dtype)
 
 
 def scatter(pool: Pooling, values: Any, indices: Any) -> Any:
     """Sum (N, C, count) values into an input at `indices`: the transpose of `gather`."""
     cells = math.prod(window.size for window in pool.windows)
     batch, channels = np.ogrid[: pool.batch, : pool.channels]
-    sums = jnp.zeros((pool.batch, pool.channels, cells), _wide(values))
-    place = sums.at[batch[..., None], channels[..., None], indices]
-    sums = place.add(values.astype(sums.dtype), mode="drop", wrap_negative_indices=False)
+    wide, indices = widened(values), indices.astype(int)
+    indices = jnp.where(indices < 0, cells, indices)  # Past the end, and so dropped.
+    sums = jnp.zeros((pool.batch, pool.channels, cells), wide.dtype)
+    sums = sums.at[batch[..., None], channels[..., None], indices].add(wide, mode="drop")
     return declared(pool, sums.astype(values.dtype), pool.input_shape)
 
 
@@ -61,14 +63,15 @@ def winners(pool: Pooling, x: Any, largest: bool) -> Any:
 
 
 def means(pool: Pooling, x: Any, count_padding: bool) -> Any:
-    values = columns(pool, x).reshape(pool.batch, pool.channels, *_cells(pool).shape)
-    result = values.sum(2, _wide(x)) / _divisors(pool, count_padding, _wide(x))
+    values = columns(pool, widened(x)).reshape(pool.batch, pool.channels, *_cells(pool).shape)
+    result = values.sum(2) / _divisors(pool, count_padding, values.dtype)
     return declared(pool, result.astype(x.dtype), pool.output_shape)
 
 
 def shares(pool: Pooling, grad: Any, count_padding: bool) -> Any:
     """The transpose of `means`."""
-    share = planes(pool, grad).astype(_wide(grad)) / _divisors(pool, count_padding, _wide(grad))
+    wide = widened(grad)
+    share = planes(pool, wide) / _divisors(pool, count_padding, wide.dtype)
     return column_sums(pool, jnp.tile(share, (1, 1, math.prod(pool.kernel)))).astype(grad.dtype)
 
 
@@ -97,7 +100,3 @@ def _divisors(pool: Pooling, count_padding: bool, dtype: Any) -> Any:
     else:
         counted = _cells(pool) >= 0
     return jnp.maximum(counted.sum(0), 1).astype(dtype)[None, None]
-
-
-def _wide(array: Any) -> Any:
-    return np.float32 if array.dtype.itemsize < 4 else array.dtype
