@@ -1,5 +1,9 @@
 """Dask arrays in random chunks give what the plain NumPy definition gives."""
 
+import os
+import subprocess
+import sys
+
 import dask
 import dask.array as da
 import numpy as np
@@ -28,10 +32,8 @@ def chunked(rng, array):
 
 def check(rng, name, *args, tolerance=1e-12, **options):
     lazy = [chunked(rng, a) if isinstance(a, np.ndarray) else a for a in args]
-    results, expected = (
-        getattr(cg, name)(*lazy, **options),
-        getattr(reference, name)(*args, **options),
-    )
+    results = getattr(cg, name)(*lazy, **options)
+    expected = getattr(reference, name)(*args, **dask.compute(options)[0])
     if not isinstance(results, tuple):
         results, expected = (results,), (expected,)
     for result, value, wanted in zip(results, dask.compute(*results), expected, strict=True):
@@ -173,6 +175,53 @@ def test_the_graph_grows_linearly():
         return sum(1 + len(needs) for needs in graph.get_all_dependencies().values())
 
     assert edges(512) < 8.2 * edges(64)
+
+
+@pytest.mark.parametrize(
+    ("size", "unit"), [(1e160, 1), (1e160, 1j), (1e-170, 1), (0, 1), (np.inf, 1), (np.nan, 1)]
+)
+def test_norms_whose_squares_are_out_of_range(size, unit):
+    x = da.from_array(np.array([[[3.0], [4.0]]] * 3) * unit, 1)
+    grad = np.array([size, 1, size]).reshape(3, 1, 1)
+    norms = cg.conv_grad_weight_norms(grad, x, (1, 2, 1)).compute()
+    np.testing.assert_allclose(norms, [5 * size, 5, 5 * size], rtol=1e-15)
+
+
+def test_partial_results_sum_in_float32():
+    """Each is 2,049, which float16 would round to 2,048. Three of those would not make 6,148."""
+    grad = da.ones((3, 1, 2049), dtype="float16", chunks=(1, 1, -1))
+    channels = da.ones((1, 3, 2049), dtype="float16", chunks=(1, 1, -1))
+    sums = (
+        cg.conv_grad_bias(grad),
+        cg.conv_grad_weight(grad, grad, (1, 1, 1)),
+        cg.conv(channels, channels),
+    )
+    assert [total.item() for total in dask.compute(*sums)] == [6148] * 3
+
+
+def test_calls_chain_through_other_operations():
+    x, weight = np.arange(24.0).reshape(2, 1, 12), np.ones((1, 1, 3))
+    lazy = (2 * da.from_array(x, 5)).rechunk(3)[..., 1:]
+    y = cg.max_pool(cg.conv(cg.conv(lazy, weight).persist(), weight) + 1, 2)
+    twice = reference.conv(reference.conv(2 * x[..., 1:], weight), weight)
+    assert_same(y[1:].compute(), reference.max_pool(twice + 1, 2)[1:])
+
+
+def test_with_query_planning():
+    """Dask reads the option once. The tests left out use parts of Dask that it takes away."""
+    chosen = "patches[0] or patches[1] or float16 or empty or share_keys or chain or squares"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        chosen,
+    ]
+    subprocess.run(command, env={**os.environ, "DASK_ARRAY__QUERY_PLANNING": "True"}, check=True)
 
 
 def test_tasks_use_one_thread():

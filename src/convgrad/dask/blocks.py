@@ -103,6 +103,17 @@ def add(
     return total
 
 
+def norms(*blocks: Array) -> Array:
+    """Return the norm of each row, which runs through all the blocks, in float64."""
+    rows = np.hstack([abs(block).reshape(len(block), -1) for block in blocks], dtype=np.float64)
+    limits = np.finfo(np.float64)
+    # With the largest magnitude at 1, the squares stay in range.
+    peaks = rows.max(1, initial=0).clip(limits.tiny, limits.max)
+    with np.errstate(all="ignore"):
+        rows /= peaks[:, None]
+        return np.asarray(peaks * np.linalg.norm(rows, axis=1))
+
+
 def _slices(box: Box) -> tuple[slice, ...]:
     return tuple(
         slice(cells.start, cells.stop) if isinstance(cells, range) else slice(None) for cells in box

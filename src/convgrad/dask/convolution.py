@@ -6,13 +6,12 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
 from convgrad import geometry, ops
 from convgrad.cpu.planner import check_name
 from convgrad.dask.axes import input_cuts, ranges
-from convgrad.dask.blocks import summing_type, widened
+from convgrad.dask.blocks import norms, summing_type, widened
 from convgrad.dask.graph import Graph, Lazy, as_lazy, chunks_of, cuts_of, region_of, shape_of
 from convgrad.dask.tiles import Tile, Tiling
 from convgrad.geometry import GRADIENT_NAMES, Array, Convolution, Gradients, Ints, Shape
@@ -80,9 +79,14 @@ def conv_grad_weight_norms(grad: Any, x: Any, weight_shape: Shape, **options: An
     step = max(_NORM_ELEMENTS // max(math.prod(whole.weight_shape), 1), 1)
     tiling.batch = [cut for run in ranges(tiling.batch, whole.batch) for cut in run[::step]]
     each = _grad_weight(whole, shared, dtype, grad, x, tiling, per_example=True)
-    squares = abs(each).astype(np.float64) ** 2
-    norms = da.sqrt(squares.sum(axis=tuple(range(1, each.ndim))))
-    return norms.astype(np.empty(0, dtype).real.dtype)
+    graph, own = Graph("conv_grad_weight_norms", [each]), tuple(range(each.ndim))
+    batches, *runs = map(ranges, cuts_of(each, own), each.shape)
+    writes = []
+    for batch in filter(None, batches):
+        parts = [graph.call(norms, (each, region_of(own, batch, *box))) for box in product(*runs)]
+        writes.append((graph.task("norms", norms, *parts), [(batch,)]))
+    result = graph.result(writes, (tuple(map(len, batches)),), np.dtype(np.float64))
+    return result.astype(np.empty(0, dtype).real.dtype)
 
 
 def conv_grad_bias(grad: Any, *, layout: str | None = None) -> Lazy:

@@ -6,7 +6,7 @@ writing is the adjoint: it adds each piece of a task's block to the chunk that o
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
+from collections import UserDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, groupby, product
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from convgrad.dask import blocks
@@ -125,6 +126,8 @@ class Graph:
         self._token = tokenize(label, [operand.name for operand in operands], repr(settings))
         self._operands = {operand.name: operand for operand in operands}
         self._grids = {operand.name: _Grid(operand.chunks) for operand in operands}
+        # Query planning may rewrite an array, so its chunks' keys need not carry its own name.
+        self._names = {name: _first_key(operand)[0] for name, operand in self._operands.items()}
         self._tasks: dict[Key, Any] = {}
         self._halos: dict[tuple[Key, Box], Key] = {}
 
@@ -161,14 +164,13 @@ class Graph:
         for index in np.ndindex(*map(len, chunks)):
             total = self._sum(whole[index], parts[index], grid.shape(index), dtype)
             self._tasks[name, *index] = total
-        graph = HighLevelGraph.from_collections(name, dict(self._tasks), [*self._operands.values()])
-        return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+        return _as_array(name, dict(self._tasks), [*self._operands.values()], chunks, dtype)
 
     def _read(self, array: Lazy, region: Region) -> Key:
         """Return a nested task, so that the joined copy never outlives the call that needs it."""
-        grid = self._grids[array.name]
+        grid, name = self._grids[array.name], self._names[array.name]
         pieces = [
-            self._move((array.name, *index), grid.shape(index), in_chunk, in_region)
+            self._move((name, *index), grid.shape(index), in_chunk, in_region)
             for index, in_chunk, in_region in grid.pieces(region)
         ]
         return _combine(blocks.join, shape_of(region), array.dtype, pieces)
@@ -199,6 +201,40 @@ class Graph:
         if whole and not parts:
             return whole[0]
         return _combine(blocks.add, shape, dtype, [*((key, move) for key in whole), *parts])
+
+
+def _first_key(array: Lazy) -> Any:
+    return next(flatten(array.__dask_keys__()))
+
+
+class _Tasks(UserDict[Key, Any]):
+    """A graph with a name, which spares Dask from hashing every task and the data in it."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def __dask_tokenize__(self) -> str:
+        return self._name
+
+
+def _as_array(
+    name: str, tasks: dict[Key, Any], operands: list[Lazy], chunks: Chunks, dtype: np.dtype[Any]
+) -> Lazy:
+    """Return the array whose chunks are the tasks `(name, *index)`."""
+    if not hasattr(operands[0], "expr"):
+        graph = HighLevelGraph.from_collections(name, tasks, operands)
+        return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+    # Under query planning, the one public way from a graph to an array is that of `persist`:
+    # take an array of the right form, and rebuild it with other tasks under its keys.
+    form = da.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=chunks, name=f"{name}-form")
+    named = _Tasks(name)
+    for operand in operands:
+        named.data.update(operand.__dask_graph__())
+    named.data.update(tasks)
+    named.data.update({key: (name, *key[1:]) for key in flatten(form.__dask_keys__())})
+    rebuild, arguments = form.__dask_postpersist__()
+    return rebuild(named, *arguments)
 
 
 def _everything(shape: Sequence[int]) -> Box:
