@@ -4,7 +4,7 @@ BIN := .venv/bin
 CASES ?= 20000
 SEED ?= 0
 
-.PHONY: demo test test-gpu test-safety test-arm lint format bench clean
+.PHONY: demo test test-gpu test-safety test-arm test-versions lint format bench clean
 
 demo: .venv/.has-demo
 	$(BIN)/python examples/deblur.py
@@ -27,6 +27,12 @@ ARM_TESTS ?= tests/jit/test_language.py tests/jit/test_pool.py tests/cpu/test_sa
 
 test-arm: .venv-arm/.ready
 	OPENBLAS_NUM_THREADS=1 .venv-arm/python -m pytest -q -rs $(ARM_TESTS)
+
+# The adapters on the oldest and the newest PyTorch and JAX. REUSE=1 keeps existing environments.
+VERSIONS_DIR ?= .venv-versions
+
+test-versions:
+	$(PYTHON) tools/check_versions.py --folder $(VERSIONS_DIR) $(if $(REUSE),--reuse) $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
