@@ -51,6 +51,7 @@ def test_data_loader_workers(threads):
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_fork_while_another_thread_switches():
     def child():
+        torch.set_num_threads(1)  # PyTorch would wait for threads that stayed in the parent.
         with enabled():
             functional.conv1d(torch.ones(1, 1, 2), torch.ones(1, 1, 2))
         assert report().calls("pytorch") == 1
