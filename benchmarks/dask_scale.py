@@ -1,6 +1,5 @@
 """Dask arrays: a weight gradient beyond memory, the cost within memory, and the graph's size."""
 
-import argparse
 import math
 import resource
 import sys
@@ -9,6 +8,7 @@ from functools import partial
 
 import dask.array as da
 import numpy as np
+from common import count, make_parser, shrunk
 from distributed import Client, LocalCluster
 
 import convgrad as cg
@@ -81,11 +81,18 @@ def evaluated(method, function, *args):
     return method(function(*args), scheduler="threads", num_workers=cg.get_num_threads())
 
 
-def within_memory(rounds):
+def within_memory(names, shrink, rounds):
     print("| Layer and chunks | Pass | Direct, ms | compute() / direct | persist() / direct |")
     print("| --- | --- | ---: | ---: | ---: |")
     rng = np.random.default_rng(0)
-    for name, (shape, weight_shape, chunks) in IN_MEMORY.items():
+    for name in names:
+        shape, weight_shape, chunks = IN_MEMORY[name]
+        # The axes that are cut shrink, along with their chunks.
+        cut = [chunk not in (-1, size) for size, chunk in zip(shape, chunks, strict=True)]
+        shape, chunks = (
+            tuple(shrunk(n, shrink) if is_cut else n for n, is_cut in zip(each, cut, strict=True))
+            for each in (shape, chunks)
+        )
         x, grad, weight = (rng.random(s, np.float32) - 0.5 for s in (shape, shape, weight_shape))
         lazy_x, lazy_grad = (da.from_array(a, chunks, name=False).persist() for a in (x, grad))
         passes = {
@@ -108,10 +115,10 @@ def within_memory(rounds):
     print()
 
 
-def graph_size():
+def graph_size(shrink):
     print("| Chunks | Tasks | Tasks per chunk | Time to build, ms |")
     print("| ---: | ---: | ---: | ---: |")
-    for side in (8, 16, 32, 64):
+    for side in (shrunk(side, shrink) for side in (8, 16, 32, 64)):
         x = da.zeros((1, 4, 1024 * side, 1024 * side), dtype=np.float32, chunks=CHUNK)
         start = time.perf_counter()
         tasks = len(cg.conv_grad_weight(x, x, WEIGHT, padding=1).dask) - len(x.dask)
@@ -120,14 +127,13 @@ def graph_size():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, IN_MEMORY, rounds=3)
     parser.add_argument("--gib", type=float, default=8, help="the size of the large input")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--workers", type=count, default=2)
     args = parser.parse_args()
-    beyond_memory(args.gib, args.workers)
-    within_memory(args.rounds)
-    graph_size()
+    beyond_memory(args.gib / args.shrink, args.workers)
+    within_memory(args.names, args.shrink, args.rounds)
+    graph_size(args.shrink)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """A learned float64 stencil under `jit(vmap(grad(scan)))`, beside JAX's own convolution."""
 
-import math
-import time
+import statistics
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from common import make_parser, shrunk, turn
 from jax import lax
 
 from convgrad.jax import conv_general_dilated
@@ -47,31 +48,29 @@ def contestants(trajectories, fields, grid, width, steps):
     ]
 
 
-def turn(function, arrays):
-    time.sleep(0.03)  # lets the other side's threads stop spinning
-    times, start = [], time.perf_counter()
-    while time.perf_counter() - start < 0.15:
-        before = time.perf_counter()
-        function(*arrays).block_until_ready()
-        times.append(time.perf_counter() - before)
-    return np.median(times)
+def finish(function, arrays):
+    return function(*arrays).block_until_ready()
 
 
 def main():
+    args = make_parser(__doc__, PROBLEMS, rounds=3, seconds=0.15).parse_args()
     jax.config.update("jax_enable_x64", True)
     print("| Problem | Ours, ms | JAX, ms | Ratio |")
     print("| --- | ---: | ---: | ---: |")
     ratios = []
-    for name, problem in PROBLEMS.items():
-        runs = contestants(*problem)
-        results = [np.asarray(function(*arrays)) for function, arrays in runs]
+    for name in args.names:
+        trajectories, *problem = PROBLEMS[name]
+        pairs = contestants(shrunk(trajectories, args.shrink), *problem)
+        runs = [partial(finish, *pair) for pair in pairs]
+        results = [np.asarray(run()) for run in runs]
         for ours, theirs in (results[:2], results[2:]):
             assert np.linalg.norm(ours - theirs) < 1e-12 * np.linalg.norm(theirs), name
-        best = np.min([[turn(*run) for run in runs] for _ in range(3)], axis=0) * 1e3
+        rounds = [[turn(run, args.seconds) for run in runs] for _ in range(args.rounds)]
+        best = np.min(rounds, axis=0) * 1e3
         ours, theirs = min(best[::2]), min(best[1::2])
         ratios.append(theirs / ours)
         print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ratios[-1]:.2f}x |", flush=True)
-    print(f"\nGeometric mean: {math.prod(ratios) ** (1 / len(ratios)):.2f}x")
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """Per-example weight gradients beside PyTorch's `vmap(grad)` and its grouped convolution."""
 
-import math
 import statistics
-import time
 
 import numpy as np
 import torch
+from common import make_parser, shrunk, turn
 
 import convgrad as cg
 
@@ -44,29 +43,21 @@ def contestants(batch, inputs, outputs, size, kernel, stride):
     }
 
 
-def turn(function):
-    time.sleep(0.03)  # lets the other side's threads stop spinning
-    times, start = [], time.perf_counter()
-    while len(times) < 2 or time.perf_counter() - start < 0.1:
-        before = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - before)
-    return statistics.median(times)
-
-
 def main():
+    args = make_parser(__doc__, LAYERS, rounds=3, seconds=0.1).parse_args()
     print("| Layer | Ours, ms | Norms only, ms | `vmap(grad)`, ms | Grouped, ms | Ratio |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
     ratios = []
-    for name, layer in LAYERS.items():
-        functions = contestants(*layer)
+    for name in args.names:
+        batch, *layer = LAYERS[name]
+        functions = contestants(shrunk(batch, args.shrink), *layer)
         ours, theirs = functions["ours"](), functions["grouped"]().numpy()
         assert np.linalg.norm(ours - theirs) < 2e-5 * np.linalg.norm(theirs), name
-        rounds = [[turn(function) for function in functions.values()] for _ in range(3)]
+        rounds = [[turn(f, args.seconds) for f in functions.values()] for _ in range(args.rounds)]
         best = np.min(rounds, axis=0) * 1e3
         ratios.append(min(best[2:]) / best[0])
         print(f"| {name} | " + " | ".join(f"{t:.2f}" for t in best) + f" | {ratios[-1]:.2f}x |")
-    print(f"\nGeometric mean: {math.prod(ratios) ** (1 / len(ratios)):.2f}x")
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""Time pooling, forward plus gradient, against PyTorch in both layouts.
-
-Usage: python benchmarks/pooling.py [--threads N] [--cpu-time]
-"""
+"""Time pooling, forward plus gradient, against PyTorch in both layouts."""
 
 import argparse
 import statistics
@@ -11,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from common import make_parser, shrunk, turn
 
 import convgrad as cg
-
-ROUNDS, ROUND_SECONDS, PAUSE_SECONDS = 5, 0.05, 0.03
 
 Step = Callable[[], tuple[np.ndarray, np.ndarray]]
 
@@ -83,7 +79,7 @@ def pytorch(kind: str, case: Case, x: np.ndarray, grad: np.ndarray, channels_las
     return step
 
 
-def measure(kind: str, case: Case, clock: Callable[[], float]) -> list[float]:
+def measure(kind: str, case: Case, args: argparse.Namespace) -> list[float]:
     """Seconds for a step: ours with channels first and last, then PyTorch's."""
     rng = np.random.default_rng(0)
     x = rng.standard_normal(case.shape, np.float32)
@@ -94,40 +90,32 @@ def measure(kind: str, case: Case, clock: Callable[[], float]) -> list[float]:
     for step in steps:
         for found, wanted in zip(step(), expected, strict=True):
             np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
-    best = [float("inf")] * len(steps)
-    for _ in range(ROUNDS):
-        for number, step in enumerate(steps):
-            time.sleep(PAUSE_SECONDS)  # lets the other library's threads stop spinning
-            times: list[float] = []
-            while sum(times) < ROUND_SECONDS:
-                start = clock()
-                step()
-                times.append(clock() - start)
-            best[number] = min(best[number], statistics.median(times))
-    return best
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    rounds = [[turn(step, args.seconds, clock) for step in steps] for _ in range(args.rounds)]
+    return np.min(rounds, axis=0).tolist()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = make_parser(__doc__, [case.name for case in CASES], rounds=5, seconds=0.05)
     parser.add_argument("--threads", type=int, default=cg.get_num_threads())
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     arguments = parser.parse_args()
     cg.set_num_threads(arguments.threads)
     torch.set_num_threads(arguments.threads)
-    clock = time.process_time if arguments.cpu_time else time.perf_counter
 
     print(f"float32, forward plus gradient, in ms. Threads: {arguments.threads}.\n")
     print("| Pooling | Input | Ours, first | Ours, last | PyTorch, first | PyTorch, last | Ratio |")
     print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
     ratios = []
-    for case in CASES + SMALL_IMAGES:
+    for case in (case for case in CASES + SMALL_IMAGES if case.name in arguments.names):
+        shape = (shrunk(case.shape[0], arguments.shrink), *case.shape[1:])
         for kind in ("max", "avg"):
-            times = measure(kind, case, clock)
+            times = measure(kind, case._replace(shape=shape), arguments)
             ratio = min(times[2:]) / min(times[:2])
             if case in CASES:
                 ratios.append(ratio)
             cells = " | ".join(f"{seconds * 1e3:.2f}" for seconds in times)
-            print(f"| {kind} {case.name} | {case.shape} | {cells} | {ratio:.2f} |", flush=True)
+            print(f"| {kind} {case.name} | {shape} | {cells} | {ratio:.2f} |", flush=True)
     mean = statistics.geometric_mean(ratios)
     print(f"\nGeometric mean of the first {len(ratios)} ratios (better layouts): {mean:.2f}")
 

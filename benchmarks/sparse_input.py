@@ -1,13 +1,11 @@
-"""Sparse operands against our own dense path, and against `toarray()` followed by it.
-
-python benchmarks/sparse_input.py [--pass weight|forward|input] [--layout NCHW|NHWC] [--threads N]
-"""
+"""Sparse operands against our own dense path, and against `toarray()` followed by it."""
 
 import argparse
 import time
 from collections.abc import Callable
 
 import numpy as np
+from common import make_parser, shrunk
 from scipy.sparse import coo_array
 
 import convgrad as cg
@@ -24,10 +22,9 @@ LAYERS = {
     "mnist-1": (64, 1, 32, 28, 3, 1),
 }
 DENSITIES = (0.001, 0.01, 0.03, 0.1, 0.3)
-ROUNDS = 7
 
 
-def best_times(contestants: list[Callable[[], np.ndarray]]) -> list[float]:
+def best_times(contestants: list[Callable[[], np.ndarray]], rounds: int) -> list[float]:
     expected, *others = (run() for run in contestants)
     for result in others:
         if not np.linalg.norm(result - expected) <= 2e-5 * np.linalg.norm(expected):
@@ -35,7 +32,7 @@ def best_times(contestants: list[Callable[[], np.ndarray]]) -> list[float]:
     # On one thread, processor time leaves out whatever else the machine is doing.
     clock = time.process_time if cg.get_num_threads() == 1 else time.perf_counter
     best = [np.inf] * len(contestants)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for number, run in enumerate(contestants):
             start = clock()
             run()
@@ -43,9 +40,10 @@ def best_times(contestants: list[Callable[[], np.ndarray]]) -> list[float]:
     return best
 
 
-def measure(name: str, density: float, which: str, layout: str) -> list[float]:
+def measure(name: str, density: float, args: argparse.Namespace) -> list[float]:
     """Seconds for the dense path, for conversion and the dense path, and for the sparse path."""
     batch, inputs, outputs, side, kernel, stride = LAYERS[name]
+    batch, layout = shrunk(batch, args.shrink), args.layout
     rng = np.random.default_rng(0)
     sizes = {"N": batch, "C": inputs, "H": side, "W": side}
     options = {"stride": stride, "padding": kernel // 2, "layout": layout, "weight_layout": "OIHW"}
@@ -56,14 +54,15 @@ def measure(name: str, density: float, which: str, layout: str) -> list[float]:
         "weight": (x, lambda data: cg.conv_grad_weight(grad, data, weight.shape, **options)),
         "forward": (x, lambda data: cg.conv(data, weight, **options)),
         "input": (grad, lambda data: cg.conv_grad_input(data, weight, x.shape, **options)),
-    }[which]
+    }[args.which]
     dense *= rng.random(dense.shape, np.float32) < density
     sparse = coo_array(dense)
-    return best_times([lambda: run(dense), lambda: run(sparse.toarray()), lambda: run(sparse)])
+    contestants = [lambda: run(dense), lambda: run(sparse.toarray()), lambda: run(sparse)]
+    return best_times(contestants, args.rounds)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, LAYERS, rounds=7)
     passes = ("weight", "forward", "input")
     parser.add_argument("--pass", dest="which", choices=passes, default="weight")
     parser.add_argument("--layout", choices=("NCHW", "NHWC"), default="NCHW")
@@ -74,8 +73,8 @@ def main() -> None:
     print("Speed-up over the dense path (and over converting to dense first), by density.\n")
     print("| Layer | Dense, ms | " + " | ".join(f"{100 * d:g}%" for d in DENSITIES) + " |")
     print("| --- |" + " ---: |" * (len(DENSITIES) + 1))
-    for name in LAYERS:
-        rows = [measure(name, d, arguments.which, arguments.layout) for d in DENSITIES]
+    for name in arguments.names:
+        rows = [measure(name, d, arguments) for d in DENSITIES]
         cells = [f"{dense / ours:.2f} ({both / ours:.2f})" for dense, both, ours in rows]
         print(f"| {name} | {1e3 * min(row[0] for row in rows):.2f} | " + " | ".join(cells) + " |")
 

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from common import count
+
 import convgrad
 from convgrad.bench.reader import suite
 from convgrad.bench.table import draw, duration
@@ -51,7 +53,7 @@ def run(program: str, cache: str) -> float:
     return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
 
 
-def first_steps(layer) -> dict[str, str]:
+def first_steps(layer, rounds: int) -> dict[str, str]:
     program = FIRST_STEP.format(
         dtype=layer.dtype,
         shapes=(layer.input_shape, layer.weight_shape, layer.output_shape),
@@ -59,7 +61,7 @@ def first_steps(layer) -> dict[str, str]:
     )
     with tempfile.TemporaryDirectory() as cache:
         empty = run(program, cache)
-        warm = statistics.median(run(program, cache) for _ in range(3))
+        warm = statistics.median(run(program, cache) for _ in range(rounds))
     return {"first step": layer.name, "empty cache": duration(empty), "warm cache": duration(warm)}
 
 
@@ -68,17 +70,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = ["tiny", "resnet-28", "resnet-down", "squeeze-56", "mobilenet-dw", "f64-pde"]
     parser.add_argument("layers", nargs="*", default=default, help="names from the suite")
-    names = parser.parse_args().layers
-    if unknown := [name for name in names if name not in layers]:
+    parser.add_argument("--rounds", type=count, default=5, help="processes for each median")
+    args = parser.parse_args()
+    if unknown := [name for name in args.layers if name not in layers]:
         parser.error(f"no layer named {unknown[0]!r}; `convgrad bench --list` shows them")
 
     # As pip does on installing. An editable install may be set never to keep bytecode.
     compileall.compile_dir(Path(convgrad.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as cache:
-        seconds = statistics.median(run(IMPORT, cache) for _ in range(5))
+        seconds = statistics.median(run(IMPORT, cache) for _ in range(args.rounds))
         print(f"import convgrad, after NumPy: {duration(seconds)}")
         print(f"repeated minimal call: {duration(run(REPEATED_CALL, cache))}\n")
-    print(draw([first_steps(layers[name]) for name in names]))
+    print(draw([first_steps(layers[name], args.rounds) for name in args.layers]))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,15 @@
-"""Whole training steps in PyTorch, with and without `convgrad.torch`, each in its better layout.
-
-Name models on the command line to run only those.
-"""
+"""Whole training steps in PyTorch, with and without `convgrad.torch`, each in its better layout."""
 
 import contextlib
 import copy
 import functools
 import itertools
 import runpy
-import sys
 import time
 from pathlib import Path
 
 import torch
+from common import make_parser, shrunk
 from torch import nn
 
 import convgrad.torch
@@ -21,7 +18,6 @@ resnet18 = runpy.run_path(Path(__file__).parents[1] / "examples/pretrained_resne
 
 LAYOUTS = {"first": torch.contiguous_format, "last": torch.channels_last}
 SIDES = {"stock": contextlib.nullcontext, "ours": convgrad.torch.enabled}
-ROUNDS = 5
 
 
 def unit(inputs, outputs, kernel, stride=1, groups=1, activation=nn.ReLU):
@@ -156,22 +152,22 @@ def convolution_share(step):
     return inside / sum(event.self_cpu_time_total for event in events)
 
 
-def main(names):
-    if unknown := set(names) - set(MODELS):
-        sys.exit(f"unknown model {min(unknown)!r}; the models are {', '.join(MODELS)}")
+def main():
+    args = make_parser(__doc__, MODELS, rounds=5).parse_args()
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads; ms per step.\n")
     times = " | ".join(f"{side.title()}, {layout}" for side in SIDES for layout in LAYOUTS)
     print(f"| Model | Input | {times} | Ratio | Convolution in stock step |")
     print("| --- | --- |" + " ---: |" * 6)
-    for name in names or MODELS:
+    for name in args.names:
         build, batch, size = MODELS[name]
+        batch = shrunk(batch, args.shrink)
         torch.manual_seed(0)
         model = build()
         x = torch.randn(batch, 3, size, size, dtype=next(model.parameters()).dtype)
         steps = [trainer(model, x, f, side) for side in SIDES.values() for f in LAYOUTS.values()]
         for stock, ours in zip(steps[:2], steps[2:], strict=True):
             check(name, stock, ours)
-        rounds = [[seconds(step) for step in steps] for _ in range(ROUNDS)]
+        rounds = [[seconds(step) for step in steps] for _ in range(args.rounds)]
         best = [min(times) * 1e3 for times in zip(*rounds, strict=True)]
         cells = " | ".join(f"{milliseconds:.0f}" for milliseconds in best)
         ratio = min(best[:2]) / min(best[2:])
@@ -180,4 +176,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

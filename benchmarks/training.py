@@ -12,10 +12,11 @@ import sys
 import time
 
 import numpy as np
+from common import make_parser, shrunk
 
 BATCH = 64
 CONTESTANTS = ("convgrad", "PyTorch NCHW", "PyTorch NHWC")
-CHECKED_STEPS, ROUNDS, TURN_SECONDS, PAUSE_SECONDS = 3, 4, 0.3, 0.1
+CHECKED_STEPS, PAUSE_SECONDS = 3, 0.1
 
 
 def vgg(nn):
@@ -40,7 +41,7 @@ def lenet(nn):
 NETWORKS = {"VGG": (vgg, (3, 32, 32)), "LeNet": (lenet, (1, 28, 28))}
 
 
-def make_step(network, contestant, threads):
+def make_step(network, contestant, args):
     """Return a function that trains on one batch and returns the loss."""
     if contestant == "convgrad":
         import convgrad as library
@@ -52,7 +53,8 @@ def make_step(network, contestant, threads):
         from torch import nn, optim
 
         tensor = library.from_numpy
-    library.set_num_threads(threads)
+    library.set_num_threads(args.threads)
+    batch = shrunk(BATCH, args.shrink)
     build, shape = NETWORKS[network]
     model, rng = build(nn), np.random.default_rng(0)
     weights = {}
@@ -62,8 +64,8 @@ def make_step(network, contestant, threads):
             spread = np.prod(size[1:]) ** -0.5 if len(size) > 1 else 0.01
             weights[name] = tensor(rng.normal(0, spread, size).astype(np.float32))
     model.load_state_dict(weights, strict=False)
-    x = tensor(rng.standard_normal((BATCH, *shape), np.float32))
-    labels = tensor(rng.integers(10, size=BATCH))
+    x = tensor(rng.standard_normal((batch, *shape), np.float32))
+    labels = tensor(rng.integers(10, size=batch))
     if contestant.endswith("NHWC"):
         model, x = (item.to(memory_format=library.channels_last) for item in (model, x))
     criterion, optimizer = nn.CrossEntropyLoss(), optim.SGD(model.parameters(), 1e-3, momentum=0.9)
@@ -83,54 +85,57 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def report_memory(network, contestant, threads):
-    step = make_step(network, contestant, threads)
+def report_memory(network, contestant, args):
+    step = make_step(network, contestant, args)
     before = peak_megabytes()
     for _ in range(CHECKED_STEPS):
         step()
     print(peak_megabytes(), peak_megabytes() - before)
 
 
-def measure_memory(network, contestant, threads):
+def measure_memory(network, contestant, args):
     """The peak resident size of a fresh process, and how much of it the steps added."""
-    command = [sys.executable, __file__, f"--threads={threads}", "--memory", network, contestant]
+    flags = f"--threads={args.threads}", f"--shrink={args.shrink}"
+    command = [sys.executable, __file__, *flags, "--memory", network, contestant]
     return [float(word) for word in subprocess.check_output(command, text=True).split()]
 
 
-def measure_times(network, threads):
-    steps = {name: make_step(network, name, threads) for name in CONTESTANTS}
+def measure_times(network, args):
+    steps = {name: make_step(network, name, args) for name in CONTESTANTS}
     ours, *peers = ([step() for _ in range(CHECKED_STEPS)] for step in steps.values())
     for losses in peers:
         np.testing.assert_allclose(ours, losses, rtol=2e-3)
     times = {name: [] for name in steps}
-    for _ in range(ROUNDS):
+    for _ in range(args.rounds):
         for name, step in steps.items():
             time.sleep(PAUSE_SECONDS)  # the last contestant's threads are still spinning
-            end = time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < end:
+            start = time.perf_counter()
+            end = start + args.seconds
+            while start <= end:
                 step()
                 times[name].append(time.perf_counter() - start)
+                start = time.perf_counter()
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, NETWORKS, rounds=4, seconds=0.3)
     parser.add_argument("--threads", type=int, help="default: convgrad's own")
     parser.add_argument("--memory", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.memory:
-        report_memory(*options.memory, options.threads)
+    args = parser.parse_args()
+    if args.memory:
+        report_memory(*args.memory, args)
         return
     import convgrad
 
-    threads = options.threads or convgrad.get_num_threads()
+    args.threads = args.threads or convgrad.get_num_threads()
     # Memory comes first, because a child's peak starts from its parent's size.
-    memory = {(n, c): measure_memory(n, c, threads) for n in NETWORKS for c in CONTESTANTS}
-    print(f"Batch {BATCH}, float32, {threads} threads\n")
+    memory = {(n, c): measure_memory(n, c, args) for n in args.names for c in CONTESTANTS}
+    print(f"Batch {shrunk(BATCH, args.shrink)}, float32, {args.threads} threads\n")
     print("| Network | Library | Step, ms | Time over ours | Peak, MB | Added by the steps, MB |")
     print("| --- | --- | ---: | ---: | ---: | ---: |")
-    for network in NETWORKS:
-        times = measure_times(network, threads)
+    for network in args.names:
+        times = measure_times(network, args)
         for name, seconds in times.items():
             peak, added = memory[network, name]
             timing = f"{seconds * 1e3:.2f} | {seconds / times['convgrad']:.2f}"

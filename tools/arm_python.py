@@ -5,6 +5,7 @@ and writes `FOLDER/python` to start it. It needs Debian 12 or later with `qemu-u
 does not need root, and leaves the system's packages and architectures alone.
 """
 
+import argparse
 import shlex
 import shutil
 import subprocess
@@ -87,6 +88,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    main(Path(sys.argv[1]).resolve())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    main(parser.parse_args().folder.resolve())

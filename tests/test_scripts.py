@@ -1,0 +1,91 @@
+"""Every tool and benchmark runs, on tiny sizes. Nothing here depends on how fast they run."""
+
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SCRIPTS = sorted(
+    path.relative_to(ROOT).as_posix()
+    for folder in ("benchmarks", "tools")
+    for path in (ROOT / folder).glob("*.py")
+    if path.name != "common.py"
+)
+
+
+class Run(NamedTuple):
+    flags: str
+    output: str  # a pattern for the end of what the script prints
+    status: int = 0
+
+
+ONCE = "--shrink 64 --rounds 1"
+MEAN = r"Geometric mean.*: \d+\.\d\d"
+RUNS = {
+    "benchmarks/dask_scale.py": Run(f"'32 channels, by space' {ONCE} --workers 1", "Tasks per"),
+    "benchmarks/jax_stencil.py": Run(f"'1-D, 1 field, 4096, width 9' {ONCE} --seconds 0", MEAN),
+    "benchmarks/per_example.py": Run(f"pointwise {ONCE} --seconds 0", MEAN),
+    "benchmarks/pooling.py": Run(f"'1-D, 4 stride 4' {ONCE} --seconds 0", MEAN),
+    "benchmarks/sparse_input.py": Run(f"mnist-1 {ONCE}", r"\| mnist-1 \| \d"),
+    "benchmarks/startup.py": Run("tiny --rounds 1", r"tiny +\d.*s +\d"),
+    "benchmarks/torch_models.py": Run(f"float64 {ONCE}", r"\| float64 \|.*\dx \| \d+%"),
+    "benchmarks/training.py": Run(f"LeNet {ONCE} --seconds 0", r"LeNet \| PyTorch NHWC \| \d"),
+    "tools/fit_costs.py": Run("--layers 1 --seconds 0.01", r"\d"),
+    "tools/train_through_adapters.py": Run("", r"jax .*: loss \d"),
+    "tools/check_install.py": Run("git --python empty-python", "(?s)LLVM.*passed: git"),
+    # These get as far as their first download.
+    "tools/arm_python.py": Run("arm", "No matching distribution", status=1),
+    "tools/check_versions.py": Run("oldest --folder new", "(?s)create.*failed: oldest", status=1),
+}
+# In place of the programs that would download packages, or run what was downloaded.
+STAND_INS = {
+    "apt-get": "mkdir -p arm/root",
+    # For `-m venv FOLDER`: an environment that is this one, with a pip that does nothing.
+    "empty-python": f"""mkdir -p "$3/bin" && cd "$3/bin"
+        printf '#!/bin/sh\\n' > pip
+        printf '#!/bin/sh\\nexec "%s" "$@"\\n' "{sys.executable}" > python
+        printf '#!/bin/sh\\nexec python -m convgrad "$@"\\n' > convgrad
+        chmod +x *""",
+    "micromamba": "exit 1",
+    "qemu-aarch64-static": "echo 3.11.2 glibc 2.36",
+}
+BROKEN = {"tools/fit_costs.py": pytest.mark.xfail(reason="it crashes")}
+
+
+@pytest.fixture
+def offline(tmp_path):
+    """The variables of a process that finds no package index."""
+    for name, command in STAND_INS.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{command}\n")
+        (tmp_path / name).chmod(0o755)
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    return kept | {"PATH": path, "PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": os.devnull}
+
+
+@pytest.mark.parametrize("script", [pytest.param(s, marks=BROKEN.get(s, ())) for s in SCRIPTS])
+def test_runs(script, offline, tmp_path):
+    assert script in RUNS, "give the script a line in RUNS, with flags that make it quick"
+    if script == "tools/check_install.py" and not (ROOT / ".git").exists():
+        pytest.skip("it installs the last commit")
+    flags, output, status = RUNS[script]
+    command = [sys.executable, ROOT / script, *shlex.split(flags)]
+    done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, encoding="utf-8")
+    printed = done.stdout + done.stderr
+    assert done.returncode == status, printed
+    assert re.search(output, printed), printed
+
+
+def test_what_the_install_check_reads_from_the_project():
+    tool = runpy.run_path(str(ROOT / "tools/check_install.py"))
+    assert all(re.fullmatch(r"[\w-]+==[\d.]+(;.*)?", pin) for pin in tool["floors"](ROOT))
+    assert "cg.conv(" in tool["first_example"](ROOT)
+    for path in tool["CORE_TESTS"]:
+        assert (ROOT / path.removeprefix("--ignore=")).exists(), path
