@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -56,6 +57,10 @@ STAND_INS = {
     "micromamba": "exit 1",
     "qemu-aarch64-static": "echo 3.11.2 glibc 2.36",
 }
+# Importing PyTorch takes longer than these do, so they share the tests' own process.
+INSIDE = {
+    f"benchmarks/{name}.py" for name in ("per_example", "pooling", "torch_models", "training")
+}
 BROKEN = {"tools/fit_costs.py": pytest.mark.xfail(reason="it crashes")}
 
 
@@ -70,16 +75,32 @@ def offline(tmp_path):
     return kept | {"PATH": path, "PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": os.devnull}
 
 
+def run_inside(path, flags, monkeypatch):
+    torch = pytest.importorskip("torch")
+    threads = torch.get_num_threads()
+    monkeypatch.setattr(sys, "argv", [str(path), *flags])
+    common = SimpleNamespace(**runpy.run_path(str(path.with_name("common.py"))))
+    monkeypatch.setitem(sys.modules, "common", common)
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("script", [pytest.param(s, marks=BROKEN.get(s, ())) for s in SCRIPTS])
-def test_runs(script, offline, tmp_path):
+def test_runs(script, offline, tmp_path, monkeypatch, capsys):
     assert script in RUNS, "give the script a line in RUNS, with flags that make it quick"
     if script == "tools/check_install.py" and not (ROOT / ".git").exists():
         pytest.skip("it installs the last commit")
     flags, output, status = RUNS[script]
-    command = [sys.executable, ROOT / script, *shlex.split(flags)]
-    done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, encoding="utf-8")
-    printed = done.stdout + done.stderr
-    assert done.returncode == status, printed
+    if script in INSIDE:
+        run_inside(ROOT / script, shlex.split(flags), monkeypatch)
+        printed = capsys.readouterr().out
+    else:
+        command = [sys.executable, ROOT / script, *shlex.split(flags)]
+        done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
+        printed = done.stdout + done.stderr
+        assert done.returncode == status, printed
     assert re.search(output, printed), printed
 
 
