@@ -1,6 +1,7 @@
 """Reuse of result and scratch memory must never be visible to the caller."""
 
 import pickle
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,9 +15,8 @@ SHAPE = (64, 1024)
 
 
 @pytest.fixture(autouse=True)
-def empty_shelves(monkeypatch):
-    monkeypatch.setattr(memory, "_shelf", memory._Shelf())
-    monkeypatch.setattr(memory, "_scratch", [])
+def empty_shelves():
+    memory.release()
 
 
 def held_after(action):
@@ -62,7 +62,8 @@ def test_memory_is_not_reused_while_anything_refers_to_it(keep):
 
 def test_a_small_result_does_not_pin_a_large_block():
     memory.empty((8, *SHAPE), FLOAT)
-    assert memory._shelf.take(100_000).size == 100_000
+    kept = []
+    assert 100_000 <= held_after(lambda: kept.append(memory.empty((25_000,), FLOAT))) < 110_000
 
 
 def test_idle_results_are_bounded():
@@ -71,6 +72,38 @@ def test_idle_results_are_bounded():
         results.clear()
 
     assert held_after(drop_many) < memory.IDLE_LIMIT_BYTES + (1 << 20)
+
+
+def test_idle_results_stay_bounded_as_they_come_and_go():
+    rng, live = np.random.default_rng(0), {}
+
+    def churn():
+        for turn in range(400):
+            live[rng.integers(6)] = memory.empty((int(2 ** rng.uniform(15, 25.2)),), FLOAT)
+            if turn % 20 == 19:
+                live.clear()
+                assert tracemalloc.get_traced_memory()[0] < memory.IDLE_LIMIT_BYTES + (1 << 20)
+
+    assert held_after(churn) > 0
+
+
+def test_large_results_are_reused_in_turn():
+    shape, made = (25 << 20,), []
+    chain = [memory.empty(shape, FLOAT), memory.empty(shape, FLOAT)]
+    for _ in range(4):  # as in `y = conv(y, weight)`, with room for only one to be idle
+        del chain[0]
+        made.append(held_after(lambda: chain.append(memory.empty(shape, FLOAT))))
+    assert max(made) < 1 << 20
+
+
+@pytest.mark.parametrize("megabytes", [1, 50, 200])
+def test_dropping_results_runs_no_python_that_could_swallow_an_interrupt(megabytes):
+    results, entered = [memory.empty((megabytes << 18,), FLOAT) for _ in range(4)], []
+    before = sys.getprofile()
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code))
+    results.clear()
+    sys.setprofile(before)
+    assert entered == []
 
 
 def test_idle_scratch_is_bounded():

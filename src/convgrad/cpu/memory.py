@@ -6,8 +6,9 @@ large blocks are kept for reuse when their last user lets go of them, up to a fi
 
 from __future__ import annotations
 
-import os
-import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -17,6 +18,7 @@ from convgrad.cpu.problem import Array
 
 LINE = 64
 IDLE_LIMIT_BYTES = 128 << 20
+_SLOT_BYTES = 2 << 20
 _KEPT_BYTES = 16 << 20
 _SMALL_BYTES = 64 << 10
 _IDLE_SCRATCH, _SCRATCH_LIMIT_BYTES = 4, 16 << 20
@@ -46,72 +48,63 @@ class Block:
         self.address: int = start + -start % LINE
 
 
-class _Shelf:
-    """Idle blocks, oldest first. It never waits: a finaliser may call it at any moment."""
-
-    def __init__(self) -> None:
-        self._blocks: list[Block] = []
-        self._lock = threading.Lock()
-
-    def take(self, size: int) -> Block:
-        if self._lock.acquire(blocking=False):
-            try:
-                fitting = [b for b in reversed(self._blocks) if size <= b.size <= size * 3 // 2]
-                if fitting:
-                    block = min(fitting, key=lambda block: block.size)
-                    self._blocks.remove(block)
-                    return block
-                # Make room first, so that keeping blocks hardly raises the peak.
-                idle = sum(block.size for block in self._blocks)
-                self._drop_down_to(max(idle - size // 2, _KEPT_BYTES))
-            finally:
-                self._lock.release()
-        return Block(size)
-
-    def give(self, block: Block, limit: int = IDLE_LIMIT_BYTES) -> None:
-        if block.size <= limit and self._lock.acquire(blocking=False):
-            try:
-                self._blocks.append(block)
-                self._drop_down_to(limit)
-            finally:
-                self._lock.release()
-
-    def clear(self) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
-                self._blocks.clear()
-            finally:
-                self._lock.release()
-
-    def _drop_down_to(self, limit: int) -> None:
-        total = sum(block.size for block in self._blocks)
-        while self._blocks and (total > limit or len(self._blocks) > 64):
-            total -= self._blocks.pop(0).size
+# Idle blocks, newest first. Python drops a Ctrl-C that lands in a finaliser's bytecode, so the
+# deque itself keeps the bound: a block takes slots for its size, and falls off with the last of
+# them. Its address fills the others. Each operation is atomic, so there is no lock.
+_shelf: deque[Block | int] = deque(maxlen=IDLE_LIMIT_BYTES // _SLOT_BYTES)
 
 
-_shelf = _Shelf()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_shelf.__init__)  # type: ignore[misc]
+def _fillers(block: Block) -> list[int]:
+    return [block.address] * ((block.size - 1) // _SLOT_BYTES)
+
+
+def _shelver(block: Block) -> Callable[[], object]:
+    """A call that holds the block, and shelves it without running any bytecode."""
+    if block.size > IDLE_LIMIT_BYTES:
+        return partial(bool, block)
+    return partial(_shelf.extendleft, [block, *_fillers(block)])
+
+
+def _claim(block: Block) -> bool:
+    try:
+        _shelf.remove(block)
+        for filler in _fillers(block):
+            _shelf.remove(filler)
+    except ValueError:  # another thread took it or pushed it off
+        return False
+    return True
+
+
+def _reuse(size: int) -> Block | None:
+    """The idle block that fits best, and the newest of those."""
+    idle, best = [slot for slot in reversed(_shelf.copy()) if type(slot) is Block], None
+    for block in idle:
+        if size <= block.size <= (best.size if best else size * 3 // 2):
+            best = block
+    if best and _claim(best):
+        return best
+    # Make room for a new one, so that keeping blocks hardly raises the peak.
+    excess = min(size // 2, sum(block.size for block in idle) - _KEPT_BYTES)
+    for block in idle:
+        if excess > 0 and _claim(block):
+            excess -= block.size
+    return None
 
 
 class _Lease:
     """The base of a result and of all its views. When they are gone, the block is free."""
 
-    _block: Block | None = None
+    __slots__ = ("__array_interface__", "__del__")  # each lease has its own, built-in finaliser
 
     def __init__(self, size: int) -> None:
-        self._shelf = _shelf  # the module's names may be gone before the last result is
-        self._block = _shelf.take(size)
+        block = _reuse(size) or Block(size)
+        self.__del__ = _shelver(block)
         self.__array_interface__ = {
             "shape": (size,),
             "typestr": "|u1",
-            "data": (self._block.address, False),
+            "data": (block.address, False),
             "version": 3,
         }
-
-    def __del__(self) -> None:
-        if self._block is not None:
-            self._shelf.give(self._block)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -134,7 +127,7 @@ _scratch: list[Block] = []
 def take_scratch(size: int) -> Block:
     """A block for one call's use, to be handed back to `give_scratch`."""
     if size > _SCRATCH_LIMIT_BYTES:
-        return _shelf.take(size)
+        return _reuse(size) or Block(size)
     try:
         block = _scratch.pop()
     except IndexError:
@@ -149,7 +142,7 @@ def give_scratch(block: Block) -> None:
     if block.size <= _SCRATCH_LIMIT_BYTES and len(_scratch) < _IDLE_SCRATCH:
         _scratch.append(block)
     else:
-        _shelf.give(block)
+        _shelver(block)()
 
 
 def release() -> None:
