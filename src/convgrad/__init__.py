@@ -12,7 +12,7 @@ array([[[ 5., 10.]]])
 import importlib
 from typing import TYPE_CHECKING
 
-from convgrad import reference
+from convgrad import process, reference  # noqa: F401  # `process` guards the lazy imports.
 from convgrad.ops import (
     avg_pool,
     avg_pool_grad,

@@ -51,9 +51,7 @@ def test_interrupts_while_planning_and_compiling_leave_nothing_broken(tmp_path):
     source = """
         import random
         from concurrent.futures import ThreadPoolExecutor
-        import convgrad.cpu, convgrad.jit.target
-        convgrad.jit.target.host()
-        sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finaliser
+        import convgrad.cpu
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         rng, interrupts, done = random.Random(int(sys.argv[1])), 0, False
         while not done:
@@ -70,3 +68,49 @@ def test_interrupts_while_planning_and_compiling_leave_nothing_broken(tmp_path):
     """
     words = run(tmp_path, source, 0, CONVGRAD_CACHE_DIR=str(tmp_path / "kernels"))
     assert words == ["True", "True", "21.0"]
+
+
+def test_an_interrupt_in_any_finaliser_of_a_first_call_is_raised(tmp_path):
+    source = """
+        import gc
+        import convgrad.cpu
+        def interrupt(frame, event, _):
+            place = frame.f_code, frame.f_back and frame.f_back.f_code
+            if event == "call" and frame.f_code.co_name == "__del__" and place not in hit:
+                hit.add(place)
+                signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        hit, done, raised = set(), False, 0
+        while not done:
+            before = len(hit)
+            try:
+                sys.setprofile(interrupt)
+                done = step()
+                gc.collect()
+            except KeyboardInterrupt:
+                raised += 1
+            else:
+                print(len(hit) == before)
+        sys.setprofile(None)
+        print(raised > 0, signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert run(tmp_path, source, CONVGRAD_CACHE_DIR=str(tmp_path / "kernels")) == ["True"] * 3
+
+
+def test_no_interrupt_is_lost_while_large_results_are_dropped(tmp_path):
+    source = """
+        x, weight = np.ones((8, 1, 256, 256), "f4"), np.full((1, 1, 1, 1), 2, "f4")
+        cg.conv(x, weight)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        raised = 0
+        for delay in np.random.default_rng(0).uniform(1e-4, 5e-3, 60):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    cg.conv(x, weight) ** 0.3
+                time.sleep(0.05)  # the signal may have gone to another thread
+            except KeyboardInterrupt:
+                raised += 1
+        print(raised)
+    """
+    assert run(tmp_path, source) == ["60"]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from faults.programs import posix_only, run
+from faults.programs import linux_only, posix_only, run
 
 import convgrad as cg
 from convgrad.jit import cache
@@ -111,3 +111,102 @@ def test_exit_with_workers_alive_and_calls_still_being_made(tmp_path):
         kept = cg.conv(ones(4, 16, 30, 30), ones(16, 16, 3, 3), algorithm="direct")
     """
     assert run(tmp_path, source, CONVGRAD_NUM_THREADS="4") == ["True"]
+
+
+# `meanwhile` leaves a thread in the middle of importing a module, until a fork has begun.
+FORKING = """
+        import warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded.*fork")
+        inside, forking = threading.Event(), threading.Event()
+        def meanwhile(work, module, pause=lambda: time.sleep(0.1)):
+            def stall(frame, event, _):
+                if frame.f_globals.get("__name__") == module:
+                    sys.setprofile(None)
+                    inside.set(), forking.wait(), pause()
+            thread = threading.Thread(target=lambda: (sys.setprofile(stall), work()), daemon=True)
+            thread.start()
+            assert inside.wait(100)
+            os.register_at_fork(before=forking.set)
+            return thread
+        def child(work):
+            if not (pid := os.fork()):
+                signal.alarm(30)
+                os._exit(not work())
+            return os.waitpid(pid, 0)[1]
+"""
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("call", "module"),
+    [
+        ("step()", "convgrad.cpu"),
+        ("step()", "llvmlite.binding.ffi"),
+        ("np.allclose(cg.conv(ones(1, 1, 999), ones(1, 1, 99), algorithm='fft'), 99)", "scipy.fft"),
+        ("cg.Tensor(ones(3)).sum().item() == 3", "convgrad.autograd"),
+    ],
+    ids=["first call", "llvmlite", "first FFT", "first Tensor"],
+)
+def test_fork_while_another_thread_imports(call, module, tmp_path):
+    source = f"""
+        work = lambda: {call}
+        thread = meanwhile(work, {module!r})
+        print(child(work))
+        thread.join()
+    """
+    assert run(tmp_path, FORKING + source) == ["0"]
+
+
+@posix_only
+def test_fork_gives_up_on_an_import_that_never_ends(tmp_path):
+    (tmp_path / "server.py").touch()
+    source = """
+        meanwhile(lambda: __import__("server"), "server", pause=threading.Event().wait)
+        cg.process._PATIENCE_SECONDS = 0.05
+        print(child(lambda: True))
+        cg.process._PATIENCE_SECONDS = 1000  # it is not waited for twice
+        print(child(step))
+    """
+    assert run(tmp_path, FORKING + source) == ["0", "0"]
+
+
+@posix_only
+def test_an_interrupt_while_a_fork_waits_is_raised_after_it(tmp_path):
+    (tmp_path / "slow.py").touch()
+    source = """
+        def interrupt():
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        meanwhile(lambda: __import__("slow"), "slow", pause=interrupt)
+        try:
+            child(lambda: True)
+        except KeyboardInterrupt:
+            other = threading.Thread(target=lambda: print(step()))  # no lock is left held
+            print(os.wait()[1])
+            other.start(), other.join()
+    """
+    assert run(tmp_path, FORKING + source) == ["0", "True"]
+
+
+@linux_only
+@pytest.mark.parametrize("when", ["at once", "after a call"])
+def test_executable_memory_denied(when, tmp_path):
+    source = """
+        import ctypes
+        if sys.argv[1] == "after a call":
+            step()
+        if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))):  # PR_SET_MDWE
+            sys.exit(print("unknown"))
+        for _ in range(2):
+            try:
+                cg.max_pool(ones(1, 4, 8, 8), 2)
+            except PermissionError as error:
+                print("may not make memory executable" in str(error))
+        print(sys.argv[1] == "at once" or step(2))  # what is loaded goes on working
+    """
+    words = run(tmp_path, source, when)
+    if words == ["unknown"]:
+        pytest.skip("needs Linux 6.3")
+    assert words == ["True"] * 3

@@ -4,14 +4,12 @@ import ctypes
 import errno
 import itertools
 import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
+import llvmlite
 import pytest
+from faults.programs import run
 
-import convgrad
 from convgrad.jit import cache, cache_dir, compiler, host, kernel, target
 from convgrad.jit.control import finish
 
@@ -70,7 +68,17 @@ def test_source_processor_and_compiler_are_all_in_the_key(number, compilations, 
     load_and_run(number)
     monkeypatch.setattr(compiler, "llvm_version", lambda: "0.0.0")
     load_and_run(number)
-    assert len(compilations) == 4
+    monkeypatch.setattr(llvmlite, "__version__", "0.0.0")
+    load_and_run(number)
+    assert len(compilations) == 5
+
+
+def test_whatever_a_generator_reads_is_in_the_key(number):
+    """As the size of an object's header is, which free-threaded Python doubles."""
+    for header in (number, 2 * number):
+        module = {"__name__": "convgrad.jit.pool", "finish": finish, "HEADER": header}
+        exec("def offset(): finish(HEADER)", module)
+        assert ctypes.CFUNCTYPE(ctypes.c_int64)(kernel(module["offset"]).address())() == header
 
 
 @pytest.mark.parametrize(
@@ -147,15 +155,11 @@ def test_the_oldest_entries_go_and_other_files_stay(folder, monkeypatch):
     assert sorted(entry.name for entry in folder.iterdir()) == ["3.kernel", "4.kernel", "notes.txt"]
 
 
-def test_sources_changed_after_import_do_not_poison_the_cache(tmp_path, folder):
-    package = Path(convgrad.__file__).parent
-    shutil.copytree(package, tmp_path / "convgrad", ignore=shutil.ignore_patterns("__pycache__"))
-
-    def compile_in_a_new_process(meanwhile):
-        source = f"from convgrad.cpu.kernels import driver; {meanwhile}; driver.drive.address()"
-        subprocess.run([sys.executable, "-c", source], cwd=tmp_path, check=True, timeout=120)
-
-    edit = "open('convgrad/cpu/kernels/driver.py', 'a').write('REF_WORDS += 0')"
-    compile_in_a_new_process(edit)
-    compile_in_a_new_process("pass")
-    assert len(list(folder.iterdir())) == 2  # the second process did not take the first one's code
+def test_a_later_process_compiles_nothing(tmp_path, folder):
+    source = """
+        x, weight = ones(2, 16, 12, 12), ones(16, 16, 3, 3)
+        cg.conv_backward(cg.conv(x, weight), x, weight), cg.max_pool(x, 2)
+        print(*sorted(os.listdir(os.environ["CONVGRAD_CACHE_DIR"])))
+    """
+    first, second = (run(tmp_path, source, PYTHONHASHSEED=seed) for seed in "12")
+    assert first == second != []

@@ -1,9 +1,12 @@
 """Detecting and classifying processors."""
 
+import re
+
 import llvmlite.binding as llvm
 import pytest
 
-from convgrad.jit import host, target
+from convgrad.jit import host, kernel, machine, target
+from convgrad.jit.values import I64, Pointer
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = {"avx2": True, "fma": True}
@@ -38,3 +41,30 @@ def test_unreadable_features_are_survived(monkeypatch):
     monkeypatch.setattr(target, "_host", None)
     monkeypatch.setattr(llvm, "get_host_cpu_features", fail)
     assert (host().features, host().vector_bytes) == ("", 16)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features"),
+    [
+        ("neoverse-v1", {}),
+        ("neoverse-v2", {"neon": True, "sve": True, "sve2": True}),
+        ("generic", {"sme": True, "sme2": True, "sve2": True, "sve2-aes": True}),
+    ],
+)
+def test_arm_code_keeps_to_neon(cpu, features):
+    @kernel
+    def square(x: Pointer):  # NEON cannot multiply 64-bit lanes, so LLVM takes SVE if it may
+        value = x.load(machine.vector(I64))
+        x.store(value * value)
+
+    code = square.assembly(target.describe(ARM, cpu, features))
+    assert "mul" in code and not re.search(r"\bz\d+\.", code)
+
+
+@pytest.mark.parametrize(("triple", "instruction"), [(X86, "pause"), (ARM, "isb")])
+def test_spinning_stalls_the_core(triple, instruction):
+    @kernel
+    def spin():
+        machine.pause()
+
+    assert instruction in spin.assembly(target.describe(triple, "generic", {})).split()

@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import hashlib
 import mmap
-import os
+import pkgutil
 import re
-import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
 
 from convgrad.jit import cache
 from convgrad.jit.function import building
 from convgrad.jit.target import Target, host
 from convgrad.jit.values import I64, Pointer, Value
+from convgrad.process import undisturbed
 
 # Kernels spell out their vectors, so a few passes do as well as the full pipeline in far less time.
 _PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simplify_cfg")
@@ -23,14 +26,9 @@ _CODEGEN_LEVEL = 2
 _HEADROOM_BYTES = 32 << 20
 _PLACEHOLDER = "kernel"
 _LINUX = "x86_64-unknown-linux-gnu"
-_PACKAGE = Path(__file__).parent.parent
 
-# LLVM is not thread-safe, and a child must not be forked while another thread is inside it.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+# Read on import, so that an upgrade under a running process cannot mislabel its code.
+_RECIPE = hashlib.sha256(pkgutil.get_data(__name__, Path(__file__).name) or b"").hexdigest()
 
 
 class Kernel:
@@ -43,11 +41,7 @@ class Kernel:
     def __init__(self, generator: Callable[..., None]) -> None:
         self._generator = generator
         self._addresses: dict[Hashable, int] = {}
-        # Reading our own sources is much quicker than generating the code to see what it is. It is
-        # done on import, so that an upgrade under a running process cannot mislabel old code.
-        package, _, rest = generator.__module__.partition(".")
-        ours = package == _PACKAGE.name and not generator.__closure__
-        self._sources = _sources("jit") + _sources(rest.partition(".")[0]) if ours else ""
+        self._loaded: dict[str, int] = {}
 
     def source(self, target: Target, **options: Hashable) -> str:
         """The LLVM assembly for one choice of options."""
@@ -63,37 +57,33 @@ class Kernel:
 
     def assembly(self, target: Target | None = None, **options: Hashable) -> str:
         """The machine code as text, for reading."""
-        target = target or host()
-        with _lock:
-            machine = _machine(target)
-            return str(machine.emit_assembly(_optimised(self.source(target, **options), machine)))
+        chosen = target or host()
+
+        def emit() -> str:
+            machine = _machine(chosen)
+            return str(machine.emit_assembly(_optimised(self.source(chosen, **options), machine)))
+
+        return undisturbed(emit)
 
     def address(self, **options: Hashable) -> int:
         """The function's address on this machine, good until the process ends."""
         key = (host(), *options.items())
         if key not in self._addresses:
-            with _lock:
-                if key not in self._addresses:
-                    self._addresses[key] = self._load(host(), options)
+            undisturbed(lambda: self._addresses.setdefault(key, self._load(host(), options)))
         return self._addresses[key]
 
-    def _symbol(self, target: Target, options: dict[str, Hashable]) -> str:
-        """A name that changes with anything that could change the code: the disk cache's key."""
-        generator = self._generator
-        text = repr((self._sources, generator.__module__, generator.__qualname__, options))
-        if not self._sources or " at 0x" in text:  # a function's repr says nothing of what it does
-            text = self.source(target, **options)
-        inputs = repr((text, _sources("jit"), target, llvm_version()))
-        return f"{generator.__name__.strip('_')}_{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
-
     def _load(self, target: Target, options: dict[str, Hashable]) -> int:
-        import llvmlite.binding as llvm
-
-        _check_headroom()
-        symbol = self._symbol(target, options)
+        _check_memory()
+        source = self.source(target, **options)
+        # The key is all that LLVM is given, so nothing that a generator reads can be left out.
+        inputs = repr((source, target, _RECIPE, llvmlite.__version__, llvm_version()))
+        digest = hashlib.sha256(inputs.encode()).hexdigest()[:32]
+        symbol = f"{self._generator.__name__.strip('_')}_{digest}"
+        if loaded := self._loaded.get(symbol):  # by another thread, or for other options
+            return loaded
         code = cache.read(symbol)
         if code is None:
-            source = self.source(target, **options).replace(f"@{_PLACEHOLDER}(", f"@{symbol}(")
+            source = source.replace(f"@{_PLACEHOLDER}(", f"@{symbol}(")
             code = _machine(target).emit_object(_optimised(source, _machine(target)))
             cache.write(symbol, code)
         engine = _engine()
@@ -102,22 +92,24 @@ class Kernel:
         address = int(engine.get_function_address(symbol))
         if not address:
             raise RuntimeError(f"LLVM could not load the kernel {symbol}")
-        return address
+        return self._loaded.setdefault(symbol, address)
 
 
-def _check_headroom() -> None:
-    """LLVM aborts the process when an allocation fails, so see first that there is room."""
+def _check_memory() -> None:
+    """LLVM aborts if an allocation fails, and says nothing if its code may not be executed."""
     try:
         mmap.mmap(-1, _HEADROOM_BYTES).close()
     except OSError:
         raise MemoryError("too little memory is left to compile or load a kernel") from None
-
-
-@functools.cache
-def _sources(folder: str) -> str:
-    """A digest of one of the package's folders; empty if it is installed without its sources."""
-    files = sorted((_PACKAGE / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(f.read_bytes() for f in files)).hexdigest() if files else ""
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            "convgrad runs code that it generates, but this process may not make memory executable:"
+            " look for systemd's MemoryDenyWriteExecute, prctl(PR_SET_MDWE), SELinux's execmem"
+            " or macOS's hardened runtime",
+        ) from None
 
 
 def kernel(generator: Callable[..., None]) -> Kernel:
@@ -125,14 +117,10 @@ def kernel(generator: Callable[..., None]) -> Kernel:
 
 
 def llvm_version() -> str:
-    import llvmlite.binding as llvm
-
     return ".".join(map(str, llvm.llvm_version_info))
 
 
 def _new_machine(target: Target) -> Any:
-    import llvmlite.binding as llvm
-
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -157,8 +145,6 @@ def _with_win64_calls(source: str) -> str:
 
 @functools.cache
 def _engine() -> Any:
-    import llvmlite.binding as llvm
-
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()))
     # Workers may still be in generated code while the interpreter shuts down: never unmap it.
     engine._dispose = lambda: None
@@ -166,8 +152,6 @@ def _engine() -> Any:
 
 
 def _optimised(source: str, machine: Any) -> Any:
-    import llvmlite.binding as llvm
-
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()

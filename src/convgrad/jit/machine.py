@@ -39,7 +39,7 @@ def pause() -> None:
     if current().target.is_x86:
         _intrinsic("x86.sse2.pause")
     elif current().target.is_arm:
-        _intrinsic("aarch64.hint", "i32", "i32 1")
+        _intrinsic("aarch64.isb", "i32", "i32 15")  # `yield` does nothing on a core without SMT
 
 
 def get_float_mode() -> Value:

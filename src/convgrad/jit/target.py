@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import llvmlite.binding as llvm
+
+from convgrad.process import undisturbed
+
 
 class Target(NamedTuple):
     triple: str
@@ -32,7 +36,9 @@ def describe(triple: str, cpu: str, features: Mapping[str, bool]) -> Target:
     flags = ",".join(("+" if on else "-") + name for name, on in sorted(features.items()))
     target = Target(triple, cpu, flags, "baseline", 16, 16)
     if target.is_arm:
-        return target._replace(isa="NEON", registers=32)
+        # Tiles are sized for NEON. A processor's name can imply these, and the last flag wins.
+        neon = f"{flags},-sve,-sme".lstrip(",")
+        return target._replace(features=neon, isa="NEON", registers=32)
     if target.is_x86 and features.get("avx512f") and features.get("avx512vl"):
         return target._replace(isa="AVX-512", vector_bytes=64, registers=32)
     if target.is_x86 and features.get("avx2") and features.get("fma"):
@@ -47,11 +53,13 @@ def host() -> Target:
     """The processor that this program runs on."""
     global _host
     if _host is None:
-        import llvmlite.binding as llvm
-
-        try:
-            features = dict(llvm.get_host_cpu_features())
-        except RuntimeError:  # LLVM cannot read them on every system; the name implies them
-            features = {}
-        _host = describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        _host = undisturbed(_detect)
     return _host
+
+
+def _detect() -> Target:
+    try:
+        features = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot read them on every system; the name implies them
+        features = {}
+    return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
