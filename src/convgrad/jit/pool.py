@@ -23,6 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convgrad.jit import machine
+from convgrad.jit.affinity import unpinned
 from convgrad.jit.compiler import kernel
 from convgrad.jit.control import call, finish, loop, repeat, when
 from convgrad.jit.machine import atomic_add, atomic_load, atomic_swap
@@ -251,7 +252,7 @@ class _Pool:
         at = _SEATS_AT + number * _SEAT.words
         self._words[at : at + _SEAT.words] = _SEAT.pack(lock=lock, pool=self.address, number=number)
         start = _python("PyThread_start_new_thread", ctypes.c_void_p, ctypes.c_void_p)
-        thread = start(_worker.address(), self.address + 8 * at)
+        thread = unpinned(lambda: start(_worker.address(), self.address + 8 * at))
         if ctypes.c_long(thread).value != -1:
             return True
         _python("PyThread_free_lock", ctypes.c_void_p)(lock)  # every later call tries again

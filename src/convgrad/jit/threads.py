@@ -5,12 +5,18 @@ from __future__ import annotations
 import operator
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import threadpoolctl
+
+from convgrad.jit.affinity import allowed_cpus
+from convgrad.jit.topology import topology
 
 MAX_THREADS = 256
 
@@ -27,24 +33,38 @@ class Loan(NamedTuple):
     """The address of an OpenMP runtime's `GOMP_parallel`, to run on its threads instead of ours."""
 
 
-loan: ContextVar[Loan | None] = ContextVar("loan", default=None)
+class _Loans:
+    """A loan lasts while its lock is held. Ctrl-C can skip an `__exit__` written in Python."""
+
+    def __init__(self) -> None:
+        self._terms: ContextVar[tuple[tuple[Loan, threading.Lock], ...]]
+        self._terms = ContextVar("loans", default=())
+
+    def get(self) -> Loan | None:
+        for terms, lock in self._terms.get():
+            if lock.locked():
+                return terms
+        return None
+
+    def offer(self, terms: Loan) -> threading.Lock:
+        lock = threading.Lock()
+        self._terms.set(((terms, lock), *[pair for pair in self._terms.get() if pair[1].locked()]))
+        return lock
 
 
-@contextmanager
-def borrowing(threads: int, team: int = 0) -> Iterator[None]:
+loan = _Loans()
+
+
+def borrowing(threads: int, team: int = 0) -> AbstractContextManager[Any, None]:
     """Within the block, and for this thread alone, calls follow a host's terms."""
-    token = loan.set(Loan(min(max(threads, 1), MAX_THREADS), team))
-    try:
-        yield
-    finally:
-        loan.reset(token)
+    return loan.offer(Loan(min(max(threads, 1), MAX_THREADS), team))
 
 
 def get_num_threads() -> int:
     """The number of threads that a call may use, the caller's included.
 
-    It starts as `CONVGRAD_NUM_THREADS`, else `OMP_NUM_THREADS`, else the number of cores that
-    the process may run on.
+    It starts as `CONVGRAD_NUM_THREADS`, else `OMP_NUM_THREADS`, else the number of performance
+    cores that the process may run on.
     """
     global _count
     if guest := loan.get():
@@ -76,9 +96,8 @@ def _from_environment() -> int:
 
 
 def _usable_cores() -> int:
-    if sys.platform != "linux":
-        return os.cpu_count() or 1
-    return min([len(os.sched_getaffinity(0)), *filter(None, map(_quota, _control_groups()))])
+    quotas = map(_quota, _control_groups()) if sys.platform == "linux" else []
+    return min([topology().cores_among(allowed_cpus()), *filter(None, quotas)])
 
 
 def _control_groups() -> Iterator[Path]:
@@ -114,26 +133,20 @@ def _quota(group: Path) -> int:
     return 0
 
 
-def _register_with_threadpoolctl() -> None:
+class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     """threadpoolctl finds libraries by file name, so the pool goes by llvmlite's."""
-    import threadpoolctl
 
-    class Controller(threadpoolctl.LibController):  # type: ignore[misc]
-        user_api = internal_api = "convgrad"
-        filename_prefixes = ("libllvmlite", "llvmlite")
+    user_api = internal_api = "convgrad"
+    filename_prefixes = ("libllvmlite", "llvmlite")
 
-        def get_num_threads(self) -> int:
-            return get_num_threads()
+    def get_num_threads(self) -> int:
+        return get_num_threads()
 
-        def set_num_threads(self, num_threads: int) -> None:
-            set_num_threads(min(max(num_threads, 1), MAX_THREADS))
+    def set_num_threads(self, num_threads: int) -> None:
+        set_num_threads(min(max(num_threads, 1), MAX_THREADS))
 
-        def get_version(self) -> None:
-            return None
-
-    threadpoolctl.register(Controller)
-    # Loaded now, so that a limit set before the first call is seen.
-    import llvmlite.binding  # noqa: F401
+    def get_version(self) -> None:
+        return None
 
 
-_register_with_threadpoolctl()
+threadpoolctl.register(_Controller)

@@ -32,6 +32,11 @@ class Topology(NamedTuple):
     levels: dict[int, tuple[int, Cpus]]
     """For each level of the first fast core's data caches, its bytes and who shares it."""
 
+    def cores_among(self, cpus: Cpus) -> int:
+        """The performance cores among `cpus`, or else the others. An unlisted one is a core."""
+        fast, slow = (sum(bool(core & cpus) for core in kind) for kind in (self.fast, self.slow))
+        return fast + len(cpus.difference(*self.fast, *self.slow)) or slow
+
     def caches(self) -> Caches:
         levels = {level: cache for level, cache in self.levels.items() if cache[0]}
         if not levels.keys() >= {1, 2}:
