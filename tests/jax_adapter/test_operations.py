@@ -147,6 +147,13 @@ def test_transpose_under_shard_map():
     assert_same(result, reference.conv_transpose(x, weight))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_beside_tensors_which_watch_every_out(dtype):
+    cg.Tensor(np.ones(1))
+    x = jax.numpy.ones((1, 1, 3), dtype)
+    assert cg.conv(x, x).item() == 3
+
+
 def test_bad_calls():
     x, weight = jax.numpy.ones((1, 2, 5)), jax.numpy.ones((1, 2, 2))
     with pytest.raises(ValueError, match="the input has 1 channels"):

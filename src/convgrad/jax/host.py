@@ -34,12 +34,18 @@ class _Resend:
     __del__ = _thread.interrupt_main
 
 
+def _writable(buffer: Any) -> Any:
+    """View a buffer through a memoryview, as an `out`'s owner must allow weak references."""
+    array = np.asarray(buffer)
+    return np.asarray(array.view(np.uint8).data).view(array.dtype)
+
+
 def call_kernel(kernel: Function, result: Any, *arrays: Any) -> Any:
     """Have `kernel(*arrays, out=...)` fill a buffer of the shape and type of `result`."""
 
     def callback(_context: object, out: Any, *buffers: Any) -> None:
         try:
-            kernel(*map(np.asarray, buffers), out=np.asarray(out))
+            kernel(*map(np.asarray, buffers), out=_writable(out))
         except KeyboardInterrupt as interrupt:
             # XLA keeps only the text, in an error that `except Exception` would swallow.
             vars(interrupt)["resend"] = _Resend()
