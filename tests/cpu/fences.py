@@ -24,7 +24,7 @@ from convgrad.cpu.layers import sweep
 from convgrad.cpu.memory import round_up
 from convgrad.cpu.program import Program
 from convgrad.cpu.sparse.scheme import scheme_for
-from convgrad.ops import convolution, pooling
+from convgrad.ops import dense
 
 PAGE = mmap.PAGESIZE
 CPU_MODULES = [
@@ -109,8 +109,7 @@ VIEWS = {
 
 def forget_plans():
     """Drop every prepared call, with the tables and the layout of scratch that it holds."""
-    for cache in (convolution._plans, convolution._backward_plans, pooling._plans):
-        cache.clear()
+    dense.plans.clear()
     sweep._program.cache_clear()
     scheme_for.cache_clear()
 

@@ -160,7 +160,7 @@ def call_every_kind_of_kernel():
     entries = coo_array(line + 1)
     cg.conv_grad_weight(entries, entries, taps.shape, padding=1)
     cg.conv(entries, taps, algorithm="dense")
-    sparse._operand("x", entries).write_rows(line.copy(), 0, 0)
+    sparse.adopt("x", entries).write_rows(line.copy(), 0, 0)
 
     layers.relu(x)
     layers.moments(x)

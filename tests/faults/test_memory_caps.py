@@ -62,9 +62,9 @@ def test_no_growth_over_ten_thousand_calls(tmp_path):
     source = """
         import gc
         from convgrad.cpu import tiles
-        from convgrad.ops import convolution, pooling
-        for plans in (convolution._plans, convolution._backward_plans, pooling._plans):
-            plans._max_entries = 16
+        from convgrad.geometry import parsing
+        from convgrad.ops import dense
+        dense.plans._max_entries = 48
         weight = np.ones((4, 4, 3), "f4")
         def calls(first, count):
             for number in range(first, first + count, 4):
@@ -72,7 +72,9 @@ def test_no_growth_over_ten_thousand_calls(tmp_path):
                 y = cg.conv(x, weight, algorithm="direct")
                 cg.conv_backward(y, x, weight, wrt="input", algorithm="direct")
                 cg.avg_pool(x, 2), cg.conv(x, weight, out=y, algorithm="direct")
-            tiles._cover.cache_clear()  # bounded too, but slow to fill
+            for memory in (tiles._cover, parsing._slot, parsing.interned):
+                assert memory.cache_info().maxsize  # bounded too, but slow to fill
+                memory.cache_clear()
             gc.collect()
             return status("VmRSS"), sys.getallocatedblocks()
         before = calls(0, 3000)

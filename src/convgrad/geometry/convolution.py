@@ -1,7 +1,7 @@
 """The frozen description that a convolution and its gradients share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from convgrad.geometry.layout import Axes, declared_order
 from convgrad.geometry.window import Window
@@ -22,25 +22,21 @@ class Convolution:
     windows: tuple[Window, ...]
     data_axes: Axes
     weight_axes: Axes
+    # The shapes in their declared layouts.
+    input_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
+    weight_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
+    output_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
 
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        """The input's shape in its declared layout."""
-        sizes = (window.size for window in self.windows)
-        return declared_order((self.batch, self.in_channels, *sizes), self.data_axes)
-
-    @property
-    def weight_shape(self) -> tuple[int, ...]:
-        """The weight's shape in its declared layout."""
-        kernel = (window.kernel for window in self.windows)
-        shape = (self.out_channels, self.in_channels // self.groups, *kernel)
-        return declared_order(shape, self.weight_axes)
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        """The output's shape in its declared layout."""
-        sizes = (window.output_size for window in self.windows)
-        return declared_order((self.batch, self.out_channels, *sizes), self.data_axes)
+    def __post_init__(self) -> None:
+        x, y = [self.batch, self.in_channels], [self.batch, self.out_channels]
+        weight = [self.out_channels, self.in_channels // self.groups]
+        for window in self.windows:
+            x.append(window.size)
+            y.append(window.output_size)
+            weight.append(window.kernel)
+        object.__setattr__(self, "input_shape", declared_order(x, self.data_axes))
+        object.__setattr__(self, "weight_shape", declared_order(weight, self.weight_axes))
+        object.__setattr__(self, "output_shape", declared_order(y, self.data_axes))
 
     def __str__(self) -> str:
         windows = self.windows

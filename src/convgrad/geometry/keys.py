@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable
+from math import prod
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -26,7 +27,7 @@ def freeze(values: Iterable[object], plain: frozenset[type] = _PLAIN) -> tuple[H
     """
     try:
         return tuple([value if type(value) in plain else _freeze(value) for value in values])
-    except (RecursionError, ValueError):  # endlessly nested or long: the parser will say which
+    except (RecursionError, ValueError, TypeError):  # The parser will say what is wrong.
         return (object(),)
 
 
@@ -37,23 +38,20 @@ def _freeze_all(values: Iterable[object]) -> tuple[Hashable, ...]:
 def _freeze(value: Any) -> Hashable:
     if type(value) is tuple or type(value) is list:
         return _freeze_all(value)
-    if type(value) is bool:
-        return bool, value
+    if type(value) is bool or type(value) is np.bool_:
+        return bool, bool(value)
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, set | frozenset):
         return frozenset(_freeze_all(value))
-    if isinstance(value, np.ndarray) and value.size > _LONGEST_OPTION:
+    if prod(getattr(value, "shape", ())) > _LONGEST_OPTION:
         return object()
     if (items := as_items(value)) is not None:
         return _freeze_all(items)
-    if not isinstance(value, np.bool_):
-        try:
-            return operator.index(value)
-        except TypeError:
-            pass
-    # A fresh object equals nothing, so the call goes on to the parser and its error.
-    return object()
+    try:
+        return operator.index(value)
+    except TypeError:
+        return object()  # It equals nothing, so the call goes on to the parser and its error.
 
 
 def remembered(

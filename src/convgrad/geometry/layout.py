@@ -1,5 +1,6 @@
 """Layout strings, resolved once into axis permutations."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -58,7 +59,13 @@ def grad_axes(shape: Sequence[int], layout: str | None) -> Axes:
 
 def declared_order(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
     """Return the shape of the array whose `transpose(axes)` has `shape`."""
-    return tuple(shape[axes.index(axis)] for axis in range(len(axes)))
+    return tuple([shape[axis] for axis in inverse(axes)])
+
+
+@functools.cache
+def inverse(axes: Axes) -> Axes:
+    """Return the permutation that undoes `axes`."""
+    return tuple(map(axes.index, range(len(axes))))
 
 
 def _checked(name: str, layout: object, letters: str) -> str:

@@ -32,12 +32,22 @@ def check_limits(conv: Convolution) -> None:
     check_elements("weight", conv.weight_shape)
     check_elements("output", conv.output_shape)
     windows = conv.windows
-    kernel = tuple(w.kernel for w in windows)
+    kernel = tuple([w.kernel for w in windows])
     if max(kernel) > _AXIS_TAPS or prod(kernel) > _TAPS:
         raise ValueError(
             f"the kernel {kernel} is too large: it may have 2**22 taps along one axis "
             f"and 2**24 in all"
         )
+    if prod(kernel) > _PHASES:  # There are never more phases than taps.
+        _check_phases(windows, kernel)
+    if (copies := prod([_copies(w) for w in windows if w.mode != "zeros"])) > _COPIES:
+        raise ValueError(
+            f"padding is too large for a padding_mode other than 'zeros': the padded input is "
+            f"{copies} times the size of the input, and the limit is 2**20 times"
+        )
+
+
+def _check_phases(windows: tuple[Window, ...], kernel: tuple[int, ...]) -> None:
     forward = prod(_phases(w, w.size, w.output_size, w.input_dilation) for w in windows)
     backward = prod(_phases(w, w.output_size, w.size, w.stride) for w in windows)
     for name, count in (("input_dilation", forward), ("stride", backward)):
@@ -46,11 +56,6 @@ def check_limits(conv: Convolution) -> None:
                 f"{name} is too large for the kernel {kernel}: it splits the taps into {count} "
                 f"interleaved sets, and the limit is 2**16"
             )
-    if (copies := prod(_copies(w) for w in windows if w.mode != "zeros")) > _COPIES:
-        raise ValueError(
-            f"padding is too large for a padding_mode other than 'zeros': the padded input is "
-            f"{copies} times the size of the input, and the limit is 2**20 times"
-        )
 
 
 def _phases(window: Window, sources: int, targets: int, gap: int) -> int:

@@ -87,8 +87,9 @@ class Op:
         if self.kind is Kind.GRADIENTS:
             pairs = zip(self.kind.results, shapes, strict=True)
             shapes = tuple([shape if role in self.wrt else None for role, shape in pairs])
+        flags = self.algorithm, self.epilogue, self.largest, self.count_padding, shapes
         object.__setattr__(self, "shapes", shapes)
-        object.__setattr__(self, "_hash", hash((self.kind, self.geometry, shapes)))
+        object.__setattr__(self, "_hash", hash((self.kind, self.geometry, *flags)))
 
     def __hash__(self) -> int:
         return self._hash

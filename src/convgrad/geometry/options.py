@@ -17,6 +17,16 @@ Modes: TypeAlias = str | Sequence[str]
 # Kernels compute byte offsets in signed 64-bit integers; this leaves them room to spare.
 AXIS_LIMIT = 2**48
 
+# What NumPy, SciPy, PyTorch and textbooks call the padding modes. SciPy's "mirror" is NumPy's
+# "reflect": it does not repeat the cell at the edge.
+SYNONYMS = {
+    **dict.fromkeys(("constant", "zero", "fill"), "zeros"),
+    **dict.fromkeys(("wrap", "periodic", "cyclic"), "circular"),
+    **dict.fromkeys(("edge", "nearest"), "replicate"),
+    "mirror": "reflect",
+    "symm": "symmetric",
+}
+
 # A range or a broadcast array can be too long to list. No shape or option comes near this.
 _MOST_ITEMS = 64
 _NOT_LISTS = (str, bytes, bytearray, memoryview)
@@ -35,12 +45,10 @@ class Options(TypedDict, total=False):
     weight_layout: str | None
 
 
-def as_items(value: object, name: str = "an option") -> list[Any] | None:
+def as_items(value: Any, name: str = "an option") -> list[Any] | None:
     """Return the items of a sequence or array, or None for a single value."""
-    if isinstance(value, np.ndarray):
-        if not value.ndim:
-            return None
-    elif not isinstance(value, Sequence) or isinstance(value, _NOT_LISTS):
+    listed = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+    if not listed or isinstance(value, _NOT_LISTS):
         return None
     items = list(islice(value, _MOST_ITEMS + 1))
     if len(items) > _MOST_ITEMS:
@@ -97,7 +105,9 @@ def parse_ints(name: str, value: object, rank: int, minimum: int) -> list[int]:
 
 def parse_shape(name: str, shape: object) -> tuple[int, ...]:
     """Return a shape as a tuple of Python ints."""
-    if isinstance(shape, np.ndarray) and shape.ndim > 1:
+    if isinstance(shape, tuple) and all(type(n) is int and 0 <= n <= AXIS_LIMIT for n in shape):
+        return tuple(shape)
+    if getattr(shape, "ndim", 0) > 1:
         raise TypeError(f"{name} must be a sequence of integers, not an array; pass its .shape")
     items = as_items(shape, name)
     if items is None:
@@ -107,15 +117,13 @@ def parse_shape(name: str, shape: object) -> tuple[int, ...]:
 
 def parse_modes(value: object, rank: int) -> list[str]:
     """Return one padding mode for each spatial axis."""
-    # What NumPy, SciPy and PyTorch call the same modes.
-    synonyms = {"constant": "zeros", "zero": "zeros", "wrap": "circular", "edge": "replicate"}
     modes = []
     for item in per_axis("padding_mode", value, rank):
         if not isinstance(item, str):
             raise TypeError(f"padding_mode takes strings, not {item!r}")
         mode = item.lower()
         if mode not in MODES:
-            hint = f"; did you mean {synonyms[mode]!r}?" if mode in synonyms else ""
+            hint = f"; did you mean {SYNONYMS[mode]!r}?" if mode in SYNONYMS else ""
             raise ValueError(f"padding_mode must be one of {MODES}, not {item!r}{hint}")
         modes.append(mode)
     return modes

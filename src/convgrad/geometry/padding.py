@@ -2,7 +2,8 @@
 
 from typing import TypeAlias
 
-from convgrad.geometry.options import as_items, parse_int, per_axis
+from convgrad.geometry.options import SYNONYMS, as_items, parse_int, per_axis
+from convgrad.geometry.window import MODES
 
 AxisPadding: TypeAlias = str | tuple[int, int]
 
@@ -43,7 +44,9 @@ def _is_number(item: object) -> bool:
 def _parse_axis(padding: object) -> AxisPadding:
     if isinstance(padding, str):
         if padding.lower() not in NAMES:
-            raise ValueError(f"padding must be integers or one of {NAMES}, not {padding!r}")
+            mode = SYNONYMS.get(padding.lower(), padding.lower())
+            hint = f"; did you mean padding='same', padding_mode={mode!r}?" if mode in MODES else ""
+            raise ValueError(f"padding must be integers or one of {NAMES}, not {padding!r}{hint}")
         return padding.lower()
     pair = as_items(padding, "padding")
     if pair is None:

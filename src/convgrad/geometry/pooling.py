@@ -1,12 +1,13 @@
 """What a pooling or a patch extraction computes, and the checks on its arrays."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from convgrad.geometry.dtypes import check_dtype
+from convgrad.geometry.keys import remembered
 from convgrad.geometry.layout import Axes, check_rank, declared_order, parse_layouts
 from convgrad.geometry.limits import check_elements
 from convgrad.geometry.operands import Array
@@ -49,19 +50,16 @@ class Pooling:
     channels: int
     windows: tuple[PoolWindow, ...]
     data_axes: Axes
+    positions: tuple[int, ...] = field(init=False, compare=False, repr=False)
+    input_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
+    output_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
 
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        sizes = (window.size for window in self.windows)
-        return declared_order((self.batch, self.channels, *sizes), self.data_axes)
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        return declared_order((self.batch, self.channels, *self.positions), self.data_axes)
-
-    @property
-    def positions(self) -> tuple[int, ...]:
-        return tuple(window.output_size for window in self.windows)
+    def __post_init__(self) -> None:
+        planes, axes = (self.batch, self.channels), self.data_axes
+        sizes = [window.size for window in self.windows]
+        object.__setattr__(self, "positions", tuple([w.output_size for w in self.windows]))
+        object.__setattr__(self, "input_shape", declared_order((*planes, *sizes), axes))
+        object.__setattr__(self, "output_shape", declared_order(planes + self.positions, axes))
 
     @property
     def kernel(self) -> tuple[int, ...]:
@@ -89,29 +87,37 @@ def describe_pooling(
     shape = parse_shape("input_shape", input_shape)
     check_rank("the input", shape)
     rank = len(shape) - 2
-    layouts = parse_layouts(layout, None, rank)
-    batch, channels, *sizes = (shape[axis] for axis in layouts.data_axes)
-    kernel = parse_ints("window", window, rank, 1)
-    strides = kernel if stride is None else parse_ints("stride", stride, rank, 1)
-    dilations = parse_ints("dilation", dilation, rank, 1)
-    paddings = parse_padding(padding, rank)
-    ceil_mode = parse_flag("ceil_mode", ceil_mode)
-    windows = []
-    for a, letter in enumerate(layouts.space):
-        extent = spread(kernel[a], dilations[a])
-        before, after = resolve_padding(paddings[a], sizes[a], extent, strides[a])
-        axis = PoolWindow(sizes[a], kernel[a], strides[a], dilations[a], 1, before, after)
-        windows.append(_checked(replace(axis, ceil_mode=ceil_mode), letter, layouts.data))
-    pooling = Pooling(batch, channels, tuple(windows), layouts.data_axes)
+    letters, axes, windows = _layer(rank, window, stride, padding, dilation, layout, ceil_mode)
+    batch, channels, *sizes = [shape[axis] for axis in axes]
+    sized = []
+    for size, (letter, kernel, step, gap, pads, ceil) in zip(sizes, windows, strict=True):
+        before, after = resolve_padding(pads, size, spread(kernel, gap), step)
+        axis = PoolWindow(size, kernel, step, gap, 1, before, after, "zeros", ceil)
+        sized.append(_checked(axis, letter, letters))
+    pooling = Pooling(batch, channels, tuple(sized), axes)
     check_elements("input", shape)
     check_elements("output", pooling.output_shape)
     return pooling
 
 
+@remembered
+def _layer(
+    rank: int, window: Any, stride: Any, padding: Any, dilation: Any, layout: Any, ceil_mode: Any
+) -> tuple[str, Axes, list[tuple[Any, ...]]]:
+    """Parse all that does not depend on sizes: the layout, its axes, and each axis's options."""
+    layouts = parse_layouts(layout, None, rank)
+    kernel = parse_ints("window", window, rank, 1)
+    strides = kernel if stride is None else parse_ints("stride", stride, rank, 1)
+    dilations, paddings = parse_ints("dilation", dilation, rank, 1), parse_padding(padding, rank)
+    ceil = [parse_flag("ceil_mode", ceil_mode)] * rank
+    options = zip(layouts.space, kernel, strides, dilations, paddings, ceil, strict=True)
+    return layouts.data, layouts.data_axes, list(options)
+
+
 def _checked(window: PoolWindow, letter: str, layout: str) -> PoolWindow:
     check_limit(f"the window's extent (with dilation) on axis {letter}", window.extent)
     check_limit(f"the size (with padding) on axis {letter}", window.padded_size)
-    if window.output_size < 1:
+    if not window.fits:
         raise ValueError(
             f"the window is larger than the input on axis {letter} of layout {layout!r}: it spans "
             f"{window.extent} ({window.kernel} taps, dilation {window.dilation}), but the input "

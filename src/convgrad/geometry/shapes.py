@@ -3,7 +3,8 @@
 from typing import NamedTuple, SupportsIndex, Unpack
 
 from convgrad.geometry.convolution import Convolution
-from convgrad.geometry.layout import Layouts, check_rank, parse_layouts
+from convgrad.geometry.keys import remembered
+from convgrad.geometry.layout import Axes, Layouts, check_rank, parse_layouts
 from convgrad.geometry.limits import check_limits
 from convgrad.geometry.options import (
     Ints,
@@ -21,14 +22,15 @@ from convgrad.geometry.sliding import Sliding
 from convgrad.geometry.window import Window
 
 
-class _Request(NamedTuple):
-    """Parsed arguments, with the shapes as (N, C, *space) and (O, I, *space)."""
+class _Layer(NamedTuple):
+    """All of a call that does not depend on the input's sizes. `weight` is (O, I, *space)."""
 
-    data: tuple[int, ...]
     weight: tuple[int, ...]
     groups: int
     layouts: Layouts
     axes: list[Sliding]
+    data_axes: Axes
+    weight_axes: Axes
 
 
 def describe(input_shape: Shape, weight_shape: Shape, **options: Unpack[Options]) -> Convolution:
@@ -37,17 +39,17 @@ def describe(input_shape: Shape, weight_shape: Shape, **options: Unpack[Options]
     >>> describe((1, 3, 8, 8), (4, 3, 3, 3), stride=2, padding="same").output_shape
     (1, 4, 4, 4)
     """
-    request = _parse(input_shape, weight_shape, **options)
-    _, channels, *sizes = request.data
-    expected = request.weight[1] * request.groups
+    data, layer = _parse(input_shape, weight_shape, options)
+    batch, channels, *sizes = data
+    expected = layer.weight[1] * layer.groups
     if channels != expected:
         raise ValueError(
             f"the input has {channels} channels, but the weight expects {expected} "
-            f"({request.weight[1]} per group with groups={request.groups}) "
-            f"{_read_as(request)}{_channel_hint(request)}"
+            f"({layer.weight[1]} per group with groups={layer.groups}) "
+            f"{_read_as(layer)}{_channel_hint(layer, data)}"
         )
-    windows = tuple(axis.window(size) for axis, size in zip(request.axes, sizes, strict=True))
-    return _assemble(request, windows)
+    windows = tuple(map(Sliding.window, layer.axes, sizes))
+    return _assemble(layer, batch, windows)
 
 
 def describe_transposed(
@@ -63,43 +65,34 @@ def describe_transposed(
     >>> describe_transposed((1, 4, 5), (4, 3, 3), stride=2, padding="same").input_shape
     (1, 3, 10)
     """
-    request = _parse(input_shape, weight_shape, **options)
-    _, channels, *sizes = request.data
-    if channels != request.weight[0]:
+    data, layer = _parse(input_shape, weight_shape, options)
+    batch, channels, *sizes = data
+    if channels != layer.weight[0]:
         raise ValueError(
-            f"the input has {channels} channels, but the weight expects {request.weight[0]} "
-            f"{_read_as(request)}; conv_transpose takes the weight of the convolution that it "
+            f"the input has {channels} channels, but the weight expects {layer.weight[0]} "
+            f"{_read_as(layer)}; conv_transpose takes the weight of the convolution that it "
             f"transposes, so the input's channels lie on the weight's O axis"
-            f"{_layout_hint(request, request.weight[0])}"
+            f"{_layout_hint(layer, data, layer.weight[0])}"
         )
     extras = parse_ints("output_padding", output_padding, len(sizes), 0)
     if output_size is None:
-        windows = tuple(map(Sliding.transposed_window, request.axes, sizes, extras))
+        windows = tuple(map(Sliding.transposed_window, layer.axes, sizes, extras))
     elif any(extras):
         raise ValueError("pass output_padding or output_size, not both")
     else:
         targets = parse_ints("output_size", output_size, len(sizes), 0)
-        windows = tuple(map(Sliding.sized_window, request.axes, sizes, targets))
-    return _assemble(request, windows)
+        windows = tuple(map(Sliding.sized_window, layer.axes, sizes, targets))
+    return _assemble(layer, batch, windows)
 
 
-def _parse(
-    input_shape: Shape,
-    weight_shape: Shape,
-    *,
-    stride: Ints = 1,
-    padding: Padding = 0,
-    dilation: Ints = 1,
-    input_dilation: Ints = 1,
-    padding_mode: Modes = "zeros",
-    groups: SupportsIndex = 1,
-    layout: str | None = None,
-    weight_layout: str | None = None,
-    **unknown: object,
-) -> _Request:
-    if unknown:
-        known = ", ".join(Options.__annotations__)
-        raise TypeError(f"unknown option {next(iter(unknown))!r}; the options are {known}")
+def pointwise(shape: tuple[int, ...], axes: Axes) -> Convolution:
+    """Return the simplest convolution whose output has this shape, for a bias's gradient."""
+    batch, channels, *sizes = (shape[axis] for axis in axes)
+    return Convolution(batch, 1, channels, 1, tuple(Window(n, 1) for n in sizes), axes, axes)
+
+
+def _parse(input_shape: Shape, weight_shape: Shape, options: Options) -> tuple[list[int], _Layer]:
+    """Return the input's shape as (N, C, *space), and the layer."""
     data = parse_shape("input_shape", input_shape)
     weight = parse_shape("weight_shape", weight_shape)
     check_rank("the input", data)
@@ -109,9 +102,28 @@ def _parse(
             f"the input and the weight must have the same number of axes, but the input "
             f"{data} has {len(data)} and the weight {weight} has {len(weight)}{hint}"
         )
-    rank = len(data) - 2
+    layer = _layer(*weight, **options)
+    return [data[axis] for axis in layer.data_axes], layer
+
+
+@remembered
+def _layer(
+    *weight: int,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    input_dilation: Ints = 1,
+    padding_mode: Modes = "zeros",
+    groups: SupportsIndex = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    **unknown: object,
+) -> _Layer:
+    if unknown:
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(f"unknown option {next(iter(unknown))!r}; the options are {known}")
+    rank = len(weight) - 2
     layouts = parse_layouts(layout, weight_layout, rank)
-    data = tuple(data[axis] for axis in layouts.data_axes)
     weight = tuple(weight[axis] for axis in layouts.weight_axes)
     if 0 in weight[2:]:
         raise ValueError(f"the weight's kernel needs a tap on every axis, but it is {weight[2:]}")
@@ -125,52 +137,53 @@ def _parse(
         parse_padding(padding, rank),
         parse_modes(padding_mode, rank),
     )
-    return _Request(data, weight, parse_int("groups", groups, 1), layouts, list(axes))
+    groups = parse_int("groups", groups, 1)
+    return _Layer(weight, groups, layouts, list(axes), layouts.data_axes, layouts.weight_axes)
 
 
-def _assemble(request: _Request, windows: tuple[Window, ...]) -> Convolution:
-    out_channels, group_channels = request.weight[:2]
-    if out_channels % request.groups:
+def _assemble(layer: _Layer, batch: int, windows: tuple[Window, ...]) -> Convolution:
+    out_channels, group_channels = layer.weight[:2]
+    if out_channels % layer.groups:
         raise ValueError(
-            f"groups={request.groups} must divide the weight's {out_channels} output channels "
-            f"{_read_as(request)}"
+            f"groups={layer.groups} must divide the weight's {out_channels} output channels "
+            f"{_read_as(layer)}"
         )
     conv = Convolution(
-        batch=request.data[0],
-        in_channels=group_channels * request.groups,
+        batch=batch,
+        in_channels=group_channels * layer.groups,
         out_channels=out_channels,
-        groups=request.groups,
+        groups=layer.groups,
         windows=windows,
-        data_axes=request.layouts.data_axes,
-        weight_axes=request.layouts.weight_axes,
+        data_axes=layer.data_axes,
+        weight_axes=layer.weight_axes,
     )
     check_limits(conv)
     return conv
 
 
-def _read_as(request: _Request) -> str:
-    return f"in layout {request.layouts.data!r} and weight_layout {request.layouts.weight!r}"
+def _read_as(layer: _Layer) -> str:
+    return f"in layout {layer.layouts.data!r} and weight_layout {layer.layouts.weight!r}"
 
 
-def _layout_hint(request: _Request, expected: int) -> str:
+def _layout_hint(layer: _Layer, data: list[int], expected: int) -> str:
     """Suggest the other common layout if it would find `expected` channels."""
-    space = request.layouts.space
+    space = layer.layouts.space
     first, last = f"NC{space}", f"N{space}C"
-    if request.layouts.data == first and request.data[-1] == expected:
+    if layer.layouts.data == first and data[-1] == expected:
         return (
             f"; if the input is channels last, pass layout={last!r} "
-            f"with weight_layout={request.layouts.weight!r}"
+            f"with weight_layout={layer.layouts.weight!r}"
         )
-    if request.layouts.data == last and request.data[2] == expected:
+    if layer.layouts.data == last and data[2] == expected:
         return f"; if the input is channels first, pass layout={first!r}"
     return ""
 
 
-def _channel_hint(request: _Request) -> str:
+def _channel_hint(layer: _Layer, data: list[int]) -> str:
     """Guess why the input's channels do not match the weight's."""
-    data, weight, groups, layouts, _ = request
+    weight, groups, layouts, *_ = layer
     space, channels = layouts.space, data[1]
-    if hint := _layout_hint(request, weight[1] * groups):
+    if hint := _layout_hint(layer, data, weight[1] * groups):
         return hint
     if layouts == (f"NC{space}", f"OI{space}") and data[-1] == weight[-2] * groups:
         return f"; if both arrays are channels last, pass layout='N{space}C'"

@@ -1,8 +1,8 @@
 """The rules along one axis: from its options and a length to a checked `Window`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from convgrad.geometry.options import check_limit
+from convgrad.geometry.options import AXIS_LIMIT, check_limit
 from convgrad.geometry.padding import SAME, AxisPadding, resolve_padding
 from convgrad.geometry.window import Window, spread
 
@@ -26,7 +26,7 @@ class Sliding:
     def transposed_window(self, outputs: int, extra: int) -> Window:
         """Return a window with `outputs` outputs, over the usual input plus `extra` cells."""
         size = self._usual_size(outputs)
-        if size + extra < 1:
+        if outputs and size + extra < 1:
             raise ValueError(
                 f"padding {self.padding!r} leaves no output on axis {self.letter}: "
                 f"the transposed convolution would have size {size + extra}"
@@ -58,7 +58,12 @@ class Sliding:
     def _usual_size(self, outputs: int) -> int:
         """Return the length that a transposed convolution has by default."""
         if outputs < 1:
-            raise ValueError(f"the input of conv_transpose is empty on axis {self.letter}")
+            if self._unchecked(0).output_size:
+                raise ValueError(
+                    f"the input of conv_transpose is empty on axis {self.letter}, and with "
+                    f"padding {self.padding!r} an empty signal's convolution is not"
+                )
+            return 0
         if self.padding in SAME:
             return (outputs * self.stride - 1) // self.input_dilation + 1
         covered = (outputs - 1) * self.stride + spread(self.kernel, self.dilation)
@@ -80,17 +85,20 @@ class Sliding:
 
     def _checked(self, window: Window) -> Window:
         axis = f"axis {self.letter}"
-        check_limit(f"the kernel's extent (with dilation) on {axis}", window.extent)
-        check_limit(f"the size (with input_dilation) on {axis}", window.dilated_size)
-        check_limit(f"the size (with padding) on {axis}", window.padded_size)
+        if max(window.extent, window.dilated_size, abs(window.padded_size)) > AXIS_LIMIT:
+            check_limit(f"the kernel's extent (with dilation) on {axis}", window.extent)
+            check_limit(f"the size (with input_dilation) on {axis}", window.dilated_size)
+            check_limit(f"the size (with padding) on {axis}", window.padded_size)
         if self.mode != "zeros" and self.input_dilation > 1:
             raise ValueError(
                 f"padding_mode {self.mode!r} cannot be combined with input_dilation "
                 f"{self.input_dilation} on {axis}; only 'zeros' can"
             )
+        if window.fits and not window.output_size:
+            return replace(window, mode="zeros")  # No output reads the padding.
         if window.mode != "zeros" and window.size == 0:
             raise ValueError(f"padding_mode {self.mode!r} has nothing to repeat: {axis} is empty")
-        if window.extent > window.padded_size:
+        if not window.fits:
             raise ValueError(
                 f"the kernel is larger than the input on {axis}: it spans {window.extent} "
                 f"({self.kernel} taps, dilation {self.dilation}), but the input spans "

@@ -1,7 +1,4 @@
-"""The public functions: check the call, find its plan, and run it.
-
-The back end is imported on first use, because loading LLVM would slow `import convgrad`.
-"""
+"""The public functions, their dispatch, and the back ends for NumPy and SciPy."""
 
 from convgrad.ops.convolution import (
     conv,

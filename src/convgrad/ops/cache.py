@@ -1,4 +1,4 @@
-"""A bounded cache of prepared calls, so that a repeated call skips parsing and planning."""
+"""A bounded cache of plans, so that a repeated call is not planned again."""
 
 import os
 import threading

@@ -1,38 +1,13 @@
-"""Convolution, its gradients and its transpose.
+"""Convolution, its gradients and its transpose. Results are of the operands' kind of array."""
 
-Small calls are dominated by Python, so each function only builds a key from its arguments and
-runs the cached plan. All checks but those on `out` happen in `prepare`, once for each key.
-"""
+from collections.abc import Collection
+from typing import Any, SupportsIndex
 
-from collections.abc import Collection, Hashable
-from typing import SupportsIndex
-
-import numpy as np
 from numpy.typing import ArrayLike
 
-from convgrad.geometry import (
-    GRADIENT_NAMES,
-    Array,
-    Gradients,
-    Ints,
-    Modes,
-    Padding,
-    Shape,
-    as_array,
-)
-from convgrad.geometry.keys import freeze
-from convgrad.ops import prepare
-from convgrad.ops.cache import Cache
-from convgrad.ops.dispatch import dispatched
-from convgrad.ops.prepare import BackwardPlan, Plan, Settings
-
-_plans: Cache[Plan] = Cache(max_entries=1024, max_bytes=32 << 20)
-_backward_plans: Cache[BackwardPlan] = Cache(max_entries=512, max_bytes=32 << 20)
-
-
-def _form(array: Array) -> Hashable:
-    """Return all that a plan may depend on about an array."""
-    return array.shape, array.strides, array.dtype
+from convgrad.geometry import GRADIENT_NAMES, Array, Gradients, Ints, Kind, Modes, Padding, Shape
+from convgrad.ops.dispatch import call
+from convgrad.ops.legacy import dispatched
 
 
 @dispatched
@@ -51,7 +26,7 @@ def conv(
     layout: str | None = None,
     weight_layout: str | None = None,
     algorithm: str = "auto",
-) -> Array:
+) -> Any:
     """Slide `weight` over `x` (cross-correlation), along one to four spatial axes.
 
     >>> conv([[[1.0, 2.0, 4.0, 8.0]]], [[[-1.0, 1.0]]], padding="causal")
@@ -78,17 +53,7 @@ def conv(
         A C-contiguous array in `layout`. Its type is NumPy's promotion of `x` and `weight`,
         or float64 where that is an integer or boolean type.
     """
-    x, weight = as_array("x", x), as_array("weight", weight)
-    bias = None if bias is None else as_array("bias", bias)
-    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
-    bias_form = None if bias is None else _form(bias)
-    key = "conv", _form(x), _form(weight), bias_form, freeze((*raw, algorithm))
-    plan = _plans.get(key) or _plans.add(
-        key, prepare.forward(x, weight, bias, out, Settings(*raw, algorithm))
-    )
-    result = plan.result.target(out, x, weight, bias)
-    plan.run(x, weight, bias, result)
-    return result if out is None else out
+    return call(Kind.CONV, **locals())
 
 
 @dispatched
@@ -107,7 +72,7 @@ def conv_grad_input(
     layout: str | None = None,
     weight_layout: str | None = None,
     algorithm: str = "auto",
-) -> Array:
+) -> Any:
     """Return the gradient of `conv` with respect to its input.
 
     >>> conv_grad_input([[[1.0, 10.0]]], [[[1.0, 2.0]]], (1, 1, 5), stride=2)
@@ -117,15 +82,7 @@ def conv_grad_input(
     `input_shape` is needed because several sizes give the same strided output.
     A complex weight is conjugated.
     """
-    grad, weight = as_array("grad", grad), as_array("weight", weight)
-    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
-    key = "input", _form(grad), _form(weight), freeze((*raw, algorithm, input_shape))
-    plan = _plans.get(key) or _plans.add(
-        key, prepare.grad_input(grad, weight, input_shape, out, Settings(*raw, algorithm))
-    )
-    result = plan.result.target(out, grad, weight)
-    plan.run(grad, weight, None, result)
-    return result if out is None else out
+    return call(Kind.GRAD_INPUT, **locals())
 
 
 @dispatched
@@ -145,7 +102,7 @@ def conv_grad_weight(
     layout: str | None = None,
     weight_layout: str | None = None,
     algorithm: str = "auto",
-) -> Array:
+) -> Any:
     """Return the gradient of `conv` with respect to its weight, summed over the batch.
 
     >>> conv_grad_weight([[[1.0, 1.0]]], [[[1.0, 2.0, 4.0]]], (1, 1, 2))
@@ -155,17 +112,7 @@ def conv_grad_weight(
     A complex input is conjugated. With `per_example` nothing is summed over the batch, which
     comes before the weight's axes in the result.
     """
-    if not isinstance(per_example, bool | np.bool_):
-        raise TypeError(f"per_example must be True or False, not {per_example!r}")
-    grad, x = as_array("grad", grad), as_array("x", x)
-    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
-    key = "weight", per_example, _form(grad), _form(x), freeze((*raw, algorithm, weight_shape))
-    plan = _plans.get(key) or _plans.add(
-        key, prepare.grad_weight(grad, x, weight_shape, out, Settings(*raw, algorithm), per_example)
-    )
-    result = plan.result.target(out, grad, x)
-    plan.run(grad, x, result)
-    return result if out is None else out
+    return call(Kind.GRAD_WEIGHT, **locals())
 
 
 @dispatched
@@ -183,7 +130,7 @@ def conv_grad_weight_norms(
     layout: str | None = None,
     weight_layout: str | None = None,
     algorithm: str = "auto",
-) -> Array:
+) -> Any:
     """Return the L2 norm of each example's weight gradient, as an array of shape (batch,).
 
     >>> conv_grad_weight_norms([[[1.0]], [[2.0]]], [[[3.0, 4.0]], [[3.0, 4.0]]], (1, 1, 2))
@@ -191,30 +138,17 @@ def conv_grad_weight_norms(
 
     Only a few megabytes of gradients exist at a time, or one example's if that is more.
     """
-    grad, x = as_array("grad", grad), as_array("x", x)
-    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
-    key = "norms", _form(grad), _form(x), freeze((*raw, algorithm, weight_shape))
-    plan = _plans.get(key) or _plans.add(
-        key, prepare.grad_weight_norms(grad, x, weight_shape, Settings(*raw, algorithm))
-    )
-    result = plan.result.new()
-    plan.run(grad, x, result)
-    return result
+    return call(Kind.NORMS, **locals())
 
 
 @dispatched
-def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Array:
+def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Any:
     """Return the gradient of `conv` with respect to its bias: each channel's sum.
 
     >>> conv_grad_bias([[[1.0, 2.0], [3.0, 4.0]]])
     array([3., 7.])
     """
-    grad = as_array("grad", grad)
-    key = "bias", _form(grad), freeze((layout,))
-    plan = _plans.get(key) or _plans.add(key, prepare.grad_bias(grad, layout))
-    result = plan.result.new()
-    plan.run(grad, result)
-    return result
+    return call(Kind.GRAD_BIAS, **locals())
 
 
 @dispatched
@@ -233,7 +167,7 @@ def conv_backward(
     layout: str | None = None,
     weight_layout: str | None = None,
     algorithm: str = "auto",
-) -> Gradients:
+) -> Any:
     """Return several gradients of `conv` at once, sharing work between them.
 
     >>> conv_backward([[[1.0, 1.0]]], [[[1.0, 2.0, 4.0]]], [[[5.0, 7.0]]], wrt=("weight", "bias"))
@@ -242,13 +176,7 @@ def conv_backward(
     `wrt` names the gradients to compute, from "input", "weight" and "bias"; the others are None.
     The options are those of the forward call.
     """
-    grad, x, weight = as_array("grad", grad), as_array("x", x), as_array("weight", weight)
-    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
-    key = _form(grad), _form(x), _form(weight), freeze((*raw, algorithm, wrt))
-    plan = _backward_plans.get(key) or _backward_plans.add(
-        key, prepare.backward(grad, x, weight, wrt, Settings(*raw, algorithm))
-    )
-    return plan.run(grad, x, weight)
+    return Gradients(*call(Kind.GRADIENTS, **locals()))
 
 
 @dispatched
@@ -268,7 +196,7 @@ def conv_transpose(
     layout: str | None = None,
     weight_layout: str | None = None,
     algorithm: str = "auto",
-) -> Array:
+) -> Any:
     """Apply the transpose of a convolution: spread each cell of `x` through the kernel.
 
     >>> conv_transpose([[[1.0, 3.0]]], [[[1.0, 1.0]]], stride=2)
@@ -282,16 +210,4 @@ def conv_transpose(
         output_padding: Cells to add at the end of each axis, taken off the padding after.
         output_size: The result's spatial size, as an alternative to `output_padding`.
     """
-    x, weight = as_array("x", x), as_array("weight", weight)
-    bias = None if bias is None else as_array("bias", bias)
-    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
-    bias_form = None if bias is None else _form(bias)
-    options = freeze((*raw, algorithm, output_padding, output_size))
-    key = "transpose", _form(x), _form(weight), bias_form, options
-    plan = _plans.get(key) or _plans.add(
-        key,
-        prepare.transpose(x, weight, bias, output_padding, output_size, Settings(*raw, algorithm)),
-    )
-    result = plan.result.new()
-    plan.run(x, weight, bias, result)
-    return result
+    return call(Kind.TRANSPOSE, **locals())

@@ -1,61 +1,93 @@
-"""Sending a call to the back end for its arrays' type.
+"""The path of every public call: find the back end, parse the call, and run its `Op` there."""
 
-A back end is a module with functions of the same names and parameters as the public ones, and
-gets only calls that fit those parameters. Its array types are looked for only in packages that
-the user has already imported.
-"""
-
-import functools
 import importlib
-import inspect
 import sys
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, ParamSpec
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-Parameters = ParamSpec("Parameters")
+from convgrad.geometry import Kind, Op
+from convgrad.geometry.parsing import parse
+from convgrad.ops import dense
 
-# (module that defines the types, their names, back end). The earliest match wins.
+
+class BackEnd(Protocol):
+    """A module that serves one kind of array."""
+
+    def adopt(self, name: str, value: Any, operands: Sequence[Any]) -> Any:
+        """Return one of a call's `operands` as this kind of array, or say why it cannot be."""
+
+    def run(self, op: Op, *arrays: Any) -> Any:
+        """Return the result, or a tuple if there are several. Some also take `out=`."""
+
+
+class _Entry(NamedTuple):
+    package: str
+    types: tuple[str, ...]
+    back_end: str
+    no_out: str = ""
+    """What to say to `out=`, if the back end does not take it."""
+
+
+# The earliest match wins. Types are looked for only in packages that are already imported.
 _BACK_ENDS = (
-    ("convgrad.autograd.tensor", ("Tensor",), "convgrad.autograd.operations"),
-    ("torch", ("Tensor",), "convgrad.torch.operations"),
-    ("jax", ("Array",), "convgrad.jax.operations"),
-    ("dask.array", ("Array",), "convgrad.dask.operations"),
-    ("cupy", ("ndarray",), "convgrad.torch.cupy"),
-    ("scipy.sparse", ("sparray", "spmatrix"), "convgrad.ops.sparse"),
+    _Entry(
+        "convgrad.autograd.tensor",
+        ("Tensor",),
+        "convgrad.autograd.operations",
+        "out= cannot be used with Tensors; pass their .data instead",
+    ),
+    _Entry(
+        "torch",
+        ("Tensor",),
+        "convgrad.torch.operations",
+        "out= cannot be used with PyTorch tensors; use the result instead",
+    ),
+    _Entry(
+        "jax",
+        ("Array",),
+        "convgrad.jax.operations",
+        "out= cannot be used with JAX arrays, which cannot be written to",
+    ),
+    _Entry(
+        "dask.array",
+        ("Array",),
+        "convgrad.dask.operations",
+        "out cannot be used with Dask arrays; write the result with .store(out)",
+    ),
+    _Entry("cupy", ("ndarray",), "convgrad.torch.cupy"),
+    _Entry("scipy.sparse", ("sparray", "spmatrix"), "convgrad.ops.sparse"),
 )
 
-_ORDINARY = frozenset({np.ndarray, int, bool, str, tuple, list, type(None)})
+_ORDINARY = frozenset({np.ndarray, tuple, list, type(None)})
+_OPTIONAL = ("bias", "indices")
 
 
-def _back_end(values: tuple[object, ...]) -> ModuleType | None:
-    for package, names, back_end in _BACK_ENDS:
-        types = tuple(t for name in names if (t := getattr(sys.modules.get(package), name, None)))
-        if any(isinstance(value, types) for value in values):
+def call(kind: Kind, /, out: Any = None, **arguments: Any) -> Any:
+    """Serve a public function, given all of its arguments by name."""
+    values = [arguments.pop(name) for name in kind.operands]
+    ordinary = out is None and _ORDINARY.issuperset(map(type, values))
+    return serve(dense if ordinary else _find(kind, values, out), kind, values, out, arguments)
+
+
+def _find(kind: Kind, values: list[Any], out: Any) -> Any:
+    for package, names, back_end, no_out in _BACK_ENDS:
+        module = sys.modules.get(package)
+        types = module and tuple([t for name in names if (t := getattr(module, name, None))])
+        if types and any(isinstance(value, types) for value in (*values, out)):
+            if no_out and out is not None:
+                raise TypeError(no_out)
             return importlib.import_module(back_end)
-    return None
+    return dense
 
 
-def dispatched(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
-    """Let a function on NumPy arrays take every other kind too, and return that kind."""
-    name, parameters = function.__name__, inspect.signature(function).parameters
-    names = list(parameters)
-    required = [key for key, p in parameters.items() if p.default is p.empty]
-    positions = sum(p.kind is not p.KEYWORD_ONLY for p in parameters.values())
-    # The keywords that a call must and may have, by its number of positional arguments.
-    keywords = [(frozenset(required[n:]), frozenset(names[n:])) for n in range(positions + 1)]
-
-    @functools.wraps(function)
-    def dispatch(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-        values = (*args, *kwargs.values())
-        if not _ORDINARY.issuperset(map(type, values)) and len(args) <= positions:
-            needed, allowed = keywords[len(args)]
-            if needed <= set(kwargs) <= allowed:
-                # Without a function of this name, the one for NumPy says why it refuses the array.
-                return getattr(_back_end(values), name, function)(*args, **kwargs)
-        # Calls that do not fit the signature come here too, so that Python's error names `name`.
-        return function(*args, **kwargs)
-
-    return dispatch
+def serve(back_end: Any, kind: Kind, values: list[Any], out: Any, options: dict[str, Any]) -> Any:
+    """Run a call on the given back end."""
+    arrays, shapes = [], []
+    for name, value in zip(kind.operands, values, strict=True):
+        absent = value is None and name in _OPTIONAL
+        arrays.append(array := None if absent else back_end.adopt(name, value, values))
+        shapes.append(None if array is None else array.shape)
+    op = parse(kind, tuple(shapes), options)
+    return back_end.run(op, *arrays) if out is None else back_end.run(op, *arrays, out=out)

@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike
 
 from convgrad import geometry
 from convgrad.geometry import Convolution, Ints, Modes, Padding, Shape
-from convgrad.ops.prepare import Settings
 
 
 class Choice(Protocol):
@@ -81,8 +80,9 @@ def explain(
         raise TypeError(f"device must be the string 'cpu' or 'cuda', not {device!r}")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", device.lower()):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
-    conv = geometry.describe(input_shape, weight_shape, **Settings(*raw, algorithm).options())
+    given = locals()
+    options: Any = {name: given[name] for name in geometry.Options.__annotations__}
+    conv = geometry.describe(input_shape, weight_shape, **options)
     result_type = _result_type(dtype)
     request = geometry.parse_algorithm(algorithm)
     if device.lower() == "cpu":

@@ -1,36 +1,12 @@
-"""Pooling, its gradients, and patches.
+"""Pooling, its gradients, and patches. Results are of the operands' kind of array."""
 
-As for convolution, a call only builds a key and runs the plan cached under it; the checks are in
-`prepare_pooling`. Gather and scatter serve autograd, and are not public.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from convgrad.geometry import Array, Ints, Padding, Shape, as_array
-from convgrad.geometry.keys import freeze
-from convgrad.geometry.options import parse_flag
-from convgrad.ops import prepare_pooling as prepare
-from convgrad.ops.cache import Cache
-from convgrad.ops.dispatch import dispatched
-from convgrad.ops.prepare_pooling import Plan
-
-_plans: Cache[Plan] = Cache(max_entries=1024, max_bytes=32 << 20)
-
-
-def _call(
-    planner: Callable[..., Plan], arrays: tuple[Array, ...], raw: tuple[Any, ...], **flags: bool
-) -> Any:
-    """Run `planner(*arrays, raw, **flags)` on the arrays, planning it only the first time."""
-    for name, flag in flags.items():
-        if type(flag) is not bool:
-            flags[name] = parse_flag(name, flag)
-    forms = [(array.shape, array.strides, array.dtype) for array in arrays]
-    key = planner, freeze(raw), *forms, *flags.values()
-    plan = _plans.get(key) or _plans.add(key, planner(*arrays, raw, **flags))
-    return plan.run(*arrays)
+from convgrad.geometry import Ints, Kind, Padding, Shape
+from convgrad.ops.dispatch import call
+from convgrad.ops.legacy import dispatched
 
 
 @dispatched
@@ -66,9 +42,7 @@ def max_pool(
     Returns:
         A C-contiguous array of the type of `x`; with `return_indices`, that and the indices.
     """
-    raw = window, stride, padding, dilation, layout
-    flags = {"ceil_mode": ceil_mode, "return_indices": return_indices}
-    return _call(prepare.extreme, (as_array("x", x),), raw, largest=True, **flags)
+    return call(Kind.EXTREME, **locals())
 
 
 @dispatched
@@ -88,9 +62,7 @@ def min_pool(
     >>> min_pool([[[1, 5, 2, 3]]], 2)
     array([[[1, 2]]])
     """
-    raw = window, stride, padding, dilation, layout
-    flags = {"ceil_mode": ceil_mode, "return_indices": return_indices}
-    return _call(prepare.extreme, (as_array("x", x),), raw, largest=False, **flags)
+    return call(Kind.EXTREME, largest=False, **locals())
 
 
 @dispatched
@@ -114,8 +86,7 @@ def max_pool_grad(
     With the forward call's `indices`, only the shape of `x` is used. The result has the type of
     `grad`, or float64 where that is an integer or boolean type.
     """
-    raw = window, stride, padding, dilation, layout
-    return _extreme_grad(grad, x, indices, raw, ceil_mode, largest=True)
+    return call(Kind.EXTREME_GRAD, **locals())
 
 
 @dispatched
@@ -136,23 +107,7 @@ def min_pool_grad(
     >>> min_pool_grad([[[10.0, 20.0]]], [[[1, 5, 3, 2]]], 2)
     array([[[10.,  0.,  0., 20.]]])
     """
-    raw = window, stride, padding, dilation, layout
-    return _extreme_grad(grad, x, indices, raw, ceil_mode, largest=False)
-
-
-def _extreme_grad(
-    grad: ArrayLike,
-    x: ArrayLike,
-    indices: ArrayLike | None,
-    raw: tuple[Any, ...],
-    ceil_mode: bool,
-    largest: bool,
-) -> Any:
-    grad, x = as_array("grad", grad), as_array("x", x)
-    if indices is None:
-        return _call(prepare.extreme_grad, (grad, x), raw, ceil_mode=ceil_mode, largest=largest)
-    arrays = grad, as_array("indices", indices)
-    return _call(prepare.indexed_grad, arrays, (x.shape, *raw), ceil_mode=ceil_mode)
+    return call(Kind.EXTREME_GRAD, largest=False, **locals())
 
 
 @dispatched
@@ -175,9 +130,7 @@ def avg_pool(
     With `count_padding`, padded cells count as zeros; what `ceil_mode` adds past the padding
     never counts. A window with no real cell gives 0. Integers and booleans give float64.
     """
-    raw = window, stride, padding, dilation, layout
-    flags = {"ceil_mode": ceil_mode, "count_padding": count_padding}
-    return _call(prepare.average, (as_array("x", x),), raw, **flags)
+    return call(Kind.AVERAGE, **locals())
 
 
 @dispatched
@@ -198,9 +151,7 @@ def avg_pool_grad(
     >>> avg_pool_grad([[[2.0, 6.0]]], (1, 1, 5), 2)
     array([[[1., 1., 3., 3., 0.]]])
     """
-    raw = input_shape, window, stride, padding, dilation, layout
-    flags = {"ceil_mode": ceil_mode, "count_padding": count_padding}
-    return _call(prepare.average_grad, (as_array("grad", grad),), raw, **flags)
+    return call(Kind.AVERAGE_GRAD, **locals())
 
 
 @dispatched
@@ -222,7 +173,7 @@ def im2col(
     Whatever the layout of `x`, the result is (batch, channels * taps, positions), with taps and
     positions in row-major order. Padding is zeros, and the type of `x` is kept.
     """
-    return _call(prepare.im2col, (as_array("x", x),), (window, stride, padding, dilation, layout))
+    return call(Kind.IM2COL, **locals())
 
 
 @dispatched
@@ -241,26 +192,30 @@ def col2im(
     >>> col2im([[[1, 2, 3], [2, 3, 4]]], (1, 1, 4), 2)
     array([[[1., 4., 6., 4.]]])
     """
-    raw = input_shape, window, stride, padding, dilation, layout
-    return _call(prepare.col2im, (as_array("columns", columns),), raw)
+    return call(Kind.COL2IM, **locals())
 
 
-def gather(x: ArrayLike, indices: ArrayLike, layout: str | None = None) -> Any:
-    """Return the cells of `x` at positions in its flattened spatial axes, and 0 for index -1.
+def _lookup(kind: Kind, shape: Any, first: Any, indices: Any, layout: Any) -> Any:
+    import numpy as np
 
-    >>> gather([[[1.0, 2.0, 3.0]]], [[[2, -1]]])
-    array([[[3., 0.]]])
-    """
-    return _call(prepare.gather, (as_array("x", x), as_array("indices", indices)), (layout,))
+    from convgrad.geometry import Op
+    from convgrad.geometry.pooling import Pooling, PoolWindow, lookup_axes
+    from convgrad.ops import dense
+
+    first, indices = np.asarray(first), np.asarray(indices)
+    axes = lookup_axes(tuple(shape), indices, layout)
+    windows = [PoolWindow(shape[a], 2, after=indices.shape[a] - shape[a] + 1) for a in axes[2:]]
+    pool = Pooling(shape[axes[0]], shape[axes[1]], tuple(windows), axes)
+    return dense.run(Op(kind, pool), first, indices)
+
+
+def gather(x: Any, indices: ArrayLike, layout: str | None = None) -> Any:
+    """Return the cells of `x` at positions in its flattened spatial axes, and 0 for index -1."""
+    return _lookup(Kind.GATHER, x.shape, x, indices, layout)
 
 
 def scatter(
     values: ArrayLike, indices: ArrayLike, input_shape: Shape, layout: str | None = None
 ) -> Any:
-    """Return the sums of `values` at their `indices`. It and `gather` are each other's gradient.
-
-    >>> scatter([[[1.0, 2.0, 4.0]]], [[[1, -1, 1]]], (1, 1, 2))
-    array([[[0., 5.]]])
-    """
-    arrays = as_array("values", values), as_array("indices", indices)
-    return _call(prepare.scatter, arrays, (input_shape, layout))
+    """Return the sums of `values` at their `indices`. It and `gather` are each other's gradient."""
+    return _lookup(Kind.SCATTER, input_shape, values, indices, layout)

@@ -10,13 +10,7 @@ from typing import Any
 import numpy as np
 
 from convgrad.geometry import Array, Convolution, Window
-
-_NUMPY_MODES: dict[str, Any] = {
-    "circular": "wrap",
-    "reflect": "reflect",
-    "symmetric": "symmetric",
-    "replicate": "edge",
-}
+from convgrad.geometry.window import NUMPY_MODES
 
 # The index that stands for a padded or inserted zero.
 _ZERO = -1
@@ -61,7 +55,7 @@ def _sources(window: Window) -> Array:
     if window.mode == "zeros":
         cells = np.pad(cells, widths, constant_values=_ZERO)
     else:
-        cells = np.pad(cells, widths, mode=_NUMPY_MODES[window.mode])
+        cells = np.pad(cells, widths, mode=NUMPY_MODES[window.mode])
     start = max(-window.before, 0)
     return cells[start : start + window.padded_size]
 

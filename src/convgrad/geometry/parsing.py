@@ -1,0 +1,137 @@
+"""From a public call to its `Op`: the checks that every back end shares."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from convgrad.geometry.dtypes import check_dtype, result_type
+from convgrad.geometry.keys import freeze
+from convgrad.geometry.layout import grad_axes
+from convgrad.geometry.op import Epilogue, Kind, Op, Shapes
+from convgrad.geometry.operands import parse_wrt
+from convgrad.geometry.options import parse_algorithm, parse_flag, parse_shape
+from convgrad.geometry.pooling import describe_pooling, kept_type, ordered_type
+from convgrad.geometry.shapes import describe, describe_transposed, pointwise
+
+DType = np.dtype[Any]
+
+_BIASED, _PLAIN = Epilogue(bias=True), Epilogue()
+
+
+def parse(kind: Kind, shapes: Shapes, options: dict[str, Any]) -> Op:
+    """Check a call, given its operands' shapes and its other arguments by name.
+
+    >>> parse(Kind.CONV, ((1, 3, 8), (4, 3, 3), None), {"stride": 2}).shapes
+    ((1, 4, 3),)
+    """
+    kept = _slot(kind, shapes, tuple(options), freeze(options.values()))
+    if not kept:
+        kept.append(interned(_parse(kind, shapes, dict(options))))
+    return kept[0]
+
+
+@functools.lru_cache(maxsize=2048)
+def _slot(*key: Hashable) -> list[Op]:
+    """Where a call's `Op` is kept. The parser needs the raw options, and not their key."""
+    return []
+
+
+@functools.lru_cache(maxsize=2048)
+def interned(op: Op) -> Op:
+    """Return one object for all equal ops, so that a cache compares them by identity."""
+    return op
+
+
+def _parse(kind: Kind, shapes: Shapes, options: dict[str, Any]) -> Op:
+    known: dict[str, Any] = dict(zip(kind.roles, shapes, strict=True))
+    for role in ("input", "weight"):
+        if role + "_shape" in options:
+            known[role] = options.pop(role + "_shape")
+    if kind is Kind.GRAD_BIAS:
+        shape = parse_shape("grad", known["output"])
+        return Op(kind, pointwise(shape, grad_axes(shape, options.get("layout"))))
+    if "window" in options:
+        op = _pooling(kind, known["input"], options)
+    else:
+        op = _convolution(kind, known, options)
+    check_shapes(op, shapes)
+    return op
+
+
+def _pooling(kind: Kind, input_shape: Any, options: dict[str, Any]) -> Op:
+    largest = options.pop("largest", True)
+    indices = parse_flag("return_indices", options.pop("return_indices", False))
+    padded = parse_flag("count_padding", options.pop("count_padding", False))
+    pool = describe_pooling(input_shape, **options)
+    return Op(kind, pool, largest=largest, indices=indices, count_padding=padded)
+
+
+def _convolution(kind: Kind, shapes: dict[str, Any], options: dict[str, Any]) -> Op:
+    algorithm = parse_algorithm(options.pop("algorithm", "auto"))
+    wrt = parse_wrt(options.pop("wrt")) if kind is Kind.GRADIENTS else frozenset()
+    if kind is Kind.GRAD_WEIGHT and parse_flag("per_example", options.pop("per_example", False)):
+        kind = Kind.GRAD_WEIGHT_EACH
+    if kind is Kind.TRANSPOSE:
+        conv = describe_transposed(shapes["output"], shapes["weight"], **options)
+    else:
+        conv = describe(shapes["input"], shapes["weight"], **options)
+    return Op(kind, conv, algorithm, wrt, _PLAIN if shapes.get("bias") is None else _BIASED)
+
+
+def check_shapes(op: Op, shapes: Shapes) -> None:
+    """Require each operand that is present to have the shape of its role."""
+    for name, role, shape in zip(op.kind.operands, op.kind.roles, shapes, strict=False):
+        if shape is None or shape == (wanted := op.shape_of(role)):
+            continue
+        shape = tuple(shape)
+        if role == "bias":
+            rule = f"shape {wanted}, one value per output channel, not {shape}"
+        elif role in ("input", "weight"):
+            rule = f"the shape {wanted} that the call was described with, not {shape}"
+        elif op.pools:
+            rule = (
+                f"the shape of the forward call's result, {wanted}, not {shape}; "
+                f"pass that call's window and options unchanged"
+            )
+        else:
+            rule = (
+                f"the output's shape {wanted}, not {shape}; gradient calls take the forward "
+                f"call's options unchanged, and these describe: {op.geometry}"
+            )
+        raise ValueError(f"{name} must have {rule}")
+
+
+@functools.lru_cache(maxsize=256)
+def result_types(kind: Kind, *dtypes: DType | None) -> tuple[DType, ...]:
+    """Check the operands' types, and return that of each result the kind can have, by NumPy's rule.
+
+    >>> result_types(Kind.NORMS, np.dtype("complex64"), np.dtype("int8"))
+    (dtype('float32'),)
+    """
+    given = {name: t for name, t in zip(kind.operands, dtypes, strict=True) if t is not None}
+    indices, bias = given.pop("indices", None), given.pop("bias", None)
+    if indices is not None and indices.kind not in "iu":
+        raise TypeError(f"indices must hold integers, not {indices}")
+    if kind is Kind.EXTREME:
+        return ordered_type(given["x"]), np.dtype(np.int64)
+    if kind in (Kind.IM2COL, Kind.GATHER):
+        return (kept_type("x", given["x"]),)
+    if kind is Kind.GRADIENTS:
+        grad, x, weight = given.values()
+        dx, dw = result_type(grad=grad, weight=weight), result_type(grad=grad, x=x)
+        return dx, dw, result_type(grad=grad)
+    if kind is Kind.EXTREME_GRAD:
+        x = given.pop("x")
+        if indices is None:
+            ordered_type(x)
+    dtype = result_type(**given)
+    if bias is not None:
+        check_dtype("bias", bias)
+        if bias.kind == "c" and dtype.kind != "c":
+            raise TypeError(
+                f"bias is {bias}, but the result is {dtype}, which would drop its imaginary "
+                f"part; make the input or the weight complex"
+            )
+    return (np.empty(0, dtype).real.dtype if kind is Kind.NORMS else dtype,)

@@ -1,0 +1,97 @@
+"""The back end for NumPy arrays, and the one cache of the CPU's plans.
+
+`convgrad.cpu` is imported on first use, because loading LLVM would slow `import convgrad`.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convgrad.geometry import Array, Op, as_array, check_out
+from convgrad.geometry.dtypes import check_dtype
+from convgrad.geometry.parsing import check_shapes, result_types
+from convgrad.ops.cache import Cache
+
+Operands = Sequence[Any]
+Layouts = list[tuple[tuple[int, ...], np.dtype[Any]] | None]
+
+plans: Cache[Any] = Cache(max_entries=2048, max_bytes=96 << 20)
+
+
+class _Call(NamedTuple):
+    """A plan, with the shape and type of each result to allocate for it."""
+
+    run: Callable[..., object]
+    nbytes: int
+    results: Layouts
+    empty: Callable[..., Array]
+
+
+def adopt(name: str, value: object, operands: Operands) -> Array:
+    if type(value) is np.ndarray:
+        return value
+    array = as_array(name, value)
+    check_dtype(name, array.dtype)
+    return array
+
+
+def run(op: Op, *arrays: Any, out: Any = None) -> Any:
+    """Return the op's results as new C-contiguous arrays, or write its one result to `out`."""
+    key = _key(op, arrays)
+    fill, _, layouts, empty = plans.get(key) or plans.add(key, _prepare(op, arrays, out))
+    if len(layouts) > 1:
+        results = tuple([layout and empty(*layout) for layout in layouts])
+        fill(*arrays, *results)
+        return results
+    result = empty(*layouts[0]) if out is None else check_out(out, *layouts[0], *arrays)
+    fill(*arrays, result)
+    return result if out is None else out
+
+
+def fill(op: Op, *arrays: Array | None) -> None:
+    """Run an op on its operands and then its results, which are dense and overlap nothing."""
+    key = _key(op, arrays)
+    (plans.get(key) or plans.add(key, plan(op, *arrays))).run(*arrays)
+
+
+def plan(op: Op, *arrays: Array | None) -> Any:
+    """Return a new plan. Generated code checks nothing, so the arrays' shapes are checked here."""
+    from convgrad import cpu
+
+    shapes = tuple([None if array is None else array.shape for array in arrays])
+    check_shapes(op, shapes)
+    if (results := shapes[len(shapes) - len(op.shapes) :]) != op.shapes:
+        raise ValueError(f"the results of {op.name} have shapes {op.shapes}, not {results}")
+    return cpu.plan(op, *arrays)
+
+
+def check_algorithm(op: Op) -> None:
+    """Refuse an unknown algorithm, for a back end that will plan only later."""
+    from convgrad.cpu.planner import check_name
+
+    check_name(op.algorithm)
+
+
+def layouts_of(op: Op, arrays: Operands) -> Layouts:
+    """Check the operands' types, and return the shape and type of each wanted result."""
+    types = result_types(op.kind, *[None if array is None else array.dtype for array in arrays])
+    return [shape and (shape, dtype) for shape, dtype in zip(op.shapes, types, strict=False)]  # type: ignore[misc]
+
+
+def _key(op: Op, arrays: Operands) -> Hashable:
+    """Return all that a plan may depend on."""
+    return op, *[a is None or (a.shape, a.strides, a.dtype) for a in arrays]
+
+
+def _prepare(op: Op, arrays: Operands, out: Any) -> _Call:
+    from convgrad.cpu import empty
+
+    layouts: Any = layouts_of(op, arrays)
+    # Allocating first makes a size that cannot be allocated fail at once. Untouched pages are free.
+    if out is None:
+        samples = [layout and empty(*layout) for layout in layouts]
+    else:
+        samples = [check_out(out, *layouts[0], *arrays)]
+    made = plan(op, *arrays, *samples)
+    return _Call(made.run, made.nbytes, layouts, empty)
