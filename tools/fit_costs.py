@@ -17,7 +17,7 @@ from convgrad.bench.layer import Layer
 from convgrad.bench.operands import LAYOUTS, axis_letters, make_operands, to_layout
 from convgrad.bench.sweep import random_layers
 from convgrad.cpu import costs, empty, passes, planner
-from convgrad.cpu.problem import Operands
+from convgrad.cpu.parts.problem import Operands
 from convgrad.geometry import describe
 
 MOST_OFFERS, PLAUSIBLE = 6, 1.9

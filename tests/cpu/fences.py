@@ -20,9 +20,9 @@ import pytest
 
 from convgrad import cpu
 from convgrad.cpu import memory
-from convgrad.cpu.layers import sweep
-from convgrad.cpu.memory import round_up
-from convgrad.cpu.program import Program
+from convgrad.cpu.pointwise import sweep
+from convgrad.cpu.runtime.memory import round_up
+from convgrad.cpu.runtime.program import Program
 from convgrad.cpu.sparse.scheme import scheme_for
 from convgrad.ops import dense
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pytest
 
-from convgrad.cpu.fft import overlap_save as fft
-from convgrad.cpu.fft import tasks as fft_tasks
-from convgrad.cpu.fft.tasks import run_tasks
-from convgrad.cpu.problem import Array, Axis, Problem
+from convgrad.cpu.conv.fft import overlap_save as fft
+from convgrad.cpu.conv.fft import tasks as fft_tasks
+from convgrad.cpu.conv.fft.tasks import run_tasks
+from convgrad.cpu.parts.problem import Array, Axis, Problem
 
 pytestmark = pytest.mark.filterwarnings("error")
 

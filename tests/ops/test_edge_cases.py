@@ -12,8 +12,8 @@ from cases import assert_close, assert_same, random_array
 import convgrad as cg
 from convgrad import reference
 from convgrad.cpu import costs
-from convgrad.cpu.passes import Frame
-from convgrad.cpu.tiles import lanes_of
+from convgrad.cpu.conv.passes import Frame
+from convgrad.cpu.parts.tiles import lanes_of
 from convgrad.geometry import describe
 
 

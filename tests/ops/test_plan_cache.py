@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from convgrad.ops.cache import Cache
+from convgrad.cache import Cache
 
 
 def filled(sizes, **limits):

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from convgrad import cpu
+from convgrad.bench import peak
 from convgrad.bench.layer import Layer
 
 COPY_BYTES = 256 * 2**20  # Well beyond the last-level cache of most processors.
@@ -15,7 +15,7 @@ COPY_BYTES = 256 * 2**20  # Well beyond the last-level cache of most processors.
 @cache
 def peak_gflops(dtype: str, threads: int) -> float:
     """`threads` is the current count; as an argument it keeps the cache honest."""
-    return float(cpu.peak_gflops(np.dtype(dtype)))
+    return peak.peak_gflops(dtype)
 
 
 @cache

@@ -7,7 +7,7 @@ import convgrad as cg
 from convgrad.bench.layer import Layer
 from convgrad.bench.operands import Arrays, axis_letters, from_layout, to_layout
 from convgrad.bench.timing import Contestant
-from convgrad.cpu import memory
+from convgrad.cpu.runtime import memory
 
 
 class Ours(Contestant):

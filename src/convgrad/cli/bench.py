@@ -22,7 +22,7 @@ from convgrad.bench.sweep import random_layers
 from convgrad.bench.table import Report, render
 from convgrad.bench.timing import Pace
 from convgrad.cli import info
-from convgrad.cpu import planner
+from convgrad.cpu.conv import planner
 
 SWEEP_PACE = Pace(rounds=2, turn=0.02, pause=0.015)  # Many small layers, so short turns.
 

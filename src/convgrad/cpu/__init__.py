@@ -1,28 +1,25 @@
-"""The CPU back end: a planner, its algorithms and the kernels that they share."""
+"""The CPU back end: one `Op` in, one `Program` out."""
 
-from convgrad.cpu.bias import prepare_grad_bias
-from convgrad.cpu.calls import (
-    prepare_forward,
-    prepare_grad_weight,
-    prepare_gradients,
-    prepare_transposed,
-)
-from convgrad.cpu.memory import empty
-from convgrad.cpu.peak import peak_gflops
-from convgrad.cpu.planner import ALGORITHM_NAMES
-from convgrad.cpu.plans import Plan, plan
-from convgrad.cpu.report import explain
+from __future__ import annotations
 
-__all__ = [
-    "ALGORITHM_NAMES",
-    "Plan",
-    "empty",
-    "explain",
-    "peak_gflops",
-    "plan",
-    "prepare_forward",
-    "prepare_grad_bias",
-    "prepare_grad_weight",
-    "prepare_gradients",
-    "prepare_transposed",
-]
+from convgrad.cpu.conv import calls
+from convgrad.cpu.conv.planner import ALGORITHM_NAMES, check_name
+from convgrad.cpu.conv.report import explain
+from convgrad.cpu.runtime.hosts import empty
+from convgrad.cpu.runtime.plan import PackedWeight, Plan
+from convgrad.geometry import Array, Op
+
+__all__ = ["ALGORITHM_NAMES", "PackedWeight", "Plan", "check_name", "empty", "explain", "plan"]
+
+
+def plan(op: Op, *arrays: Array | None, kept: PackedWeight | None = None) -> Plan:
+    """Plan `op` for its operands and then its results, with None for those that are absent.
+
+    Only their types, shapes and strides are read. `run(*arrays)` fills the results for arrays of
+    the same forms. Results are dense, with their axes in any order.
+    """
+    if op.pools:
+        from convgrad.cpu import pooling  # most programs never pool
+
+        return pooling.plan(op, arrays)
+    return calls.plan(op, arrays, kept)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from convgrad import geometry, ops
-from convgrad.cpu.planner import check_name
+from convgrad.cpu.conv.planner import check_name
 from convgrad.dask.axes import input_cuts, ranges
 from convgrad.dask.blocks import norms, summing_type, widened
 from convgrad.dask.graph import Graph, Lazy, as_lazy, chunks_of, cuts_of, region_of, shape_of

@@ -32,6 +32,7 @@ class Report(NamedTuple):
     algorithm: str
     scratch_bytes: int
     declined: dict[str, str]
+    program: str = ""
 
 
 @functools.lru_cache(maxsize=1024)

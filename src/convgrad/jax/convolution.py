@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from convgrad import geometry, ops
-from convgrad.cpu.planner import check_name
+from convgrad.cpu.conv.planner import check_name
 from convgrad.geometry import Array, Convolution
 from convgrad.geometry.options import parse_flag
 from convgrad.jax import host, primitive

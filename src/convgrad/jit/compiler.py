@@ -40,6 +40,7 @@ class Kernel:
 
     def __init__(self, generator: Callable[..., None]) -> None:
         self._generator = generator
+        self.name = generator.__name__.strip("_")
         self._addresses: dict[Hashable, int] = {}
         self._loaded: dict[str, int] = {}
 
@@ -65,11 +66,12 @@ class Kernel:
 
         return undisturbed(emit)
 
-    def address(self, **options: Hashable) -> int:
-        """The function's address on this machine, good until the process ends."""
-        key = (host(), *options.items())
+    def address(self, target: Target | None = None, /, **options: Hashable) -> int:
+        """The function's address, good until the process ends. This machine must run the target."""
+        chosen = target or host()
+        key = (chosen, *options.items())
         if key not in self._addresses:
-            undisturbed(lambda: self._addresses.setdefault(key, self._load(host(), options)))
+            undisturbed(lambda: self._addresses.setdefault(key, self._load(chosen, options)))
         return self._addresses[key]
 
     def _load(self, target: Target, options: dict[str, Hashable]) -> int:
@@ -78,7 +80,7 @@ class Kernel:
         # The key is all that LLVM is given, so nothing that a generator reads can be left out.
         inputs = repr((source, target, _RECIPE, llvmlite.__version__, llvm_version()))
         digest = hashlib.sha256(inputs.encode()).hexdigest()[:32]
-        symbol = f"{self._generator.__name__.strip('_')}_{digest}"
+        symbol = f"{self.name}_{digest}"
         if loaded := self._loaded.get(symbol):  # by another thread, or for other options
             return loaded
         code = cache.read(symbol)

@@ -43,6 +43,19 @@ def loop(stop: Value | int, start: Value | int = 0, step: Value | int = 1) -> It
         index.add(step)
 
 
+def switch(number: Value, count: int) -> Iterator[int]:
+    """`for case in switch(number, 3)` emits each case, and runs the one that `number` names."""
+    function = current()
+    after, *labels = (function.name() for _ in range(1 + count))
+    cases = " ".join(f"{number.type(case)}, label %{label}" for case, label in enumerate(labels))
+    function.do(f"switch {number}, label %{after} [{cases}]")
+    for case, label in enumerate(labels):
+        function.do(f"{label}:")
+        yield case
+        function.do(f"br label %{after}")
+    function.do(f"{after}:")
+
+
 def finish(result: Value | int = 0) -> None:
     """Return from the kernel."""
     function = current()

@@ -1,22 +1,21 @@
-"""A thread pool in generated code, which runs stages of chunks without the GIL.
+"""A parallel loop in generated code, which runs without the GIL.
 
-A stage is `work(parameters, buffers, chunk, scratch)` over a range of chunks. Each thread owns a
-share of the range and then helps with the others' shares, so neighbouring chunks mostly stay on
-one core. The caller works too, and goes on alone if another caller has the pool.
+Each thread owns a share of the chunks, so neighbouring chunks mostly stay on one core. When its
+share is done it draws tickets, each of which names a share to help with. There are two for each
+share, so atomic operations grow only in proportion to the threads. The caller works too, and goes
+on alone if another caller has the pool.
 
 Workers are native threads that Python never sees. They are started, and sleep, through CPython's
 portable thread functions, which need no GIL. Beside a host whose own OpenMP threads spin, a second
-pool would lose half its speed, so a stage can run on the host's team instead.
+pool would lose half its speed, so a loop can run on the host's team instead.
 """
 
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,32 +26,25 @@ from convgrad.jit.affinity import unpinned
 from convgrad.jit.compiler import kernel
 from convgrad.jit.control import call, finish, loop, repeat, when
 from convgrad.jit.machine import atomic_add, atomic_load, atomic_swap
+from convgrad.jit.openmp import Team
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.threads import MAX_THREADS, get_num_threads, loan
-from convgrad.jit.values import I32, I64, Pointer, Value, Variable, minimum, stack
+from convgrad.jit.threads import MAX_THREADS, loan
+from convgrad.jit.values import I32, I64, Pointer, Value, Variable, select
 
-ARRAYS = 6
-"""`buffers` holds the addresses of this many arrays, then that of the shared scratch."""
-
-STAGE = Record("work parameters first end threaded")
-JOB = Record("stages* count shared_bytes thread_bytes")
-
-# `epoch` is odd while a stage is open. Contended words have cache lines to themselves.
-_POOL = Record("epoch:16 inside:16 taken:16 acquire release rest team member job:6")
-_OPEN = Record("stage* buffers* scratch* thread_bytes threads float_mode")
+# `epoch` is odd while a loop is open. Contended words have cache lines to themselves.
+POOL = Record(
+    "parallel_for acquire release rest fork location thread_number member "
+    "work job threads float_mode:5 epoch:16 inside:16 tickets:16 taken:16"
+)
 _SEAT = Record("next:1 end gap:14 asleep:1 lock pool* number tail:12")
-_SEATS_AT = 64
 
 _SPINS_PER_YIELD = 64
 _SPINS_BEFORE_SLEEP = 100 * _SPINS_PER_YIELD  # a few hundred microseconds
-
-# NumPy's C ABI fixes an array's data pointer just after the object header. Reading it there saves
-# over a microsecond an array against `ctypes.data`.
-_DATA_AT = object.__basicsize__
+_SPINS_PER_POLL = 1 << 19
 
 
 def _seat(pool: Pointer, number: Value) -> Pointer:
-    return pool + 8 * _SEATS_AT + number * (8 * _SEAT.words)
+    return pool + 8 * POOL.words + number * (8 * _SEAT.words)
 
 
 def _spin(pool: Fields, spins: Variable) -> None:
@@ -62,31 +54,51 @@ def _spin(pool: Fields, spins: Variable) -> None:
         call(pool.rest)  # there may be more threads than cores
 
 
-def _take_chunks(pool: Pointer, number: Value) -> None:
-    job = _OPEN.read(_POOL.read(pool).job)
-    stage, threads = STAGE.read(job.stage), job.threads
-    scratch = job.scratch + number * job.thread_bytes
-    for turn in loop(threads):
-        share = _SEAT.read(_seat(pool, (number + turn) % threads))
-        chunk = Variable(atomic_add(share.next, 1))
-        for _ in repeat(lambda: chunk < share.end):  # noqa: B023
-            call(stage.work, stage.parameters, job.buffers, chunk, scratch)
-            chunk.set(atomic_add(share.next, 1))
+def _take_chunks(base: Pointer, number: Value) -> None:
+    pool, seat = POOL.read(base), Variable(number)
+    threads = pool.threads
+    for _ in repeat(lambda: seat >= 0):
+        share, going = _SEAT.read(_seat(base, seat)), Variable(1)
+        for _ in repeat(lambda: going > 0):  # noqa: B023
+            chunk = atomic_add(share.next, 1)
+            going.set(0)
+            with when(chunk < share.end):
+                going.set(select(call(pool.work, pool.job, chunk, number).equals(0), 1, 0))
+        ticket = atomic_add(pool.tickets, 1)
+        seat.set(select(ticket < 2 * threads, threads - 1 - ticket % threads, -1))
+
+
+def _wake_two(base: Pointer, number: Value) -> None:
+    """Waking takes microseconds a thread, so each one that is awake helps."""
+    pool = POOL.read(base)
+    for child in loop(2 * number + 3, start=2 * number + 1):
+        seat = _SEAT.read(_seat(base, child))
+        with when(child < pool.threads), when(atomic_load(seat.asleep).equals(1)):
+            with when(atomic_swap(seat.asleep, 0).equals(1)):
+                call(pool.release, seat.lock)
+
+
+def _await_others(pool: Fields) -> None:
+    spins = Variable(0)
+    for _ in repeat(lambda: atomic_load(pool.inside) > 0):
+        _spin(pool, spins)
+        with when((spins % _SPINS_PER_POLL).equals(0)):
+            call(pool.work, pool.job, I64(-1), I64(0))
 
 
 @kernel
 def _worker(own_seat: Pointer) -> None:
     seat = _SEAT.read(own_seat)
-    pool = _POOL.read(seat.pool)
-    job = _OPEN.read(pool.job)
+    pool = POOL.read(seat.pool)
     seen, spins = Variable(0), Variable(0)
     for _ in repeat():
         epoch = atomic_load(pool.epoch)
         with when(epoch.differs(seen) & (epoch & 1).equals(1)):
             # The caller waits for `inside` to fall, so the job stays put if it is still open now.
             atomic_add(pool.inside, 1)
-            with when(atomic_load(pool.epoch).equals(epoch)), when(seat.number < job.threads):
-                machine.set_float_mode(job.float_mode)
+            with when(atomic_load(pool.epoch).equals(epoch)), when(seat.number < pool.threads):
+                _wake_two(seat.pool, seat.number)
+                machine.set_float_mode(pool.float_mode[0])
                 _take_chunks(seat.pool, seat.number)
                 spins.set(0)
             atomic_add(pool.inside, -1)
@@ -96,7 +108,7 @@ def _worker(own_seat: Pointer) -> None:
             atomic_swap(seat.asleep, 1)
             must_wait = Variable(1)
             with when(atomic_load(pool.epoch).differs(seen)):
-                # If a caller has already cleared the flag, its wake-up has to be consumed.
+                # If another thread has already cleared the flag, its wake-up has to be consumed.
                 must_wait.set(1 - atomic_swap(seat.asleep, 0))
             with when(must_wait.equals(1)):
                 call(pool.acquire, seat.lock, I32(1))
@@ -104,105 +116,63 @@ def _worker(own_seat: Pointer) -> None:
 
 
 @kernel
-def _member(base: Pointer) -> None:
-    """What each thread of a borrowed team does. Here `inside` hands out their numbers."""
-    pool = _POOL.read(base)
-    own_mode = machine.get_float_mode()
-    machine.set_float_mode(_OPEN.read(pool.job).float_mode)
-    _take_chunks(base, atomic_add(pool.inside, 1))
-    machine.set_float_mode(own_mode)
-
-
-def _run_together(base: Pointer, stage: Fields, opening: list[Value], pool_size: Value) -> None:
-    pool, chunks = _POOL.read(base), stage.end - stage.first
-    threads = minimum(chunks, pool_size)
-    for position, word in enumerate([*opening, threads, machine.get_float_mode()]):
-        pool.job[position] = word
-    for number in loop(threads):
-        share = _seat(base, number)
-        share[0] = stage.first + chunks * number // threads
-        share[1] = stage.first + chunks * (number + 1) // threads
-    with when(pool.team.differs(0)):
-        atomic_swap(pool.inside, 0)
-        call(pool.team, pool.member, base, pool_size.to(I32), I32(0))
-    with when(pool.team.equals(0)):
-        _run_with_workers(base, threads)
-
-
-def _run_with_workers(base: Pointer, threads: Value) -> None:
-    pool = _POOL.read(base)
-    atomic_add(pool.epoch, 1)
-    for number in loop(threads, start=1):
-        seat = _SEAT.read(_seat(base, number))
-        with when(atomic_load(seat.asleep).equals(1)), when(atomic_swap(seat.asleep, 0).equals(1)):
-            call(pool.release, seat.lock)
-    _take_chunks(base, I64(0))
-    atomic_add(pool.epoch, 1)
-    spins = Variable(0)
-    for _ in repeat(lambda: atomic_load(pool.inside) > 0):
-        _spin(pool, spins)
+def _member(first: Pointer, second: Pointer, third: Pointer, *, kmpc: bool) -> None:
+    """What each thread of a borrowed team does. Intel's interface passes two numbers first."""
+    base = third if kmpc else first
+    pool = POOL.read(base)
+    number = call(pool.thread_number).to(I32).to(I64)
+    with when(number < pool.threads):
+        own_mode = machine.get_float_mode()
+        machine.set_float_mode(pool.float_mode[0])
+        atomic_add(pool.inside, 1)
+        _take_chunks(base, number)
+        atomic_add(pool.inside, -1)
+        machine.set_float_mode(own_mode)
+    with when(number.equals(0)):  # the team's own barrier would not poll
+        _await_others(pool)
 
 
 @kernel
-def _run(
-    base: Pointer,
-    description: Pointer,
-    threads: Value,
-    shared: Pointer,
-    a0: Pointer,
-    a1: Pointer,
-    a2: Pointer,
-    a3: Pointer,
-    a4: Pointer,
-    a5: Pointer,
-) -> None:
-    job, pool = JOB.read(description), _POOL.read(base)
-    buffers = stack(I64, ARRAYS + 1)
-    for slot, array in enumerate((a0, a1, a2, a3, a4, a5)):
-        buffers[slot] = (array + _DATA_AT)[0]
-    buffers[ARRAYS] = shared.address
-    shared[0] = 0
-    scratch = shared + job.shared_bytes
-    for index in loop(job.count):
-        record = job.stages + index * (8 * STAGE.words)
-        stage = STAGE.read(record)
-        alone = Variable(1)
-        with when((threads > 1) & stage.threaded.equals(1)):
-            alone.set(atomic_swap(pool.taken, 1))
-        with when(alone.equals(1)):
-            for chunk in loop(stage.end, start=stage.first):
-                call(stage.work, stage.parameters, buffers, chunk, scratch)
-        with when(alone.equals(0)):
-            opening = [record.address, buffers.address, scratch.address, job.thread_bytes]
-            _run_together(base, stage, opening, threads)
-            atomic_swap(pool.taken, 0)
-    finish(shared[0])
-
-
-@functools.cache
-def runner() -> Callable[..., int]:
-    """`run(pool, job, threads, scratch, *arrays)`, which returns the scratch's first word.
-
-    That word starts as zero and is the chunks' way to report something. The scratch holds the
-    job's shared bytes, then its bytes for each thread.
-    """
-    probe = np.empty(1)
-    if ctypes.c_void_p.from_address(id(probe) + _DATA_AT).value != probe.ctypes.data:
-        raise RuntimeError("this NumPy lays its arrays out in a way that convgrad does not know")
-    words, arrays = [ctypes.c_void_p] * 4, [ctypes.py_object] * ARRAYS
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *words, *arrays)(_run.address())
+def _parallel_for(base: Pointer, threads: Value, work: Value, job: Value, count: Value) -> None:
+    pool = POOL.read(base)
+    with when(atomic_swap(pool.taken, 1).equals(1)):
+        for chunk in loop(count):
+            with when(call(work, job, chunk, I64(0)).differs(0)):
+                finish()
+        finish()
+    mode = machine.get_float_mode()
+    POOL.write(base, work=work, job=job, threads=threads, float_mode=mode, tickets=0)
+    for number in loop(threads):
+        bounds = [
+            count // threads * n + count % threads * n // threads for n in (number, number + 1)
+        ]
+        _SEAT.write(_seat(base, number), next=bounds[0], end=bounds[1])
+    # A team keeps the size that its host gave it, since changing that restarts threads.
+    with when(pool.location.differs(0)):
+        call(pool.fork, pool.location, I32(1), pool.member, base)
+    with when(pool.location.equals(0) & pool.fork.differs(0)):
+        call(pool.fork, pool.member, base, I32(0), I32(0))
+    with when(pool.fork.equals(0)):
+        atomic_add(pool.epoch, 1)
+        _wake_two(base, I64(0))
+        _take_chunks(base, I64(0))
+        atomic_add(pool.epoch, 1)
+        _await_others(pool)
+    atomic_swap(pool.taken, 0)
 
 
 def _python(name: str, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(ctypes.c_size_t, *parameters)((name, ctypes.pythonapi))
 
 
-def _address(function: Any) -> int:
+def address_of(function: Any) -> int:
+    """That of a C function, or of one that CPython exports under this name."""
+    function = _python(function) if isinstance(function, str) else function
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class _Pool:
-    def __init__(self, team: int = 0) -> None:
+    def __init__(self, team: Team | None) -> None:
         self._team = team
         self.address = 0
         self.threads = 0
@@ -223,7 +193,7 @@ class _Pool:
 
     def _allocate(self) -> None:
         # Never freed, because workers outlive the interpreter.
-        words = _SEATS_AT + MAX_THREADS * _SEAT.words
+        words = POOL.words + MAX_THREADS * _SEAT.words
         start = _python("PyMem_RawCalloc", ctypes.c_size_t, ctypes.c_size_t)(words + 16, 8)
         if not start:
             raise MemoryError("cannot allocate the thread pool")
@@ -231,16 +201,17 @@ class _Pool:
             rest = ctypes.windll.kernel32.SwitchToThread
         else:
             rest = ctypes.CDLL(None).sched_yield
-        address = start + -start % 128
+        address, team = start + -start % 128, self._team
         self._words: NDArray[np.int64] = np.ctypeslib.as_array(
             (ctypes.c_int64 * words).from_address(address)
         )
-        self._words[: _POOL.words] = _POOL.pack(
-            acquire=_address(_python("PyThread_acquire_lock")),
-            release=_address(_python("PyThread_release_lock")),
-            rest=_address(rest),
-            team=self._team,
-            member=_member.address() if self._team else 0,
+        self._words[: POOL.words] = POOL.pack(
+            parallel_for=_parallel_for.address(),
+            acquire=address_of("PyThread_acquire_lock"),
+            release=address_of("PyThread_release_lock"),
+            rest=address_of(rest),
+            member=_member.address(kmpc=bool(team.location)) if team else 0,
+            **(team._asdict() if team else {}),
         )
         self.address, self.threads = address, 1
 
@@ -249,23 +220,27 @@ class _Pool:
         if not lock:
             return False
         _python("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(lock, 0)
-        at = _SEATS_AT + number * _SEAT.words
-        self._words[at : at + _SEAT.words] = _SEAT.pack(lock=lock, pool=self.address, number=number)
+        at = POOL.words + number * _SEAT.words
+        # The first words belong to whichever loop is running.
+        self._words[at + 2 : at + _SEAT.words] = _SEAT.pack(
+            lock=lock, pool=self.address, number=number
+        )[2:]
         start = _python("PyThread_start_new_thread", ctypes.c_void_p, ctypes.c_void_p)
-        thread = unpinned(lambda: start(_worker.address(), self.address + 8 * at))
+        entry = _worker.address()
+        thread = unpinned(lambda: start(entry, self.address + 8 * at))
         if ctypes.c_long(thread).value != -1:
             return True
         _python("PyThread_free_lock", ctypes.c_void_p)(lock)  # every later call tries again
         return False
 
 
-_pools: dict[int, _Pool] = {}
+_pools: dict[Team | None, _Pool] = {}
 
 
-def ready() -> tuple[int, int]:
-    """The address of the pool that this call should use, and its number of threads."""
-    threads, guest = get_num_threads(), loan.get()
-    team = guest.team if guest else 0
+def ready(threads: int) -> tuple[int, int]:
+    """The address of the `POOL` that this call should use, and how many of `threads` it has."""
+    guest = loan.get()
+    team = guest.team if guest else None
     pool = _pools.get(team) or _pools.setdefault(team, _Pool(team))
     if threads > pool.threads:
         threads = pool.grow(threads)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from convgrad.jit.values import Pointer
+from convgrad.jit.values import Pointer, Value
 
 
 class Record:
@@ -23,13 +22,13 @@ class Record:
             self.fields[name] = (self.words, int(length or 0), field.endswith("*"))
             self.words += int(length or 1)
 
-    def pack(self, **values: int | Sequence[int]) -> list[int]:
+    def pack(self, **values: Any) -> list[Any]:
         """The record's words. Fields left out are zero."""
         words: list[Any] = [0] * self.words
         for name, value in values.items():
             start, length, _ = self.fields[name]
             if length:
-                words[start : start + length] = value  # type: ignore[assignment]
+                words[start : start + length] = value
             else:
                 words[start] = value
         if len(words) != self.words:
@@ -38,6 +37,11 @@ class Record:
 
     def read(self, base: Pointer) -> Fields:
         return Fields(self, base)
+
+    def write(self, base: Pointer, **values: Value | int) -> None:
+        """In a kernel, set the first word of some fields."""
+        for name, value in values.items():
+            base[self.fields[name][0]] = value
 
 
 class Fields:

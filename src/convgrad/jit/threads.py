@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import threadpoolctl
 
 from convgrad.jit.affinity import allowed_cpus
+from convgrad.jit.openmp import Team
 from convgrad.jit.topology import topology
 
 MAX_THREADS = 256
@@ -29,8 +30,8 @@ class Loan(NamedTuple):
     """A host's terms for the calls that it makes: how many threads, and perhaps whose."""
 
     threads: int
-    team: int = 0
-    """The address of an OpenMP runtime's `GOMP_parallel`, to run on its threads instead of ours."""
+    team: Team | None = None
+    """An OpenMP runtime, to run on its threads instead of ours."""
 
 
 class _Loans:
@@ -55,7 +56,7 @@ class _Loans:
 loan = _Loans()
 
 
-def borrowing(threads: int, team: int = 0) -> AbstractContextManager[Any, None]:
+def borrowing(threads: int, team: Team | None = None) -> AbstractContextManager[Any, None]:
     """Within the block, and for this thread alone, calls follow a host's terms."""
     return loan.offer(Loan(min(max(threads, 1), MAX_THREADS), team))
 

@@ -115,12 +115,12 @@ class Value:
         return shuffle(first, first, [0] * lanes)
 
     def to(self, scalar: Type, signed: bool = True) -> Value:
-        """Each lane converted to the nearest value of another type."""
+        """Each lane as the nearest value of another type. A float to an integer rounds to zero."""
         old, new = self.type, scalar.times(self.type.lanes)
         if old == new:
             return self
         if old.is_float:
-            cast = "fpext" if new.bits > old.bits else "fptrunc"
+            cast = "fptosi" if not new.is_float else "fpext" if new.bits > old.bits else "fptrunc"
         elif new.is_float:
             cast = "sitofp" if signed else "uitofp"
         else:
@@ -132,11 +132,21 @@ class Value:
         new = scalar.times(self.type.lanes)
         return emit(new, f"bitcast {self} to {new}")
 
-    def byteswap(self) -> Value:
+    def _intrinsic(self, name: str) -> Value:
         kind = self.type
-        suffix = f"i{kind.bits}" if kind.lanes == 1 else f"v{kind.lanes}i{kind.bits}"
-        current().declarations.add(f"declare {kind} @llvm.bswap.{suffix}({kind})")
-        return emit(kind, f"call {kind} @llvm.bswap.{suffix}({self})")
+        suffix = f"{'f' if kind.is_float else 'i'}{kind.bits}"
+        name = f"@llvm.{name}.{suffix if kind.lanes == 1 else f'v{kind.lanes}{suffix}'}"
+        current().declarations.add(f"declare {kind} {name}({kind})")
+        return emit(kind, f"call {kind} {name}({self})")
+
+    def byteswap(self) -> Value:
+        return self._intrinsic("bswap")
+
+    def root(self) -> Value:
+        return self._intrinsic("sqrt")
+
+    def __abs__(self) -> Value:
+        return self._intrinsic("fabs")
 
     def sum(self) -> Value:
         """The sum of the lanes, by halves."""
@@ -222,6 +232,10 @@ def select(condition: Value, yes: Number, no: Number) -> Value:
 
 def minimum(a: Value, b: Number) -> Value:
     return select(a < b, a, b)
+
+
+def maximum(a: Value, b: Number) -> Value:
+    return select(a > b, a, b)
 
 
 def shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:

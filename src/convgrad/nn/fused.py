@@ -12,7 +12,7 @@ import numpy as np
 
 from convgrad import autograd
 from convgrad.autograd import Call, Tensor, convolution, is_grad_enabled, operation
-from convgrad.cpu import layers
+from convgrad.cpu import pointwise
 from convgrad.geometry import GRADIENT_NAMES, Array
 
 # A matrix product is a convolution of one tap along the rows. BLAS's threads would fight ours.
@@ -20,20 +20,20 @@ _AS_ROWS: dict[str, Any] = {"layout": "NWC", "weight_layout": "WOI"}
 
 
 def relu(x: Tensor) -> Tensor:
-    y: Tensor = _relu(x) if layers.supports(x.data) else autograd.relu(x)
+    y: Tensor = _relu(x) if pointwise.supports(x.data) else autograd.relu(x)
     return y
 
 
 @operation
 def _relu(x: Array) -> Array:
-    return layers.relu(x)
+    return pointwise.relu(x)
 
 
 @_relu.rule(saves="result", fresh=True)
 def _relu_rule(grad: Tensor, call: Call) -> Any:
     if is_grad_enabled():
         return autograd.where(call.result <= 0, 0, grad)
-    return layers.relu_grad(grad.data, call.result.data)
+    return pointwise.relu_grad(grad.data, call.result.data)
 
 
 @operation
@@ -90,7 +90,7 @@ class Statistics(NamedTuple):
 @operation
 def batch_norm(x: Array, weight: Array, bias: Array, *, stats: Statistics, rectify: bool) -> Array:
     """Normalise each channel by `stats`, scale and shift it, and then apply ReLU if `rectify`."""
-    return layers.normalise(x, stats.table(weight, bias), rectify)
+    return pointwise.normalise(x, stats.table(weight, bias), rectify)
 
 
 @batch_norm.rule(saves="x weight bias", fresh=True)
@@ -102,10 +102,10 @@ def _batch_norm_rule(grad: Tensor, call: Call) -> tuple[Any, Any, Any]:
     table = stats.table(weight.data, bias.data)
     if is_grad_enabled():
         if rectify:
-            grad = autograd.where(layers.normalise(x.data, table, True) <= 0, 0, grad)
+            grad = autograd.where(pointwise.normalise(x.data, table, True) <= 0, 0, grad)
         return _recorded_gradients(grad, x, weight, stats)
     g = np.ascontiguousarray(grad.data)
-    grad_bias, moment = layers.gradient_sums(g, x.data, table, rectify)
+    grad_bias, moment = pointwise.gradient_sums(g, x.data, table, rectify)
     grad_weight = (moment - stats.offset * grad_bias) * stats.inverse_std
     grad_x = None
     if call.needs[0]:
@@ -114,7 +114,7 @@ def _batch_norm_rule(grad: Tensor, call: Call) -> tuple[Any, Any, Any]:
             share = table[1] / -(x.size // len(weight))
             slope = share * grad_weight * stats.inverse_std
             level = share * grad_bias - slope * stats.offset
-        grad_x = layers.input_gradient(g, x.data, [*table, slope, level], rectify)
+        grad_x = pointwise.input_gradient(g, x.data, [*table, slope, level], rectify)
     return grad_x, grad_weight.astype(weight.dtype), grad_bias.astype(bias.dtype)
 
 

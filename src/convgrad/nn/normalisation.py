@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from convgrad.autograd import Tensor, as_tensor, relu
 from convgrad.autograd.devices import shared_device
 from convgrad.autograd.precision import wide
-from convgrad.cpu import layers
+from convgrad.cpu import pointwise
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int
 from convgrad.nn.arguments import Input, assign, float_type, fraction, new_parameter
@@ -104,7 +104,7 @@ class _BatchNorm(Module):
             pivot = mean.astype(x.dtype)
             return Statistics(pivot, mean - pivot, variance, self.eps, of_batch=False)
         count = self._count(x)
-        pivot, offset, variance = layers.moments(x)
+        pivot, offset, variance = pointwise.moments(x)
         self._track(pivot + offset, variance, count)
         return Statistics(pivot, offset, variance, self.eps, of_batch=True)
 

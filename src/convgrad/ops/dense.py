@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from convgrad.cache import Cache
 from convgrad.geometry import Array, Op, as_array, check_out
 from convgrad.geometry.dtypes import check_dtype
 from convgrad.geometry.parsing import check_shapes, result_types
-from convgrad.ops.cache import Cache
 
 Operands = Sequence[Any]
 Layouts = list[tuple[tuple[int, ...], np.dtype[Any]] | None]
@@ -68,7 +68,7 @@ def plan(op: Op, *arrays: Array | None) -> Any:
 
 def check_algorithm(op: Op) -> None:
     """Refuse an unknown algorithm, for a back end that will plan only later."""
-    from convgrad.cpu.planner import check_name
+    from convgrad.cpu import check_name
 
     check_name(op.algorithm)
 

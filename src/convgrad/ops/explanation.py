@@ -26,16 +26,22 @@ class Choice(Protocol):
     def declined(self) -> Mapping[str, str]:
         """Why each of the other algorithms was not chosen."""
 
+    @property
+    def program(self) -> str:
+        """The buffers and stages, for people to read. Empty on a GPU."""
+
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """The plans of a convolution's three passes. Print it for a summary."""
+    """The plans of a convolution's passes. Print it for a summary."""
 
     convolution: Convolution
     dtype: np.dtype[Any]
     forward: Choice
     grad_input: Choice
     grad_weight: Choice
+    backward: Choice | None = None
+    """Both gradients in one call of `conv_backward`. None on a GPU, where it runs the two above."""
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -43,9 +49,11 @@ class Explanation:
 
     def __repr__(self) -> str:
         lines = [f"{self.convolution}, {self.dtype}", f"output shape {self.output_shape}"]
-        for name in ("forward", "grad_input", "grad_weight"):
-            choice: Choice = getattr(self, name)
+        for name in ("forward", "grad_input", "grad_weight", "backward"):
+            if (choice := getattr(self, name)) is None:
+                continue
             lines.append(f"{name}: {choice.algorithm}, {choice.scratch_bytes:,} bytes of scratch")
+            lines += [f"  | {line}" for line in choice.program.splitlines()]
             lines += [f"  not {other}: {reason}" for other, reason in choice.declined.items()]
         return "\n".join(lines)
 
@@ -72,8 +80,8 @@ def explain(
     >>> plan.output_shape
     (8, 16, 16, 16)
 
-    `forward`, `grad_input` and `grad_weight` each have `algorithm`, `scratch_bytes`, and
-    `declined`, which says why the other algorithms were not chosen. The options are `conv`'s.
+    `forward`, `grad_input`, `grad_weight` and `backward` each have `algorithm`, `scratch_bytes`,
+    `program`, and `declined`, which says why the other algorithms were not chosen. The options are `conv`'s.
     With `device="cuda"` the plans are those for a GPU, whether or not there is one.
     """
     if not isinstance(device, str):

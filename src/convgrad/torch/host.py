@@ -1,16 +1,17 @@
 """What we borrow from PyTorch: its tensors' memory and its threads."""
 
-import ctypes
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
 
 from convgrad.geometry import Array
+from convgrad.jit.openmp import find_team
 from convgrad.jit.threads import borrowing
 
 Tensor: TypeAlias = Any
@@ -32,24 +33,19 @@ def untraced(function: Function) -> Function:
     return function
 
 
-def _find_team() -> int:
-    """Return the address of `GOMP_parallel` in PyTorch's OpenMP runtime, or 0 without one."""
-    if not torch.backends.openmp.is_available():
-        return 0
-    try:
-        # A library's handle also finds the symbols of the libraries that it depends on.
-        start = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
-        return 0
-    return ctypes.cast(start, ctypes.c_void_p).value or 0
+def _libraries() -> Iterator[str]:
+    """Where PyTorch's OpenMP runtime may be found."""
+    # A library's handle also finds the symbols of those that it depends on, except on Windows.
+    yield torch._C.__file__
+    yield from map(str, Path(torch.__file__).parent.glob("lib/libiomp5md.dll"))
 
 
-_team = _find_team()
+_team = find_team(_libraries()) if torch.backends.openmp.is_available() else None
 
 
 def _leave_team() -> None:
     global _team
-    _team = 0  # After a fork, libgomp would wait for ever on threads that stayed behind.
+    _team = None  # After a fork, libgomp would wait for ever on threads that stayed behind.
 
 
 if hasattr(os, "register_at_fork"):

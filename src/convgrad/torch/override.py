@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from convgrad import geometry
+from convgrad.cache import Cache
 from convgrad.geometry.options import parse_flag
-from convgrad.ops.cache import Cache
 from convgrad.torch import needs, plans
 from convgrad.torch.host import Tensor, untraced
 from convgrad.torch.plans import Options, Plan, Settings

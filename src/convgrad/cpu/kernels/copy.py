@@ -14,7 +14,17 @@ from convgrad.cpu.kernels.formats import Format
 from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
 from convgrad.jit.machine import vector
-from convgrad.jit.values import Pointer, Type, Value, concatenate, minimum, select, shuffle
+from convgrad.jit.values import (
+    F64,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    concatenate,
+    minimum,
+    select,
+    shuffle,
+)
 
 
 class Line(NamedTuple):
@@ -148,11 +158,17 @@ def copy(
 
 
 @kernel
-def add(to: Pointer, source: Pointer, shape: Pointer, *, scalar: Type) -> None:
-    """As `copy`, adding to what is there."""
-    rows, columns, channels = _lines(shape, scalar.size)
-    for cell_to, cell in _walk(to, source, channels, rows, columns):
-        cell_to.store(cell_to.load(scalar) + cell.load(scalar))
+def add(to: Pointer, source: Pointer, shape: Pointer, *, write: Format, scalar: Type) -> None:
+    """As `copy`, adding to what is there. Terms that meet in one cell are summed in float64."""
+    rows, columns, channels = (Line(*(shape[3 * a + i] for i in range(3))) for a in range(3))
+    lines = channels, rows, columns
+    apart = [line._replace(length=select(line.to.equals(0), 1, line.length)) for line in lines]
+    meeting = [line._replace(length=select(line.to.equals(0), line.length, 1)) for line in lines]
+    for cell_to, first in _walk(to, source, *apart):
+        total = Variable(write.read(cell_to, F64))
+        for _, cell in _walk(cell_to, first, *meeting):
+            total.add(cell.load(scalar).to(F64))
+        write.write(cell_to, total.get())
 
 
 @kernel

@@ -30,8 +30,9 @@ class Format(NamedTuple):
 
     def read(self, address: Pointer, wanted: Type) -> Value:
         bits = address.load(Type(False, 8 * self.size, wanted.lanes))
-        if self.swapped:
-            bits = bits.byteswap()
+        return self.decode(bits.byteswap() if self.swapped else bits, wanted)
+
+    def decode(self, bits: Value, wanted: Type) -> Value:
         if self.kind == "b":
             return bits.differs(0).to(wanted, signed=False)
         if self.kind in ("i", "u"):
@@ -40,10 +41,17 @@ class Format(NamedTuple):
             return (bits.to(I32, signed=False) << 16).view(F32).to(wanted)
         return (_from_half(bits) if self.size == 2 else bits.view(self.type)).to(wanted)
 
+    def encode(self, value: Value) -> Value:
+        """The bits of a result. Integers are only ever copied."""
+        if not value.type.is_float:
+            return value
+        if self.size > 2:
+            return value.to(self.type).view(Type(False, 8 * self.size))
+        narrow = _to_bfloat if self.kind == "bfloat" else _to_half
+        return narrow(value.to(F32).view(I32)).to(I16)
+
     def write(self, address: Pointer, value: Value) -> None:
-        if self.size == 2:
-            value = (_to_bfloat if self.kind == "bfloat" else _to_half)(value.view(I32)).to(I16)
-        address.store(value)
+        address.store(value if value.type.bits == 8 * self.size else self.encode(value))
 
 
 _REBIAS = (127 - 15) << 23

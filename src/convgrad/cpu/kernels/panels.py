@@ -1,4 +1,4 @@
-"""Weights into panels and their gradients out of them, and the sums that go with that.
+"""Weights into panels and their gradients out of them.
 
 A panel is a run of rows of a few columns each, in the order in which the tile reads them:
 
@@ -11,10 +11,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convgrad.cpu.kernels.copy import transposed
-from convgrad.cpu.kernels.driver import FRAME, REF_WORDS, report_non_finite, resolve
+from convgrad.cpu.kernels.formats import Format
+from convgrad.cpu.runtime.driver import (
+    FRAME,
+    GROUP_BLOCK,
+    REF_WORDS,
+    TARGET_BLOCK,
+    report_non_finite,
+    resolve,
+)
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, repeat, when
-from convgrad.jit.machine import vector
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
     BOOL,
@@ -35,22 +42,22 @@ _ROWS = 64
 
 PANELS = Record(
     f"weight:{REF_WORDS} panels:{REF_WORDS} rows* row_count row_bytes columns* column_steps:2 "
-    "count panel_bytes add check"
+    "count panel_bytes check"
 )
 """`columns` has an entry for each column of `count` panels, and moves by `column_steps` entries
-with the first two block indices."""
+with the blocks of groups and of targets."""
 
 
 def _columns(args: Fields, frame: Pointer, panel: Value, width: int) -> Pointer:
     index = FRAME.read(frame).index
-    first = index[1] * args.column_steps[0] + index[2] * args.column_steps[1]
+    first = index[GROUP_BLOCK] * args.column_steps[0] + index[TARGET_BLOCK] * args.column_steps[1]
     return Pointer.at(args.columns.address + 8 * (first + panel * width))
 
 
-def _adjacent(offsets: list[Value], scalar: Type) -> Value:
+def _adjacent(offsets: list[Value], size: int) -> Value:
     together = BOOL(len(offsets) > 1)
     for j, offset in enumerate(offsets[1:], 1):
-        together &= offset.equals(offsets[0] + j * scalar.size)
+        together &= offset.equals(offsets[0] + j * size)
     return together
 
 
@@ -63,11 +70,11 @@ class _Patch(NamedTuple):
     end: Value
 
 
-def _patches(args: Fields, frame: Pointer, unit: Type, width: int) -> Iterator[_Patch]:
+def _patches(args: Fields, frame: Pointer, unit: Type, width: int, size: int) -> Iterator[_Patch]:
     """Whole strips, or a few rows of every strip at a time if strips share cache lines."""
     panels, across = resolve(args.panels, frame), args.row_bytes // unit.size
     leading = _columns(args, frame, I64(0), width)
-    shared = _adjacent([leading[j] for j in range(min(width, 2))], unit.times(1))
+    shared = _adjacent([leading[j] for j in range(min(width, 2))], size)
     rows = select(shared, _ROWS, args.row_count)
     for first in loop(args.row_count, step=rows):
         for panel in loop(args.count):
@@ -81,37 +88,42 @@ def _patches(args: Fields, frame: Pointer, unit: Type, width: int) -> Iterator[_
                 )
 
 
-def _squares(args: Fields, patch: _Patch, scalar: Type, side: int) -> Iterator[Value]:
+def _squares(args: Fields, patch: _Patch, size: int, side: int) -> Iterator[Value]:
     """The patch's leading rows, `side` at a time, while they follow each other in the weight."""
     going = Variable(BOOL(1))
     for column in patch.columns:
         going.set(going & column.differs(ABSENT))
     for _ in repeat(lambda: going & (patch.row + side <= patch.end)):
-        going.set(_adjacent([args.rows[patch.row + j] for j in range(side)], scalar))
+        going.set(_adjacent([args.rows[patch.row + j] for j in range(side)], size))
         with when(going):
             yield patch.row.get()
             patch.row.add(side)
 
 
 @kernel
-def pack(arguments: Pointer, frame: Pointer, *, unit: Type) -> None:
-    """Fill the panels in strips that are one `unit` wide."""
+def pack(arguments: Pointer, frame: Pointer, *, unit: Type, read: Format, rounded: Format) -> None:
+    """Fill the panels in strips that are one `unit` wide, with numbers that `rounded` can hold."""
     args, scalar, side = PANELS.read(arguments), unit.times(1), 128 // unit.bits
     weight, rows, row_bytes = resolve(args.weight, frame), args.rows, args.row_bytes
-    for patch in _patches(args, frame, unit, unit.lanes):
-        columns, adjacent = patch.columns, _adjacent(patch.columns, scalar)
+
+    def load(offset: Value, kind: Type) -> Value:
+        value = read.read(weight + offset, kind)
+        return rounded.decode(rounded.encode(value), kind) if rounded.size < scalar.size else value
+
+    for patch in _patches(args, frame, unit, unit.lanes, read.size):
+        columns, adjacent = patch.columns, _adjacent(patch.columns, read.size)
         if unit.lanes >= side:
-            for row in _squares(args, patch, scalar, side):
-                lines = [(weight + rows[row] + c).load(scalar.times(side)) for c in columns]
+            for row in _squares(args, patch, read.size, side):
+                lines = [load(rows[row] + c, scalar.times(side)) for c in columns]
                 for j, line in enumerate(transposed(lines)):
                     (patch.strip + (row + j) * row_bytes).store(line)
         for row in loop(patch.end, start=patch.row):
             at, value = rows[row], Variable(unit(0))
             with when(at.differs(ABSENT)):
                 with when(adjacent):
-                    value.set((weight + at + columns[0]).load(unit))
+                    value.set(load(at + columns[0], unit))
                 with when(~adjacent):
-                    value.set(concatenate([(weight + at + c).load(scalar) for c in columns]))
+                    value.set(concatenate([load(at + c, scalar) for c in columns]))
             (patch.strip + row * row_bytes).store(value)
 
 
@@ -120,7 +132,7 @@ def unpack(arguments: Pointer, frame: Pointer, *, unit: Type, sum_lanes: bool) -
     """The reverse of `pack`. With `sum_lanes`, a unit holds partial sums of one column."""
     args, scalar, side = PANELS.read(arguments), unit.times(1), 128 // unit.bits
     weight, rows, row_bytes = resolve(args.weight, frame), args.rows, args.row_bytes
-    add, seen = args.add.equals(1), Variable(unit(0))
+    add, seen = FRAME.read(frame).again.equals(1), Variable(unit(0))
 
     def put(cell: Pointer, value: Value) -> None:
         total = Variable(value)
@@ -128,11 +140,11 @@ def unpack(arguments: Pointer, frame: Pointer, *, unit: Type, sum_lanes: bool) -
             total.add(cell.load(value.type))
         cell.store(total)
 
-    for patch in _patches(args, frame, unit, 1 if sum_lanes else unit.lanes):
-        columns, adjacent = patch.columns, _adjacent(patch.columns, scalar)
+    for patch in _patches(args, frame, unit, 1 if sum_lanes else unit.lanes, scalar.size):
+        columns, adjacent = patch.columns, _adjacent(patch.columns, scalar.size)
         strip_seen = Variable(unit(0))
         if not sum_lanes:
-            for row in _squares(args, patch, scalar, side):
+            for row in _squares(args, patch, scalar.size, side):
                 values = [(patch.strip + (row + j) * row_bytes).load(unit) for j in range(side)]
                 strip_seen.add(sum(values[1:], values[0]))
                 for first in range(0, unit.lanes, side):
@@ -155,21 +167,3 @@ def unpack(arguments: Pointer, frame: Pointer, *, unit: Type, sum_lanes: bool) -
                 seen.add(strip_seen if sum_lanes else strip_seen[j])
     with when(args.check.equals(1)):
         report_non_finite(seen, frame)
-
-
-SUM = Record(f"source:{REF_WORDS} out:{REF_WORDS} count parts part_bytes")
-
-
-@kernel
-def sum_parts(arguments: Pointer, frame: Pointer, *, scalar: Type) -> None:
-    """out[i] = the sum, in order, of source[part, i]. No parts give zeros."""
-    args, full = SUM.read(arguments), vector(scalar)
-    source, out = resolve(args.source, frame), resolve(args.out, frame)
-    count, parts, part_bytes = args.count, args.parts, args.part_bytes
-    whole = count - count % full.lanes
-    for kind, start, stop in ((full, 0, whole), (scalar, whole, count)):
-        for i in loop(stop, start, kind.lanes):
-            total = Variable(kind(0))
-            for part in loop(parts):
-                total.add((source + part * part_bytes + i * scalar.size).load(kind))
-            (out + i * scalar.size).store(total)

@@ -11,21 +11,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from convgrad.cpu.kernels.driver import REF_WORDS, report_non_finite, resolve
+from convgrad.cpu.kernels import epilogue
+from convgrad.cpu.runtime.driver import REF_WORDS, report_non_finite, resolve
+from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
-from convgrad.jit.control import loop, when
+from convgrad.jit.control import loop
 from convgrad.jit.machine import vector
 from convgrad.jit.record import Record
-from convgrad.jit.values import Pointer, Type, Value, Variable, stack
+from convgrad.jit.values import BOOL, Pointer, Type, Value, Variable, stack
 
 Matrix = tuple[tuple[float, ...], ...]
 Term = tuple[float, Value]
 
 TRANSFORM = Record(
-    f"source:{REF_WORDS} out:{REF_WORDS} bias:{REF_WORDS} source_strides:4 out_strides:4 "
-    "tiles* tile_count vectors* vector_count has_bias"
+    f"source:{REF_WORDS} out:{REF_WORDS} channels:{REF_WORDS} source_strides:4 out_strides:4 "
+    "tiles* tile_count vectors* vector_count row_bytes"
 )
-"""A tile is (source offset, out offset), and a vector is those two and an offset in the bias."""
+"""A tile is (source offset, out offset), and a vector is those two and an offset in `channels`,
+which holds the epilogue's rows.
+"""
 
 
 def _factored(terms: Sequence[Term]) -> Term:
@@ -73,11 +77,16 @@ def _multiply(matrix: Matrix, values: list[Value]) -> list[Value]:
 
 @kernel
 def transform(
-    arguments: Pointer, frame: Pointer, *, scalar: Type, matrices: tuple[Matrix, ...], final: bool
+    arguments: Pointer,
+    frame: Pointer,
+    *,
+    scalar: Type,
+    matrices: tuple[Matrix, ...],
+    final: Epilogue | None,
 ) -> None:
-    """A `final` transform adds the bias, and reports results that are not finite."""
+    """A `final` transform applies that epilogue, and reports sums that are not finite."""
     args, full, rank = TRANSFORM.read(arguments), vector(scalar), len(matrices)
-    source, out, bias = (resolve(ref, frame) for ref in (args.source, args.out, args.bias))
+    source, out, channels = (resolve(ref, frame) for ref in (args.source, args.out, args.channels))
     seen = Variable(full(0))
 
     # The last axis goes first, as its cells are nearest in the source.
@@ -92,29 +101,40 @@ def transform(
         [args.out_strides[a] for a in range(rank)],
     ]
 
-    def sweep(step: int, others: list[int], read: Pointer, write: Pointer, shift: Value) -> None:
+    def sweep(
+        step: int, others: list[int], read: Pointer, write: Pointer, rows: list[Value]
+    ) -> None:
         axis = rank - 1 - step
         if others:
             a = others[0]
             for i in loop(shapes[step][a]):
                 moved = read + i * strides[step][a], write + i * strides[step + 1][a]
-                sweep(step, others[1:], *moved, shift)
+                sweep(step, others[1:], *moved, rows)
             return
         line = [(read + k * strides[step][axis]).load(full) for k in range(shapes[step][axis])]
         results = _multiply(matrices[axis], line)
-        if final and axis == 0:
+        cells = [write + k * strides[step + 1][axis] for k in range(len(results))]
+        if final is not None and axis == 0:
             seen.add(sum(results[1:], results[0]))
-            results = [result + shift for result in results]
-        for k, result in enumerate(results):
-            (write + k * strides[step + 1][axis]).store(result)
+            totals = [Variable(result) for result in results]
+            epilogue.finish(
+                final,
+                totals,
+                lambda row: [rows[row]] * len(cells),
+                lambda: [cell.load(full) for cell in cells],
+                adds=BOOL(final.residual),
+            )
+            results = [total.get() for total in totals]
+        for cell, result in zip(cells, results, strict=True):
+            cell.store(result)
 
     for t in loop(args.tile_count):
         tile_source, tile_out = source + args.tiles[2 * t], out + args.tiles[2 * t + 1]
         for v in loop(args.vector_count):
-            shift = Variable(full(0))
-            if final:
-                with when(args.has_bias.equals(1)):
-                    shift.set((bias + args.vectors[3 * v + 2]).load(full))
+            rows = [
+                (channels + args.vectors[3 * v + 2] + row * args.row_bytes).load(full)
+                for row in range(0 if final is None else epilogue.ROWS)
+            ]
             places = [
                 tile_source + args.vectors[3 * v],
                 *between,
@@ -122,6 +142,6 @@ def transform(
             ]
             for step in range(rank):
                 others = [a for a in range(rank) if a != rank - 1 - step]
-                sweep(step, others, places[step], places[step + 1], shift)
-    if final:
+                sweep(step, others, places[step], places[step + 1], rows)
+    if final is not None:
         report_non_finite(seen, frame)

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from convgrad.cpu.calls import arithmetic_type
-from convgrad.cpu.passes import NOTHING, Prepared
+from convgrad.cpu.conv.passes import NOTHING, Prepared
+from convgrad.cpu.parts.problem import Array
+from convgrad.cpu.parts.tiles import scalar_of
 from convgrad.cpu.pooling import kernels
 from convgrad.cpu.pooling.kernels import Task
 from convgrad.cpu.pooling.tiling import Tiling, flat_stride
 from convgrad.cpu.pooling.walk import DX, OUT, WINNERS, X
-from convgrad.cpu.problem import Array
-from convgrad.cpu.tiles import scalar_of
 from convgrad.geometry import Axes
 from convgrad.geometry.pooling import Pooling, PoolWindow, check_index_range
 from convgrad.jit.pool import ARRAYS

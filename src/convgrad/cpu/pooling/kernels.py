@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from convgrad.cpu.kernels.driver import BOX_AXES, FRAME, INDICES, REF_WORDS, SHARED, resolve
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.pooling.lanes import Lanes
 from convgrad.cpu.pooling.walk import CELL, DX, OUT, WINNERS, Offsets, Walk, Window, X, maximum
+from convgrad.cpu.runtime.driver import BOX_AXES, FRAME, INDICES, REF_WORDS, SHARED, resolve
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, when
 from convgrad.jit.record import Record

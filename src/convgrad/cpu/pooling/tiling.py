@@ -13,15 +13,15 @@ from math import prod
 import numpy as np
 
 from convgrad.cpu import costs
-from convgrad.cpu.boxes import even
 from convgrad.cpu.kernels import copy
 from convgrad.cpu.kernels.formats import Format
+from convgrad.cpu.parts.boxes import even
+from convgrad.cpu.parts.problem import Array
 from convgrad.cpu.pooling import kernels
 from convgrad.cpu.pooling.kernels import CLEAR, Task
 from convgrad.cpu.pooling.lanes import BATCH, CHANNEL, WIDTH, Lanes
 from convgrad.cpu.pooling.walk import AXES, AXIS, CELL, DX, OUT, STREAMS, WALK, WINNERS, X
-from convgrad.cpu.problem import Array
-from convgrad.cpu.program import Cut, Op, Program, Ref, Spans, Stage
+from convgrad.cpu.runtime.program import Cut, Op, Program, Ref, Spans, Stage
 from convgrad.geometry.pooling import PoolWindow
 from convgrad.jit.values import I32, I64, Type
 

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from convgrad.cpu.kernels.driver import FRAME, INDICES
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.pooling.lanes import Lanes, Port
+from convgrad.cpu.runtime.driver import FRAME, INDICES
 from convgrad.jit.control import loop, when
 from convgrad.jit.record import Record
 from convgrad.jit.values import BOOL, I32, I64, Pointer, Type, Value, Variable, minimum, select

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from convgrad.cpu import costs
-from convgrad.cpu.memory import empty
-from convgrad.cpu.problem import Array
+from convgrad.cpu.parts.problem import Array
+from convgrad.cpu.parts.tiles import scalar_of
+from convgrad.cpu.runtime.memory import empty
 from convgrad.cpu.sparse import sorting
 from convgrad.cpu.sparse.launch import launch
-from convgrad.cpu.tiles import scalar_of
 from convgrad.jit.values import I32, I64
 
 _ENTRIES_A_PART = 8192

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from convgrad.cpu.memory import LINE, give_scratch, round_up, take_scratch
-from convgrad.cpu.passes import NOTHING
+from convgrad.cpu.conv.passes import NOTHING
+from convgrad.cpu.runtime.memory import LINE, give_scratch, round_up, take_scratch
 from convgrad.jit.pool import ARRAYS, JOB, STAGE, ready, runner
 from convgrad.jit.values import Pointer
 

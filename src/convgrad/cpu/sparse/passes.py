@@ -14,9 +14,9 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from convgrad.cpu import costs
-from convgrad.cpu.memory import empty
-from convgrad.cpu.passes import Frame
-from convgrad.cpu.problem import Array
+from convgrad.cpu.conv.passes import Frame
+from convgrad.cpu.parts.problem import Array
+from convgrad.cpu.runtime.memory import empty
 from convgrad.cpu.sparse import tiles
 from convgrad.cpu.sparse.entries import Entries
 from convgrad.cpu.sparse.scheme import Scheme, scheme_for

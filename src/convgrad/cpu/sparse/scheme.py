@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from convgrad.cpu import costs
-from convgrad.cpu.memory import LINE, empty, round_up
-from convgrad.cpu.problem import Array
+from convgrad.cpu.parts.problem import Array
+from convgrad.cpu.parts.tiles import scalar_of
+from convgrad.cpu.runtime.memory import LINE, empty, round_up
 from convgrad.cpu.sparse.entries import Entries, padded
 from convgrad.cpu.sparse.launch import launch
 from convgrad.cpu.sparse.links import Link
 from convgrad.cpu.sparse.products import PRODUCTS, Form, products
 from convgrad.cpu.sparse.tables import MOVE, move
-from convgrad.cpu.tiles import scalar_of
 from convgrad.geometry import Convolution, Window
 from convgrad.jit import host
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.memory import empty
-from convgrad.cpu.problem import Array
+from convgrad.cpu.parts.problem import Array
+from convgrad.cpu.runtime.memory import empty
 from convgrad.cpu.sparse.entries import Entries
 from convgrad.geometry import Convolution, Window
 

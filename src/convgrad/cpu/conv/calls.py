@@ -1,0 +1,229 @@
+"""From a convolution's `Op` and arrays to a layer and its sizes, and from those to a program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convgrad.cpu.conv import passes, planner
+from convgrad.cpu.conv.frame import ForWeight, Frame
+from convgrad.cpu.conv.planner import Choice
+from convgrad.cpu.kernels.epilogue import ACTIVATIONS
+from convgrad.cpu.parts.problem import Axis, Ending, Operand, Operands, Problem, arithmetic_type
+from convgrad.cpu.runtime.plan import PackedWeight, Plan
+from convgrad.cpu.runtime.program import Program, argument
+from convgrad.geometry import Array, Axes, Epilogue, Kind, Op, result_type
+from convgrad.geometry.layout import declared_order
+
+# Arrays in these roles have the same shape in every call of a layer.
+_SIZELESS = ("weight", "bias")
+
+
+class Layer(NamedTuple):
+    """All about a call that is not a size. `forms` has (role, type, shape, strides) for each array
+    that is there; the last two only if they are the layer's."""
+
+    kind: Kind
+    request: str
+    epilogue: Epilogue
+    channels: tuple[int, int, int]  # groups, and each one's inputs and outputs
+    windows: tuple[tuple[int, int, int, int, str], ...]  # taps, stride, dilation, spacing, mode
+    data_axes: Axes
+    weight_axes: Axes
+    forms: tuple[Any, ...]
+    strict: bool = False  # each result is its defining sum, whatever the values
+
+
+def describe(op: Op, arrays: Sequence[Array | None]) -> tuple[Layer, list[Sequence[int]]]:
+    """The sizes are the batch, then (input, output, padding before) for each axis, and then the
+    strides of each array whose shape varies."""
+    planner.check_name(op.algorithm)
+    conv, kind, epilogue = op.geometry, op.kind, op.epilogue
+    roles = [*kind.roles, *["bias"] * epilogue.scale, *kind.results * (1 + epilogue.residual)]
+    sizes: list[Sequence[int]] = [(conv.batch,)]
+    sizes += [(window.size, window.output_size, window.before) for window in conv.windows]
+    forms: list[Any] = []
+    for role, array in zip(roles, arrays, strict=True):
+        if array is None:
+            forms.append(None)
+            continue
+        shape = array.shape
+        if shape != op.shape_of(role):  # the last look before kernels, which check nothing
+            raise RuntimeError(f"internal error: the {role} has shape {shape} in {op}")
+        # NumPy leaves the stride of an axis of length 1 arbitrary.
+        strides = tuple([s if n > 1 else 0 for n, s in zip(shape, array.strides, strict=True)])
+        if role in _SIZELESS:
+            forms.append((role, array.dtype, shape, strides))
+        else:
+            forms.append((role, array.dtype, None, strides[1:] if role == "weights" else None))
+            sizes.append(strides)
+    groups = conv.groups
+    channels = groups, conv.in_channels // groups, conv.out_channels // groups
+    windows = tuple(
+        [(w.kernel, w.stride, w.dilation, w.input_dilation, w.mode) for w in conv.windows]
+    )
+    axes = conv.data_axes, conv.weight_axes
+    return Layer(kind, op.algorithm, epilogue, channels, windows, *axes, tuple(forms)), sizes
+
+
+def plan(op: Op, arrays: Sequence[Array | None], kept: PackedWeight | None = None) -> Plan:
+    layer, sizes = describe(op, arrays)
+    redo = partial(Plan, write, layer._replace(request="direct", strict=True), sizes, len(arrays))
+    return Plan(write, layer, sizes, len(arrays), redo, kept)
+
+
+def write(program: Program, layer: Layer) -> list[Choice]:
+    """Add the call's stages, and return what was chosen for them."""
+    call = _Call(program, layer)
+    match layer.kind, call.operands:
+        case Kind.CONV | Kind.TRANSPOSE, (source, weight, bias, *rest, target):
+            scale = rest[0] if layer.epilogue.scale else None
+            residual = rest[-1] if layer.epilogue.residual else None
+            ending = Ending(bias, scale, residual, layer.epilogue.activation)
+            return call.apply(source, weight, target, ending, layer.kind is Kind.TRANSPOSE)
+        case Kind.GRAD_INPUT, (grad, weight, dx):
+            return call.apply(grad, weight, dx, Ending(), True, conjugate=True)
+        case Kind.GRAD_BIAS, (grad, db):
+            return call.for_bias(grad, db)
+        case Kind.GRADIENTS, (grad, x, weight, dx, dw, db):
+            return call.gradients(grad, x, weight, dx, dw) + (call.for_bias(grad, db) if db else [])
+        case _, (grad, x, result):
+            return call.gradients(grad, x, None, None, result)
+    raise AssertionError(layer)
+
+
+class _Call:
+    """A layer's problem and operands, with symbols for sizes."""
+
+    def __init__(self, program: Program, layer: Layer) -> None:
+        self.program, self.layer = program, layer
+        rank, (groups, inputs, outputs) = len(layer.windows), layer.channels
+        (batch,), *lengths = program.sizes[: 1 + rank]
+        axes = tuple(
+            Axis(source, target, *steps, before, mode)  # type: ignore[call-arg, arg-type]
+            for (source, target, before), (*steps, mode) in zip(lengths, layer.windows, strict=True)
+        )
+        self.problem = Problem(batch, groups, inputs, outputs, axes)
+        self.weight_shape = declared_order(
+            (groups * outputs, inputs, *(axis.taps for axis in axes)), layer.weight_axes
+        )
+        shapes = {
+            "input": declared_order(
+                (batch, groups * inputs, *(a.source for a in axes)), layer.data_axes
+            ),
+            "output": declared_order(
+                (batch, groups * outputs, *(a.target for a in axes)), layer.data_axes
+            ),
+            "weights": (batch, *self.weight_shape),
+            "norms": (batch,),
+        }
+        rows = iter(program.sizes[1 + rank :])
+        self.operands: list[Any] = [None] * len(layer.forms)
+        for place, form in enumerate(layer.forms):
+            if form:
+                role, dtype, shape, strides = form
+                if role not in _SIZELESS:
+                    shape, row = shapes[role], next(rows)
+                    strides = row if strides is None else (row[0], *strides)
+                self.operands[place] = Operand(argument(place), dtype, shape, strides)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is not one product to take."""
+        sizes = [size for axis in self.problem.all_axes for size in (axis.source, axis.target)]
+        return not all((*self.layer.channels, *sizes))
+
+    def frame(self, dtype: np.dtype[Any], problem: Problem | None = None) -> Frame:
+        request = "direct" if problem else self.layer.request
+        real = arithmetic_type(dtype)
+        return Frame(self.program, problem or self.problem, real, self.layer.data_axes, request)
+
+    def _operands(
+        self, frame: Frame, source: Operand, weight: Operand, target: Operand, ending: Ending
+    ) -> Operands:
+        residual = ending.residual and frame.data(ending.residual)
+        ending = ending._replace(residual=residual, rounded=target.planes()[0].format)
+        taps = frame.weight(weight, self.layer.weight_axes)
+        return Operands(frame.data(source), taps, frame.data(target), ending)
+
+    def apply(
+        self,
+        source: Operand,
+        weight: Operand,
+        target: Operand,
+        ending: Ending,
+        transposed: bool,
+        conjugate: bool = False,
+    ) -> list[Choice]:
+        if ending.activation and ending.activation not in ACTIVATIONS:
+            raise ValueError(
+                f"activation must be one of {(*ACTIVATIONS,)}, not {ending.activation!r}"
+            )
+        if target.dtype.kind == "c" and any(ending[1:4]):
+            raise TypeError(f"a {target.dtype} result takes a bias, and no other epilogue")
+        if not all(target.shape):
+            return []
+        frame = self.frame(target.dtype)
+        operands = self._operands(frame, source, weight, target, ending)
+        assert operands.target and operands.weight
+        if self.is_empty:
+            passes.fill(frame, operands.target, operands.ending)
+            return []
+        if transposed:
+            operands = operands._replace(weight=operands.weight.transposed())
+        return [passes.apply(frame, operands, transposed, conjugate)]
+
+    def gradients(self, grad: Operand, x: Operand, weight: Any, dx: Any, dw: Any) -> list[Choice]:
+        if dw is None or self.is_empty:
+            if dw is not None and all(dw.shape):
+                passes.zeros(self.frame(dw.dtype), dw)
+            return self.apply(grad, weight, dx, Ending(), True, True) if dx else []
+        frame = self.frame(result_type(grad=grad.dtype, x=x.dtype))
+        results = self._results(frame, grad, x, dw)
+        is_real = "c" not in (grad.dtype.kind, x.dtype.kind)
+        way = frame.for_weight(results.step is not None, self.layer.strict, shares=is_real)
+        also, choices = None, [way.choice]
+        if dx and way.joint and dx.dtype.kind != "c" and arithmetic_type(dx.dtype) == frame.dtype:
+            also = self._operands(frame, grad, weight, dx, Ending())
+            also = also._replace(weight=also.weight and also.weight.transposed())
+        elif dx:
+            choices[:0] = self.apply(grad, weight, dx, Ending(), True, True)
+        passes.correlate(frame, way, frame.data(grad), frame.data(x), results, also)
+        return choices
+
+    def _results(self, frame: Frame, grad: Operand, x: Operand, out: Operand) -> passes.Results:
+        kind, axes, step, norms = self.layer.kind, self.layer.weight_axes, None, None
+        if kind is Kind.GRAD_WEIGHT_EACH:
+            step, out = out.strides[0], out.pick(range(1, len(out.shape)))
+        elif kind is Kind.NORMS:
+            dtype, shape = result_type(grad=grad.dtype, x=x.dtype), self.weight_shape
+            strides = tuple(prod(shape[a + 1 :]) * dtype.itemsize for a in range(len(shape)))
+            step, norms, out = out.strides[0], out, Operand(out.ref, dtype, shape, strides)
+        last = sum((n - 1) * stride for n, stride in zip(out.shape, out.strides, strict=True))
+        if min(out.strides) < 0 or last != (prod(out.shape) - 1) * out.dtype.itemsize:
+            raise RuntimeError(f"internal error: a gradient's strides {out.strides} leave gaps")
+        return passes.Results(frame.weight(out, axes), step, norms)
+
+    def for_bias(self, grad: Operand, db: Operand) -> list[Choice]:
+        """The weight gradient of a pointwise convolution of ones."""
+        if not all(grad.shape):
+            if all(db.shape):
+                passes.zeros(self.frame(db.dtype), db)
+            return []
+        batch, channels, *space = grad.pick(self.layer.data_axes).shape
+        frame = self.frame(
+            db.dtype, Problem(batch, 1, 1, channels, tuple(Axis(n, n) for n in space))
+        )
+        grad, ones = frame.data(grad), [1] * len(frame.problem.axes)
+        x = Operand.constant(1, (batch, 1, *grad.shape[2:]))
+        weight = db._replace(
+            shape=(1, channels, 1, *ones), strides=(0, *db.strides, 0, *[0] * len(ones))
+        )
+        choice = planner.Survey(frame.gradient_works(), "direct").choose()
+        way = ForWeight(choice, straight=choice.form == 0)
+        passes.correlate(frame, way, grad, x, passes.Results(weight), checked=False)
+        return []

@@ -1,0 +1,102 @@
+"""The schemes worth weighing for a direct convolution. Which they are depends on the layer alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+from convgrad.cpu.conv.direct.scheme import UNALIGNED, Lanes, Scheme
+from convgrad.cpu.parts import phases, tiles
+from convgrad.cpu.parts.boxes import Order, Spread, spread
+from convgrad.cpu.parts.phases import Pattern
+from convgrad.cpu.parts.problem import Work
+from convgrad.cpu.runtime.sizes import even, pieces, round_up
+
+_SUMS_BYTES = 1 << 20
+_USUAL_BOX_BYTES = 160 << 10
+
+
+def schemes(work: Work, lanes: Lanes) -> Iterator[Scheme]:
+    for merges in _mergings(work, lanes):
+        plain = _plain(work, lanes, merges)
+        for blocks in _blockings(work, plain):
+            scheme = _laid_out(work, plain._replace(blocks=blocks))
+            yield scheme.boxed(work, scheme.budget(work))
+
+
+def _mergings(work: Work, lanes: Lanes) -> list[bool]:
+    """Whether to take the phases one by one, or as further target channels, or to weigh both."""
+    axes = work.problem.axes
+    count = prod(axis.spacing for axis in axes)
+    mergeable = all(phases.can_merge(axis) and axis.taps % axis.spacing == 0 for axis in axes)
+    if count == 1 or not mergeable or lanes == "groups" or work.correlate:
+        return [] if count > phases.MANY and work.apply and work.correlate else [False]
+    if count > phases.MANY:
+        return [True]
+    return [False, True] if work.problem.targets < 4 * work.vector else [False]
+
+
+def _plain(work: Work, lanes: Lanes, merges: bool) -> Scheme:
+    """A scheme with its phases and its panels, and as yet no blocks or boxes."""
+    axes = work.problem.all_axes
+    patterns = tuple(phases.pattern_of(axis, merges) for axis in axes)
+    positions = list(map(phases.positions_of, axes, patterns))
+    targets = work.problem.targets * prod(p.period for p in patterns if p.merges)
+    across = work.vector if lanes == "channels" else 1
+    load = UNALIGNED if lanes == "width" else 1
+    columns = tiles.best_columns(work.machine, pieces(targets, across), load)
+    unit = work.vector if lanes == "groups" else 1
+    order: Order = "planes" if lanes == "width" else lanes
+    tile = columns, columns * across
+    return Scheme(lanes, unit, patterns, *tile, (1, 1, 1), order, order, [], [], positions, [])
+
+
+def _blockings(work: Work, scheme: Scheme) -> list[tuple[int, int, int]]:
+    """Blocks of groups, targets and sources. A group is split only if it has to be."""
+    problem, width, dense = work.problem, scheme.width, scheme.lanes == "channels"
+    targets, sources = problem.targets, problem.sources
+    if scheme.merged == 1:
+        summed_only = work.correlate and not work.apply
+        targets = even(targets, (128 if dense else 24) if summed_only else 1024, width)
+    # A weight gradient's running sums have a vector for each weight, unless channels fill one.
+    pair_bytes = problem.taps * work.item * (1 if dense else work.vector)
+    room = work.machine.room * 3 // 4 if dense and not work.apply else _SUMS_BYTES
+    if work.correlate:
+        sources = even(sources, room // (pair_bytes * round_up(targets, width)))
+    if sources < problem.sources and work.apply:
+        return []
+    if (targets, sources) != (problem.targets, problem.sources):
+        return [(min(scheme.unit, problem.groups), targets, sources)]
+
+    # Narrow groups go together, up to a few sizes of cell.
+    channels = max(sources, targets * scheme.merged)
+    counts = {round_up(max(n // channels, 1), scheme.unit) for n in (1, 16, 64, 256)}
+    if work.correlate:
+        most = max(room // (pair_bytes * sources * targets), 1) * scheme.unit
+        counts = {count for count in counts if count <= most}
+    groups = {even(problem.groups, count, scheme.unit) for count in counts}
+    return [(count, targets, sources) for count in sorted(groups)]
+
+
+def _laid_out(work: Work, scheme: Scheme) -> Scheme:
+    """The scheme with the layouts in scratch that suit a box of the usual size."""
+    groups, targets, sources = scheme.blocks
+    cells = _USUAL_BOX_BYTES / (round_up(groups, scheme.unit) * (targets + sources) * work.item)
+    length = max(cells, 64) ** (1 / len(work.problem.axes))
+    adjacent = [False] * len(work.problem.axes) + [scheme.lanes == "width"]
+
+    def on_target(pattern: Pattern, adjacent: bool) -> Spread:
+        if pattern.complete and not pattern.merges:
+            return spread(pattern.residues, pattern.period, length, adjacent)
+        return Spread(tuple(pattern.residues.tolist()), pattern.period, 1, 0)  # each phase apart
+
+    # Broadcasting works from any layout, and planes are a plain copy of channels first.
+    planar = not work.channels_last and (sources <= 8 or not work.apply)
+    return scheme._replace(
+        source_order="planes" if planar and scheme.lanes == "channels" else scheme.source_order,
+        source_spreads=[
+            spread(pattern.offsets, pattern.advance, length, each)
+            for pattern, each in zip(scheme.patterns, adjacent, strict=True)
+        ],
+        target_spreads=list(map(on_target, scheme.patterns, adjacent)),
+    )

@@ -1,0 +1,130 @@
+"""A direct weight gradient: running sums over the boxes of a part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from convgrad.cpu.conv.direct.grid import Grid
+from convgrad.cpu.conv.direct.panels import Panels
+from convgrad.cpu.conv.direct.scheme import POSITIONS
+from convgrad.cpu.parts.problem import Ending, Operand, Partials
+from convgrad.cpu.parts.sums import clear_step
+from convgrad.cpu.parts.tiles import Rows
+from convgrad.cpu.parts.weights import outer_sum, unpack_step
+from convgrad.cpu.runtime.driver import SOURCE_BLOCK
+from convgrad.cpu.runtime.program import Spans, Step, Table
+from convgrad.cpu.runtime.sizes import Size, where
+
+
+class Correlate:
+    """A chunk keeps running sums for its block, as panels with a row for each (channel, tap)."""
+
+    def __init__(self, grid: Grid, paired: Operand, partials: Partials) -> None:
+        work, scheme, (groups, targets, sources) = grid.work, grid.scheme, grid.scheme.blocks
+        self.grid, self.paired, self.partials = grid, grid.place_paired(paired), partials
+        self.panels = Panels.of(work, scheme, partials.weight, Ending())
+        self.row_bytes = scheme.columns * work.vector * work.item
+        self.panel_bytes = sources * work.problem.taps * self.row_bytes
+        self.unit_bytes = scheme.panels_in(targets) * self.panel_bytes
+        self.size = scheme.units_in(groups) * self.unit_bytes
+        self.sums = grid.program.private("running sums", self.size)
+
+    def before(self, blocks: Spans) -> list[Step]:
+        return [clear_step(self.grid.program, self.sums, self.size)]
+
+    def _last_axis(self, count: Size) -> Iterator[tuple[Table, tuple[Size, Size]]]:
+        """The (source, paired) offsets of positions along it, with the lanes that count there."""
+        grid, program, lanes = self.grid, self.grid.program, self.grid.work.vector
+        pitches = grid.source.pitches[-1], self.paired.pitches[-1]
+        if grid.scheme.lanes != "width":
+            yield program.progression(count, *pitches), (0, lanes)
+            return
+        yield program.progression(count // lanes, *(lanes * p for p in pitches)), (0, lanes)
+        # The same lanes take the rest whether or not the box is packed, and so give the same bits.
+        rest = count % lanes
+        start = count - where(grid.overlaps, lanes, rest)
+        end = program.tabulate(rest > 0, lambda _: [start * pitch for pitch in pitches], 2)
+        yield end, (count - rest - start, count - start)
+
+    def _rows(self, sources: int) -> Iterator[Rows | None]:
+        """For each phase, its (channel, tap) pairs in the source and in the sums, if it has any."""
+        grid, kernel = self.grid, [axis.taps for axis in self.grid.work.problem.axes]
+        lengths = self.panels.ordered(sources, kernel)
+        steps = [prod(lengths[a + 1 :]) * self.row_bytes for a in range(len(lengths))]
+        step = steps.pop(-1 if self.panels.taps_first else 0)
+        channels = grid.program.progression(sources, grid.source.channel_stride, step)
+        taps = grid.taps(steps)
+        for phase in grid.phases:
+            tables = self.panels.ordered(channels, map(list.__getitem__, taps, phase[1:]))
+            has_taps = all(table.length for table in tables)
+            yield Rows(grid.program, grid.shape(True), tables) if has_taps else None
+
+    def body(self, blocks: Spans, box: Spans) -> list[Step]:
+        grid, scheme, source, paired = self.grid, self.grid.scheme, self.grid.source, self.paired
+        groups, targets, sources = (span.size for span in blocks)
+        steps = (
+            scheme.unit * source.group_stride,
+            scheme.unit * paired.group_stride,
+            self.unit_bytes,
+        )
+        units = (scheme.units_in(groups), *steps)
+        panels = (
+            scheme.panels_in(targets),
+            0,
+            scheme.width * paired.channel_stride,
+            self.panel_bytes,
+        )
+        script = paired.gather([span.size for span in box], groups, targets)
+        for walk, rows in zip(grid.walks(box), self._rows(sources), strict=True):
+            if rows is None:
+                continue
+            tables, start = grid.cells(walk, paired)
+            script += [
+                rows.multiply(
+                    source.ref,
+                    paired.ref.plus(start),
+                    self.sums,
+                    grid.program.outer(*tables, last),
+                    POSITIONS[scheme.lanes],
+                    adds=True,
+                    y_column=paired.channel_stride,
+                    out_column=grid.work.vector * grid.work.item,
+                    lanes=lanes,
+                    **grid.levels(units, panels, correlate=True),
+                )
+                for last, lanes in self._last_axis(walk.counts[-1])
+            ]
+        return script
+
+    def after(self, blocks: Spans) -> list[Step]:
+        program, scheme, weight = self.grid.program, self.grid.scheme, self.partials.weight
+        groups, targets, *strides = weight.strides
+        sizes = (blocks[2].size, *weight.shape[3:])
+        channels, *taps = (np.arange(n) * s for n, s in zip(sizes, strides, strict=True))
+        rows = program.constant(outer_sum(*self.panels.ordered(channels, taps)))
+        panel = scheme.width * scheme.unit
+        moved = weight._replace(
+            ref=weight.ref.stepping(SOURCE_BLOCK, scheme.blocks[2] * strides[0])
+        )
+        step = unpack_step(
+            program,
+            self.partials._replace(weight=moved),
+            self.sums,
+            sum_lanes=scheme.lanes == "width",
+            rows=rows.address,
+            row_count=rows.length,
+            row_bytes=self.row_bytes,
+            columns=program.constant(
+                self.panels.columns(groups, targets, strides[1:], False)
+            ).address,
+            column_steps=(
+                scheme.units_in(scheme.blocks[0]) * self.panels.in_unit * panel,
+                scheme.panels_in(scheme.blocks[1]) * panel,
+            ),
+            count=scheme.units_in(blocks[0].size) * scheme.panels_in(blocks[1].size),
+            panel_bytes=self.panel_bytes,
+        )
+        return [step]

@@ -1,0 +1,108 @@
+"""What a scheme for a direct convolution should cost."""
+
+from __future__ import annotations
+
+from math import prod
+
+from convgrad.cpu.conv.direct.scheme import DEPTH, POSITIONS, UNALIGNED, Scheme, strays
+from convgrad.cpu.model.machine import Bill, spill, total
+from convgrad.cpu.parts import tiles, traffic
+from convgrad.cpu.parts.problem import Work
+from convgrad.cpu.runtime.sizes import Size, pieces, real
+
+
+def _reloads(work: Work, scheme: Scheme, weights: float) -> float:
+    """How often a tile's cells have left the nearest cache when the next tile wants them."""
+    if scheme.lanes == "channels":
+        return 0
+    height, near = tiles.heights(work.machine, scheme.columns)[0], work.machine.caches.near
+    *others, last = scheme.source_spreads
+    size = scheme.blocks[2] * prod(s.reach + 1 for s in others) * work.item
+    if scheme.lanes == "width":
+        return float(spill(size * last.extent(height * work.vector), near))
+    size *= last.extent(height) * scheme.units_in(scheme.blocks[0]) * work.vector
+    return float(spill(size + weights, near))
+
+
+def _arithmetic(work: Work, scheme: Scheme) -> Bill:
+    """The tile's work on one box."""
+    machine, lanes, columns, box = work.machine, scheme.lanes, scheme.columns, scheme.box
+    panels = scheme.units_in(scheme.blocks[0]) * scheme.panels_in(scheme.blocks[1])
+    phases = prod(len(pattern.phases) for pattern in scheme.patterns)
+    rows = prod(box[:-1]) * pieces(box[-1], work.vector if lanes == "width" else 1)
+    depth, load = scheme.depth / phases, UNALIGNED if lanes == "width" else 1
+    sums = panels * scheme.depth * columns * work.vector * work.item
+    bill: Bill = {"step": 3 + phases * (work.apply + work.correlate)}
+    if work.apply:
+        weights = sums / work.vector if lanes == "width" else sums
+        bill[lanes] = phases * panels * tiles.cycles(machine, rows, columns, depth, load)
+        held = weights / phases / max(pieces(depth, DEPTH), 1)
+        bill["reload"] = bill[lanes] * _reloads(work, scheme, held)
+        bill["far weight"] = weights * machine.past_core(weights)
+        bill["memory weight"] = weights * machine.from_memory(work.problem.weights * work.item)
+    if work.correlate:
+        runs = pieces(rows, POSITIONS[lanes])
+        loop = tiles.cycles(machine, round(depth) or 1, columns, rows, load)
+        bill[f"{lanes} summed"] = phases * panels * loop
+        bill["sum"] = runs * (panels * scheme.depth * columns)
+        bill["far sum"] = runs * (sums * machine.past_core(sums))
+    return bill
+
+
+def _in_place(work: Work, scheme: Scheme) -> tuple[Size, Size]:
+    """Whether the tile is likely to reach the source, and the target, in their own arrays."""
+    problem, last = work.problem, work.problem.axes[-1]
+    inside = prod(axis.spacing == 1 and axis.before <= 0 for axis in problem.axes)
+    whole = problem.targets % scheme.width == 0 and scheme.merged == 1
+    if scheme.lanes == "width":
+        source, target = (
+            (not work.channels_last or problem.groups * channels == 1) and gap == 1
+            for channels, gap in ((problem.sources, last.stride), (problem.targets, last.spacing))
+        )
+        fits = problem.sources * problem.taps <= DEPTH and scheme.box[-1] >= work.vector
+        return inside * source * fits, whole * target * fits
+    if scheme.lanes == "groups":
+        fits = work.channels_last and problem.groups % work.vector == 0
+        return inside * (fits and problem.sources == 1), fits and problem.targets == 1
+    planar = scheme.source_order == "planes"
+    return inside * (work.channels_last or planar), whole and work.channels_last
+
+
+def _traffic(work: Work, scheme: Scheme) -> Bill:
+    problem, (groups, targets, sources), box = work.problem, scheme.blocks, scheme.box
+    source_stays, target_stays = _in_place(work, scheme)
+    paired_stays = target_stays
+    if work.correlate and work.channels_last:
+        cell, last = problem.groups * work.item, problem.axes[-1]
+        source_stays *= 1 - strays(work, scheme.lanes, cell * problem.sources * last.stride)
+        paired_stays *= 1 - strays(work, scheme.lanes, cell * problem.targets * last.spacing)
+    source = scheme.source_order, scheme.source_spreads, box, (groups, sources), True
+    joined = targets % scheme.width == 0 and scheme.merged == 1
+    target = scheme.target_order, scheme.target_spreads, box, (groups, targets), joined
+    halves = [target_stays] * work.apply + [paired_stays] * work.correlate
+    return total(
+        (1, traffic.bill(work, True, *source, source_stays)),
+        (len(halves), traffic.bill(work, False, *target, sum(halves) / len(halves))),
+    )
+
+
+def a_part(work: Work, scheme: Scheme) -> Bill:
+    """To begin and finish one partial sum of the whole gradient."""
+    weights, blocks = work.problem.weights, work.problem.blocks(scheme.blocks)
+    return {"lane sum" if scheme.lanes == "width" else "weight sum": weights, "step": 8 * blocks}
+
+
+def bill(work: Work, scheme: Scheme) -> Bill:
+    problem, (groups, targets, _) = work.problem, scheme.blocks
+    blocks = problem.blocks(scheme.blocks)
+    # The boxes and blocks at the ends are smaller, though not cheaper in proportion.
+    full = (real(scheme.boxes) + real(prod(scheme.positions)) / prod(scheme.box)) / 2
+    full *= (blocks + problem.weights / problem.taps / prod(scheme.blocks)) / 2
+    packed = blocks * scheme.units_in(groups) * scheme.unit * scheme.panels_in(targets)
+    packed *= scheme.depth * scheme.width * (work.apply and not work.packed)
+    results = problem.batch if work.per_example else int(work.correlate)
+    return total(
+        (full, total((1, _arithmetic(work, scheme)), (1, _traffic(work, scheme)))),
+        (results, a_part(work, scheme)),
+        (packed, {"weight": 1}),
+    )

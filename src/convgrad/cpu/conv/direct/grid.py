@@ -1,0 +1,174 @@
+"""The cuts, phases and boxes that both halves of a direct convolution share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, reduce
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convgrad.cpu.conv.direct.scheme import DEPTH, Scheme, strays
+from convgrad.cpu.kernels.tile import Shape
+from convgrad.cpu.parts import phases, tiles
+from convgrad.cpu.parts.boxes import Box, InPlace, Packed, Side
+from convgrad.cpu.parts.problem import Fold, Operand, Operands, Work, scalar_of
+from convgrad.cpu.runtime.program import Cut, Program, Spans, Table
+from convgrad.cpu.runtime.sizes import Size, larger, round_up, smaller
+
+
+class Walk(NamedTuple):
+    """One phase within one box."""
+
+    phase: tuple[int, ...]  # its number along each axis
+    counts: list[Size]  # of positions, which may be none
+
+
+class Grid:
+    """What both halves share: the cuts, the phases and the source's box."""
+
+    def __init__(self, program: Program, work: Work, scheme: Scheme, operands: Operands) -> None:
+        self.program, self.work, self.scheme = program, work, scheme
+        problem, patterns = work.problem, scheme.patterns
+        totals = (problem.groups, problem.targets, problem.sources)
+        self.blocks = list(map(Cut, totals, scheme.blocks))
+        several = [len(pattern.phases) > 1 for pattern in patterns]
+        self.boxes = list(map(Cut, scheme.positions, scheme.box, several))
+        self.phases = list(product(*(range(len(pattern.phases)) for pattern in patterns)))
+        self._positions = [
+            [phases.positions_of(axis, pattern, n) for n in range(len(pattern.phases))]
+            for axis, pattern in zip(problem.all_axes, patterns, strict=True)
+        ]
+        self._overrun = -scheme.box[-1] % work.vector if scheme.lanes == "width" else 0
+        # Along the width, a row in an array ends with a vector that overlaps the one before it.
+        # That would add twice to what is there, so such a sum is taken in scratch.
+        adds = operands.ending.residual or problem.sources * problem.taps > DEPTH
+        self._adds_twice = scheme.lanes == "width" and bool(adds)
+        self.source = self._place_source(operands)
+
+    @cached_property
+    def overlaps(self) -> Size:
+        """Whether every row is as long as a vector."""
+        shortest = self._positions[-1][-1] - self.boxes[-1].last.start
+        return smaller(shortest, self.scheme.box[-1]) >= self.work.vector
+
+    def _has_vectors(self, box: InPlace, is_source: bool) -> bool:
+        """Whether every vector that the tile would touch is whole and inside the array."""
+        problem, scheme, item = self.work.problem, self.scheme, self.work.item
+        if box.side.operand.dtype != self.work.dtype:
+            return False
+        if not is_source and (problem.targets % scheme.width or scheme.merged > 1):
+            return False
+        if scheme.lanes == "width":
+            return bool(box.pitches[-1] == item and self.overlaps)
+        if scheme.lanes == "groups":
+            return bool(problem.groups % self.work.vector == 0 and box.group_stride == item)
+        return bool((is_source and scheme.source_order == "planes") or box.channel_stride == item)
+
+    def _reads_inside(self, side: Side) -> bool:
+        for a, pattern in enumerate(self.scheme.patterns):
+            reading = [(n, p.offsets) for n, p in enumerate(pattern.phases) if len(p.taps)]
+            first = min((int(offsets.min()) for _, offsets in reading), default=0)
+            if side.origins[a] + first < 0:
+                return False
+            lasts = (
+                (self._positions[a][n] - 1) * pattern.advance + int(o.max()) for n, o in reading
+            )
+            if side.origins[a] + reduce(larger, lasts, 0) >= side.sizes[a]:
+                return False
+        return True
+
+    def _place_source(self, operands: Operands) -> Box:
+        work, scheme = self.work, self.scheme
+        advances = [pattern.advance for pattern in scheme.patterns]
+        origins = list(map(phases.shift_of, work.problem.all_axes))
+        side = Side.source(work, operands.source, scheme.blocks, scheme.box, advances, origins)
+        box = InPlace(side)
+        if not self._adds_twice and self._reads_inside(side) and self._has_vectors(box, True):
+            if not (operands.gradient and strays(work, scheme.lanes, box.pitches[-1])):
+                return box
+        room = round_up(scheme.blocks[0], scheme.unit), scheme.blocks[2]
+        layout = scheme.source_spreads, scheme.source_order, room, self._overrun
+        return Packed(self.program, "source box", work.dtype, side, *layout)
+
+    def _side(self, operand: Operand, fold: Fold | None = None) -> Side:
+        scheme, periods = self.scheme, [pattern.period for pattern in self.scheme.patterns]
+        return Side.target(self.work, operand, scheme.blocks, scheme.box, periods, fold=fold)
+
+    def _packed(self, name: str, side: Side) -> Packed:
+        scheme = self.scheme
+        channels = scheme.panels_in(scheme.blocks[1]) * scheme.width
+        room = round_up(scheme.blocks[0], scheme.unit), channels
+        layout = scheme.target_spreads, scheme.target_order, room, self._overrun
+        return Packed(self.program, name, self.work.dtype, side, *layout, scheme.merged > 1)
+
+    def place_target(self, operands: Operands) -> Box:
+        assert operands.target
+        side = self._side(operands.target, operands.fold)
+        moved = operands.fold or operands.ending.residual or self._adds_twice
+        if not moved and self._has_vectors(box := InPlace(side), False):
+            return box
+        return self._packed("target box", side)
+
+    def place_paired(self, operand: Operand) -> Box:
+        box = InPlace(side := self._side(operand))
+        stays = self._has_vectors(box, False)
+        if stays and not strays(self.work, self.scheme.lanes, box.pitches[-1]):
+            return box
+        return self._packed("paired box", side)
+
+    def walks(self, box: Spans) -> Iterator[Walk]:
+        counts = [
+            [smaller(span.size, n - span.start) for n in each] if len(each) > 1 else [span.size]
+            for span, each in zip(box, self._positions, strict=True)
+        ]
+        for phase in self.phases:
+            yield Walk(phase, [along[n] for along, n in zip(counts, phase, strict=True)])
+
+    def cells(self, walk: Walk, target: Box) -> tuple[list[Table], Size]:
+        """For each axis but the last, the (source, target) offsets of a walk's positions; and how
+        far its phase lies into the target."""
+        pitches = zip(walk.counts[:-1], self.source.pitches, target.pitches, strict=False)
+        start = 0
+        for a, (pattern, n) in enumerate(zip(self.scheme.patterns, walk.phase, strict=True)):
+            if self.scheme.merged == 1:
+                columns, factors = target.offsets(a, np.array([pattern.phases[n].residue]))
+                start += sum(int(c[0]) * f for c, f in zip(columns, factors, strict=True))
+        return [self.program.progression(*each) for each in pitches], start
+
+    def taps(self, steps: Sequence[int] | None = None) -> list[list[Table]]:
+        """For each axis of space and each of its phases, where its taps are in the source.
+
+        With `steps` for each axis, a second word is the tap's number times that.
+        """
+
+        def table(a: int, phase: phases.Phase) -> Table:
+            columns, factors = self.source.offsets(a, phase.offsets)
+            if steps is None:
+                return self.program.combine(columns, factors)
+            numbers = [0] * len(factors) + [steps[a - 1]]
+            return self.program.combine([*columns, phase.taps], [*factors, 0], numbers)
+
+        patterns = list(enumerate(self.scheme.patterns))[1:]
+        return [[table(a, phase) for phase in pattern.phases] for a, pattern in patterns]
+
+    def shape(self, correlate: bool) -> Shape:
+        lanes, columns = self.scheme.lanes, self.scheme.columns
+        return Shape(
+            scalar_of(self.work.dtype),
+            tiles.heights(self.work.machine, columns),
+            columns,
+            x_vector=lanes != "channels",
+            y_vector=correlate or lanes != "width",
+            y_packed=not correlate,
+            masked=correlate and lanes == "width",
+        )
+
+    def levels(self, units: Any, panels: Any, correlate: bool = False) -> dict[str, Any]:
+        """The tile's two repeats. Groups in lanes move within a cache line, so they go inside."""
+        # A weight gradient's panel of y is strided, so it is fetched once for all the rows.
+        panel_stays = correlate and self.scheme.lanes == "channels"
+        if self.scheme.lanes == "groups" or panel_stays:
+            return {"outer": panels, "inner": units}
+        return {"outer": units, "inner": panels}

@@ -1,0 +1,110 @@
+"""How a direct convolution is cut into panels, blocks and boxes."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Literal, NamedTuple
+
+from convgrad.cpu.parts import boxes
+from convgrad.cpu.parts.boxes import Order, Spread
+from convgrad.cpu.parts.phases import Pattern
+from convgrad.cpu.parts.problem import Work
+from convgrad.cpu.runtime.sizes import Size, pieces, round_up
+
+Lanes = Literal["channels", "groups", "width"]
+
+DEPTH = 576
+"""The most products that one register sums before it is added to memory."""
+POSITIONS = {"channels": 160, "groups": 96, "width": 512}
+"""The same for a weight gradient, small enough that the cells read stay in the nearest caches."""
+UNALIGNED = 1.45
+"""The cost of a load along the width, which may cross a cache line."""
+
+
+def strays(work: Work, lanes: Lanes, pitch: Size) -> Size:
+    """Whether a weight gradient should pack cells that are `pitch` bytes apart in their array.
+
+    A round pitch crowds them into a few cache sets. With groups in the lanes there is too little
+    arithmetic to hide a walk through main memory that the prefetcher cannot follow.
+    """
+    if lanes == "width":
+        return False
+    return (pitch % 256 == 0) | (lanes == "groups" and work.memory_share > 0.3)
+
+
+class Scheme(NamedTuple):
+    """Lists are for the batch and then space. Only `positions` and `box` depend on the sizes."""
+
+    lanes: Lanes
+    unit: int  # groups in the lanes
+    patterns: tuple[Pattern, ...]
+    columns: int  # vectors or numbers across the tile
+    width: int  # target channels in a panel
+    blocks: tuple[int, int, int]  # groups, target channels and source channels in a block
+    source_order: Order
+    target_order: Order
+    source_spreads: list[Spread]
+    target_spreads: list[Spread]
+    positions: list[Size]
+    box: list[Size]
+
+    @property
+    def merged(self) -> int:
+        """How many target residues count as channels; 1 if none do."""
+        return prod(pattern.period for pattern in self.patterns if pattern.merges)
+
+    @property
+    def depth(self) -> int:
+        """The (source channel, tap) pairs of a block, over all phases."""
+        taps = (sum(len(phase.taps) for phase in pattern.phases) for pattern in self.patterns)
+        return self.blocks[2] * prod(taps)
+
+    def units_in(self, groups: int) -> int:
+        return int(pieces(groups, self.unit))
+
+    def panels_in(self, targets: int) -> int:
+        return int(pieces(targets * self.merged, self.width))
+
+    @property
+    def boxes(self) -> Size:
+        return prod(map(pieces, self.positions, self.box))
+
+    def bytes_in(self, work: Work, box: list[Size]) -> Size:
+        """Those that a block's kernels touch in a box, on both sides."""
+        groups, targets, sources = self.blocks
+        target_cell = self.panels_in(targets) * self.width / self.merged
+        target_cell *= work.apply + work.correlate
+        source, target = (
+            prod(map(Spread.cells, side, box))
+            for side in (self.source_spreads, self.target_spreads)
+        )
+        unit = round_up(groups, self.unit) * work.item
+        return source * float(sources * unit) + target * (target_cell * unit)
+
+    def boxed(self, work: Work, budget: float, limit: Size = None) -> Scheme:
+        """With a box shaped for `budget` bytes, and of no more than `limit` if that is given."""
+        halos = [s.reach / s.pace + 0.01 * a for a, s in enumerate(self.source_spreads)]
+        # Long rows copy and prefetch best, above all where their cells are adjacent.
+        halos[-1] += 1 if work.channels_last and self.lanes != "width" else 17
+        units = [1] * (len(halos) - 1) + [work.vector if self.lanes == "width" else 1]
+
+        def size(box: list[Size]) -> Size:
+            return self.bytes_in(work, box)
+
+        totals = [1, *self.positions[1:]] if work.per_example else self.positions
+        wished = boxes.ideal(halos, size, budget)
+        limit = budget if limit is None else limit
+        return self._replace(box=boxes.fit(totals, wished, size, limit, units))
+
+    def budget(self, work: Work) -> float:
+        """The bytes that a box should have."""
+        usual = work.machine.room * {"channels": 5, "groups": 6, "width": 3}[self.lanes] / 16
+        # A box should outlast the weights that stream past it, and be larger than its halo.
+        weights = self.blocks[0] * self.blocks[1] * self.depth * work.item
+        times = 3 ** (1 / (len(self.patterns) - 1)) - 1
+        with_halo = self.bytes_in(work, [1 + s.reach / s.pace / times for s in self.source_spreads])
+        return float(min(max(usual, weights, with_halo), 832 << 10))
+
+    def __str__(self) -> str:
+        merged = ", phases as channels" * (self.merged > 1)
+        return f"{self.lanes} in the lanes, panels of {self.width}{merged}"

@@ -1,0 +1,101 @@
+"""The program of a direct convolution: either half or both, over one gathered box of the source.
+
+Here the scheme is cut further for the threads at hand, in ways that change no sum: smaller blocks,
+and smaller boxes where there is no weight gradient.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from convgrad.cpu.conv.direct import estimate
+from convgrad.cpu.conv.direct.apply import Apply
+from convgrad.cpu.conv.direct.correlate import Correlate
+from convgrad.cpu.conv.direct.grid import Grid
+from convgrad.cpu.conv.direct.scheme import Scheme
+from convgrad.cpu.parts import sums
+from convgrad.cpu.parts.problem import Operands, Work
+from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
+from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real
+
+_FEWEST_POSITIONS = 24
+
+
+def write(work: Work, scheme: Scheme, program: Program, operands: Operands) -> None:
+    cycles = work.machine.cycles(estimate.bill(work, scheme))
+    if operands.gradient is None:
+        work = work._replace(correlate=False)
+        _add(program, work, _for_threads(program, work, scheme, cycles), operands, cycles)
+        return
+    scheme = _in_chunks(work, scheme, sums.chunks_for(cycles))
+    blocks, a_part = work.problem.blocks(scheme.blocks), estimate.a_part(work, scheme)
+    parts = sums.count_parts(work, blocks, scheme.boxes, cycles, work.machine.cycles(a_part))
+    each = parts * (work.problem.batch if work.per_example else 1)
+    if operands.target and sums.starves(program, blocks * each, cycles):
+        write(work, scheme, program, operands._replace(gradient=None))
+        operands, cycles = operands._replace(target=None), cycles / 2
+    while operands.target is None and (halved := _halved(scheme, summed=True)):
+        if not sums.starves(program, work.problem.blocks(scheme.blocks) * each, cycles):
+            break
+        scheme = halved
+    _add(program, work, scheme, operands, cycles, parts)
+
+
+def _halved(scheme: Scheme, summed: bool) -> Scheme | None:
+    """The scheme with half as many groups in a block, or else targets, or `summed` sources."""
+    groups, targets, sources = scheme.blocks
+    if groups > scheme.unit:
+        groups = even(groups, pieces(groups, 2), scheme.unit)
+    elif (
+        summed
+        and scheme.depth >= 18
+        and sources > 1
+        and (sources > targets or targets <= scheme.width)
+    ):
+        sources = pieces(sources, 2)
+    elif targets > scheme.width and scheme.merged == 1:
+        targets = even(targets, pieces(targets, 2), scheme.width)
+    blocks = groups, targets, sources
+    return None if blocks == scheme.blocks else scheme._replace(blocks=blocks)
+
+
+def _in_chunks(work: Work, scheme: Scheme, chunks: Size) -> Scheme:
+    """The scheme with boxes small enough for its blocks to make about so many chunks."""
+    positions, budget = real(prod(scheme.positions)), scheme.budget(work)
+    share = larger(positions * work.problem.blocks(scheme.blocks) / chunks, _FEWEST_POSITIONS)
+    share /= prod(scheme.box)
+    # Cutting does not shrink the halo, so a little more is allowed for that.
+    limit = clipped(scheme.bytes_in(work, scheme.box) * share * 1.15, 0.0, budget)
+    return scheme.boxed(work, budget, limit)
+
+
+def _for_threads(program: Program, work: Work, scheme: Scheme, cycles: Size) -> Scheme:
+    """A few chunks for each thread. A weight larger than the data is split first, to be read once."""
+    problem, threads = work.problem, program.threads_for(cycles)
+    chunks = clipped(cycles / sums.CHUNK_CYCLES, 1, 4 * threads - 3 * (threads == 1))
+    heavy = problem.weights > 1 << 16 and problem.target_cells < problem.targets * problem.taps / 4
+    most = scheme.boxes if heavy else real(prod(scheme.positions)) / _FEWEST_POSITIONS
+    while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * most < chunks:
+        scheme = halved
+    return _in_chunks(work, scheme, chunks)
+
+
+def _add(
+    program: Program, work: Work, scheme: Scheme, operands: Operands, cycles: Size, parts: Size = 0
+) -> None:
+    grid = Grid(program, work, scheme, operands)
+    halves: list[Apply | Correlate] = [Apply(grid, operands)] if operands.target else []
+
+    def body(blocks: Spans, box: Spans) -> list[Step]:
+        script = grid.source.gather([span.size for span in box], blocks[0].size, blocks[2].size)
+        return script + [step for half in halves for step in half.body(blocks, box)]
+
+    stage = Stage(sums.title(operands), grid.blocks, grid.boxes, cycles, body)
+    if operands.gradient and operands.paired:
+        halves.append(
+            half := Correlate(grid, operands.paired, partials := operands.gradient(parts))
+        )
+        stage = sums.dealt(stage._replace(before=half.before, after=half.after), partials)
+    elif operands.fold:  # the boxes of one example add to the same cells
+        stage = stage._replace(parts=grid.boxes[0].pieces)
+    program.add(stage)

@@ -1,0 +1,101 @@
+"""A convolution as problems: without the axes that have nothing to do, and in both directions."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from convgrad.cpu.conv.planner import NEVER, Choice, Survey
+from convgrad.cpu.parts import phases
+from convgrad.cpu.parts.problem import Axis, DType, Operand, Problem, Work
+from convgrad.cpu.runtime.program import Program
+from convgrad.cpu.runtime.sizes import smaller
+from convgrad.geometry import Axes
+
+
+class ForWeight(NamedTuple):
+    """How the weight gradient is computed."""
+
+    choice: Choice
+    straight: bool  # the source is the input; else it is the output gradient
+    joint: bool = False  # the offer can give the input gradient too
+
+
+class Frame:
+    """`axes` takes the data to (batch, channel, *space), and `request` names the algorithm."""
+
+    def __init__(
+        self, program: Program, problem: Problem, dtype: DType, axes: Axes, request: str
+    ) -> None:
+        self.program, self.dtype, self.request, self._axes = program, dtype, request, axes
+        space = [_plain(axis) for axis in problem.axes]
+        kept = [a for a, axis in enumerate(space) if axis.taps > 1 or axis != Axis()] or [0]
+        self._kept = (0, 1, *(2 + a for a in kept))
+        self._channels_last = axes[1] > max(axes[2 + a] for a in kept)
+        self.problem = problem._replace(axes=tuple(space[a] for a in kept))
+
+    def data(self, operand: Operand) -> Operand:
+        return operand.pick(self._axes).pick(self._kept)
+
+    def weight(self, operand: Operand, axes: Axes) -> Operand:
+        return operand.pick(axes).pick(self._kept).grouped(self.problem.groups)
+
+    def work(self, problem: Problem, apply: bool = False, correlate: bool = False) -> Work:
+        machine, packed = self.program.machine, self.program.packed
+        return Work(
+            machine, problem, self.dtype, self._channels_last, apply, correlate, packed=packed
+        )
+
+    @property
+    def backward(self) -> Problem:
+        """The input gradient's problem, leaving out what comes back through copied padding."""
+        transposed = self.problem.transposed()
+        return transposed._replace(axes=tuple(map(_circular, self.problem.axes, transposed.axes)))
+
+    @property
+    def folded_axes(self) -> list[int]:
+        """The axes whose padding passes gradient back to the cells that it copies."""
+        pairs = zip(self.problem.axes, self.backward.axes, strict=True)
+        return [a for a, (axis, back) in enumerate(pairs) if axis.mode != back.mode]
+
+    def gradient_works(self, per_example: bool = False) -> list[Work]:
+        """Either operand can be the source, and the better one depends on the channel counts."""
+        problem, strides = self.problem, prod(axis.stride for axis in self.problem.axes)
+        alike = problem.sources == problem.targets and all(
+            a.stride == a.spacing for a in problem.axes
+        )
+        one_way = alike or strides > phases.MANY or self.folded_axes
+        problems = [problem] if one_way else [problem, self.backward]
+        return [self.work(p, correlate=True)._replace(per_example=per_example) for p in problems]
+
+    def for_weight(self, per_example: bool, strict: bool, shares: bool) -> ForWeight:
+        """With `shares`, the way that is best for both gradients, whether or not both are wanted.
+
+        So the weight gradient's bits do not depend on `wrt`. A `strict` one is each result's
+        defining sum whatever the values: with the output gradient as the source, every cell of x
+        meets the zeros around it, so a NaN would reach taps that never read it.
+        """
+        works = self.gradient_works(per_example)
+        alone = Survey(works[:1] if strict else works, self.request)
+        if shares and not (strict or per_example or self.folded_axes):
+            joint = Survey([self.work(self.backward, True, True)], self.request)
+            for_input = Survey([self.work(self.backward, True)] * bool(joint.choices), self.request)
+            if joint.choices and joint.lowest < smaller(alone.lowest + for_input.lowest, NEVER):
+                return ForWeight(joint.choose(), False, True)
+        choice = alone.choose()
+        return ForWeight(choice, choice.form == 0)
+
+
+def _plain(axis: Axis) -> Axis:
+    """The axis without options that have no effect on it."""
+    if axis.taps == 1:
+        axis = axis._replace(dilation=1)
+    if axis.stride > 1 and axis.target == 1:
+        axis = axis._replace(stride=1)
+    return axis._replace(spacing=1) if axis.spacing > 1 and axis.source == 1 else axis
+
+
+def _circular(axis: Axis, transposed: Axis) -> Axis:
+    """The gradient of a circular convolution that keeps the size is circular too."""
+    keeps = axis.mode == "circular" and axis.stride == 1 and axis.source == axis.target
+    return transposed._replace(mode="circular") if keeps else transposed

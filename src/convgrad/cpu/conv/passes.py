@@ -1,0 +1,154 @@
+"""The stages of each pass, on operands of any type. Complex ones take up to four real terms."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from convgrad.cpu.conv import folding
+from convgrad.cpu.conv.frame import ForWeight, Frame
+from convgrad.cpu.conv.planner import Choice, Survey
+from convgrad.cpu.parts import phases
+from convgrad.cpu.parts.problem import Axis, Ending, Operand, Operands, Problem
+from convgrad.cpu.parts.sums import Sums
+from convgrad.cpu.runtime.sizes import Size
+
+_MOST_NARROW_TERMS = 9  # that are added to a 16-bit result one by one, each with a rounding
+
+
+class _Term(NamedTuple):
+    plane: int  # 0 for the result's real part
+    negative: bool
+    first: Operand
+    second: Operand
+
+
+def _terms(first: Operand, second: Operand, conjugate: bool) -> list[_Term]:
+    """The real products in `first` times `second` or its conjugate, by plane and then by sign."""
+    terms = [
+        _Term((i + j) % 2, (i + j == 2) != (conjugate and j == 1), a, b)
+        for (i, a), (j, b) in product(enumerate(first.planes()), enumerate(second.planes()))
+    ]
+    return sorted(terms, key=lambda term: term[:2])
+
+
+def fill(frame: Frame, target: Operand, ending: Ending) -> None:
+    """Write the epilogue of an empty sum: that of zeros through a weight of zero."""
+    batch, channels, *space = target.shape
+    problem = Problem(batch, 1, 1, channels, tuple(Axis(size, size) for size in space))
+    choice = Survey([frame.work(problem, apply=True)], "direct").choose()
+    zeros = Operand.constant(0, (batch, 1, *space))
+    weight = Operand.constant(0, (1, channels, 1, *[1] * len(space)))
+    biases = ending.bias.planes() if ending.bias else []
+    for plane, bias in zip(target.planes(), [*biases, None, None], strict=False):
+        choice.offer.write(
+            frame.program, Operands(zeros, weight, plane, ending._replace(bias=bias))
+        )
+
+
+def _leaves_gaps(problem: Problem) -> bool:
+    """Whether there are target cells that no phase writes."""
+    return not all(phases.pattern_of(axis).complete for axis in problem.axes if axis.spacing > 1)
+
+
+def apply(
+    frame: Frame,
+    operands: Operands,
+    transposed: bool,
+    conjugate: bool = False,
+) -> Choice:
+    """The forward pass, or its transpose. The weight is the problem's own."""
+    assert operands.weight and operands.target
+    program, ending, result = frame.program, operands.ending, operands.target
+    problem = frame.backward if transposed else frame.problem
+    slabs = list(folding.slabs(frame)) if transposed else []
+    if slabs and (ending.activation or ending.residual):
+        raise ValueError(
+            "a transposed convolution with copied padding takes only a bias and a scale"
+        )
+    narrow, request = None, frame.request
+    if slabs and result.dtype.itemsize == 2 and folding.most_terms(frame) > _MOST_NARROW_TERMS:
+        wide = program.shared("float32 result", prod(result.shape) * frame.dtype.itemsize)
+        narrow, result, request = result, result.like(wide, frame.dtype), "direct"  # one section
+    choice = Survey([frame.work(problem, apply=True)], request).choose()
+    request = "auto" if request == "auto" else "direct"
+    borders = [
+        (Survey([frame.work(slab, apply=True)], request, folds=True).choose(), fold)
+        for slab, fold in slabs
+    ]
+    if _leaves_gaps(problem):
+        fill(frame, result, ending)
+    biases, begun = ending.bias.planes() if ending.bias else [], set()
+    minus = Operand.constant(-1, result.shape[1:2])
+    for plane, negative, source, weight in _terms(operands.source, operands.weight, conjugate):
+        target = result.planes()[plane]
+        unbiased = ending._replace(bias=None, scale=minus if negative else ending.scale)
+        term = Operands(source, weight, target, unbiased)
+        if plane in begun:
+            own = unbiased._replace(residual=target)
+        else:
+            own = unbiased._replace(bias=biases[plane] if plane < len(biases) else None)
+        begun.add(plane)
+        choice.offer.write(program, term._replace(ending=own))
+        for border, fold in borders:
+            border.offer.write(program, term._replace(fold=fold))
+    if narrow:
+        Sums.of_one(program, frame.dtype, narrow, result.ref).finish()
+    _note(frame, choice)
+    return choice
+
+
+class Results(NamedTuple):
+    """Where a weight gradient goes. `weight` is the frame's view of one."""
+
+    weight: Operand
+    step: Size = None  # if each example has its own, the bytes from one to the next
+    norms: Operand | None = None  # if given, it takes their norms, and `weight` is only a layout
+
+
+def correlate(
+    frame: Frame,
+    way: ForWeight,
+    grad: Operand,
+    x: Operand,
+    results: Results,
+    also: Operands | None = None,
+    checked: bool = True,
+) -> None:
+    """The weight gradient. A joint way computes the input gradient that `also` describes with it.
+
+    Unless it need not be `checked`, a way that is not straight doubts sums that are not finite.
+    """
+    checked &= not way.straight
+    program, terms = frame.program, _terms(grad, x, conjugate=True)
+    planes = [
+        tuple(sum(term[:2] == (plane, negative) for term in terms) for negative in (False, True))
+        for plane in range(len(results.weight.planes()))
+    ]
+    weight = results.weight if way.straight else results.weight.transposed()
+    examples = None if results.step is None else frame.problem.batch
+    if also and also.target and _leaves_gaps(frame.backward):
+        fill(frame, also.target, also.ending)
+    program.section()
+    sums = Sums(program, frame.dtype, weight, planes, examples, results.step, results.norms)
+    for number, (_, _, grads, cells) in enumerate(terms):
+        source, paired = (cells, grads) if way.straight else (grads, cells)
+        gradient = partial(sums.partials, number, checked)
+        operands = (also or Operands(source))._replace(paired=paired, gradient=gradient)
+        way.choice.offer.write(program, operands)
+    sums.finish()
+    program.section()
+    _note(frame, way.choice, doubtful=checked)
+
+
+def zeros(frame: Frame, result: Operand) -> None:
+    """Clear a dense array."""
+    flat = result._replace(shape=(prod(result.shape),), strides=(result.dtype.itemsize,))
+    Sums(frame.program, frame.dtype, flat, [(0, 0)] * len(result.planes())).finish()
+
+
+def _note(frame: Frame, choice: Choice, doubtful: bool = False) -> None:
+    if doubtful or not choice.algorithm.local:
+        frame.program.doubt = "if a sum is not finite, the call is done again by direct sums"

@@ -1,0 +1,116 @@
+"""A Winograd pass that applies the weight: for each strip, multiply at the points and change back."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from convgrad.cpu.conv.winograd.grid import Grid, slices
+from convgrad.cpu.conv.winograd.scheme import DEPTH
+from convgrad.cpu.conv.winograd.steps import transform_step
+from convgrad.cpu.kernels import epilogue
+from convgrad.cpu.parts.boxes import skewed
+from convgrad.cpu.parts.problem import Operand, Operands
+from convgrad.cpu.parts.tiles import Rows
+from convgrad.cpu.parts.weights import pack_step, padded
+from convgrad.cpu.runtime.program import Spans, Step
+from convgrad.cpu.runtime.sizes import pieces, round_up
+
+
+class Apply:
+    def __init__(self, grid: Grid, operands: Operands) -> None:
+        assert operands.target and operands.weight
+        program, scheme = grid.program, grid.scheme
+        self.grid, self.ending = grid, operands.ending
+        self.target, self.weights = (
+            grid.place_target(operands.target),
+            grid.weights(operands.weight),
+        )
+        self.as_it_goes = scheme.shares_tiles and not program.packed
+        if self.as_it_goes:
+            self.place = self.weights.private(
+                program, "weights of a slab", scheme.strip, scheme.slab
+            )
+        else:
+            self.place = self.weights.whole(program.weights(self.weights), scheme.targets, 0)
+        self.point_bytes = skewed(grid.most_tiles * scheme.result_pitch)
+        self.results = program.private("target tiles", grid.tilings.points * self.point_bytes)
+        self.channel_bytes = round_up(scheme.targets, scheme.width) * grid.work.item
+        self.channels = program.private("epilogue", epilogue.ROWS * self.channel_bytes)
+
+    def before(self, blocks: Spans) -> list[Step]:
+        """Pack the block's bias and scale."""
+        grid, program, (groups, targets) = (
+            self.grid,
+            self.grid.program,
+            self.weights.weight.shape[:2],
+        )
+        numbers = padded(
+            np.arange(groups * targets).reshape(groups, -1), 1, grid.scheme.width, True
+        )
+        rows = {epilogue.BIAS: self.ending.bias or Operand.constant(0, [groups * targets])}
+        rows |= {epilogue.SCALE: self.ending.scale} if self.ending.scale else {}
+        return [
+            pack_step(
+                program,
+                self.weights.vector,
+                operand,
+                self.channels.plus(row * self.channel_bytes),
+                self.ending.rounded if operand is self.ending.bias else None,
+                rows=program.constant([0]).address,
+                row_count=1,
+                row_bytes=round_up(blocks[1].size, grid.scheme.width) * grid.work.item,
+                columns=program.constant(numbers * operand.strides[0]).address,
+                column_steps=(numbers.shape[1], grid.scheme.targets),
+                count=1,
+            )
+            for row, operand in rows.items()
+        ]
+
+    def _multiply(self, rows: Rows, strip: range) -> list[Step]:
+        grid, scheme, program, script = self.grid, self.grid.scheme, self.grid.program, []
+        panels = range(strip.start // scheme.width, pieces(strip.stop, scheme.width))
+        for number, slab in enumerate(slices(scheme.sources, scheme.slab)):
+            place = self.place
+            if self.as_it_goes:
+                script += self.weights.forward(program, place, (scheme.targets, 0), panels, slab)
+            else:
+                place = place.moved(scheme.panels_in(strip.start), slab.start)
+            step = rows.multiply(
+                grid.tiles.plus(number * grid.slab_bytes),
+                place.ref,
+                self.results,
+                program.constant(grid.depth(len(slab))),
+                DEPTH,
+                adds=number > 0,
+                outer=(grid.tilings.points, grid.point_bytes, place.point_bytes, self.point_bytes),
+                inner=(scheme.panels_in(len(strip)), 0, place.panel_bytes, grid.row_bytes),
+            )
+            script.append(step)
+        return script
+
+    def body(self, blocks: Spans, box: Spans) -> list[Step]:
+        grid, scheme, program, target = self.grid, self.grid.scheme, self.grid.program, self.target
+        pitches = scheme.source_pitch, scheme.result_pitch
+        rows = Rows(program, grid.shape, [program.progression(grid.tile_count(box), *pitches)])
+        starts, sizes = (
+            grid.tile_table(target, box, scheme.result_pitch, True),
+            [s.size for s in box],
+        )
+        script = []
+        for strip in slices(blocks[1].size, scheme.strip):
+            script += self._multiply(rows, strip)
+            if residual := self.ending.residual:
+                script += target.gather(grid.whole_tiles(box), 1, len(strip), strip.start, residual)
+            change = transform_step(
+                program,
+                grid.shape.scalar,
+                [tiling.matrices.outputs for tiling in grid.tilings.changed],
+                (grid.at_points(self.results, self.point_bytes), grid.in_box(target)),
+                starts,
+                grid.target_vectors(target, len(strip), grid.row_bytes, True),
+                final=self.ending.epilogue._replace(bias=True),
+                channels=self.channels.plus(strip.start * grid.work.item).words,
+                row_bytes=self.channel_bytes,
+            )
+            script += [change, *target.scatter(sizes, 1, len(strip), strip.start)]
+        return script

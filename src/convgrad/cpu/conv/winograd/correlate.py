@@ -1,0 +1,97 @@
+"""A Winograd weight gradient: sums at every point, transformed back at the end of a chunk."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from convgrad.cpu.conv.winograd.grid import Grid, slices
+from convgrad.cpu.conv.winograd.matrices import transposed
+from convgrad.cpu.conv.winograd.scheme import DEPTH
+from convgrad.cpu.conv.winograd.steps import records, transform_step
+from convgrad.cpu.parts.boxes import skewed
+from convgrad.cpu.parts.problem import Operand, Partials
+from convgrad.cpu.parts.sums import clear_step
+from convgrad.cpu.parts.tiles import Rows
+from convgrad.cpu.runtime.driver import TARGET_BLOCK
+from convgrad.cpu.runtime.program import Spans, Step
+from convgrad.cpu.runtime.sizes import pieces
+
+
+class Correlate:
+    def __init__(self, grid: Grid, paired: Operand, partials: Partials) -> None:
+        program, scheme = grid.program, grid.scheme
+        self.grid, self.paired, self.partials = grid, grid.place_target(paired), partials
+        self.weights = grid.weights(partials.weight)
+        self.sums = self.weights.private(program, "running sums", scheme.targets, scheme.sources)
+        self.point_bytes = skewed(grid.most_tiles * scheme.panels_in(scheme.strip) * grid.row_bytes)
+        size = grid.tilings.points * self.point_bytes
+        if scheme.shares_tiles:
+            self.tiles = grid.shared("target tiles", TARGET_BLOCK, grid.blocks[1].pieces, size)
+        else:
+            self.tiles = program.private("target tiles", size)
+
+    def before(self, blocks: Spans) -> list[Step]:
+        size = self.grid.tilings.points * self.sums.point_bytes
+        return [clear_step(self.grid.program, self.sums.ref, size)]
+
+    def transform_paired(self, strip: range, box: Spans) -> list[Step]:
+        grid, paired = self.grid, self.paired
+        change = transform_step(
+            grid.program,
+            grid.shape.scalar,
+            [transposed(tiling.matrices.outputs) for tiling in grid.tilings.changed],
+            (grid.in_box(paired), grid.at_points(self.tiles, self.point_bytes)),
+            grid.tile_table(paired, box, grid.row_bytes, False),
+            grid.target_vectors(paired, len(strip), grid.tile_count(box) * grid.row_bytes, False),
+        )
+        return [*paired.gather(grid.whole_tiles(box), 1, len(strip), strip.start), change]
+
+    def body(self, blocks: Spans, box: Spans) -> list[Step]:
+        grid, scheme, program, script = self.grid, self.grid.scheme, self.grid.program, []
+        tiles = program.progression(grid.tile_count(box), scheme.source_pitch)
+        slabs = list(slices(blocks[2].size, scheme.slab))
+        rows = {}
+        for size in {len(slab) for slab in slabs}:
+            depth = grid.depth(size)
+            table = program.constant(records(depth, np.arange(len(depth)) * grid.row_bytes), 2)
+            rows[size] = Rows(program, grid.shape, [table])
+        for strip in slices(blocks[1].size, scheme.strip):
+            script += [] if scheme.shares_tiles else self.transform_paired(strip, box)
+            script += [
+                rows[len(slab)].multiply(
+                    grid.tiles.plus(number * grid.slab_bytes),
+                    self.tiles,
+                    self.sums.moved(scheme.panels_in(strip.start), slab.start).ref,
+                    tiles,
+                    DEPTH,
+                    adds=True,
+                    outer=(
+                        grid.tilings.points,
+                        grid.point_bytes,
+                        self.point_bytes,
+                        self.sums.point_bytes,
+                    ),
+                    inner=(
+                        scheme.panels_in(len(strip)),
+                        0,
+                        tiles.length * grid.row_bytes,
+                        self.sums.panel_bytes,
+                    ),
+                )
+                for number, slab in enumerate(slabs)
+            ]
+        return script
+
+    def after(self, blocks: Spans) -> list[Step]:
+        scheme, program = self.grid.scheme, self.grid.program
+        block, panels = (
+            (scheme.targets, scheme.sources),
+            range(pieces(blocks[1].size, scheme.width)),
+        )
+        return [
+            step
+            for slab in slices(blocks[2].size, scheme.slab)
+            for step in self.weights.back(
+                program, self.sums.moved(0, slab.start), block, panels, slab, self.partials
+            )
+        ]

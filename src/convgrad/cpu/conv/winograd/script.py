@@ -1,0 +1,140 @@
+"""The program of a Winograd convolution.
+
+For each box: gather it, transform its tiles, multiply at every point of the transform, and transform
+back. When both gradients are wanted, the source is the output gradient, and one transform of it
+serves them both. Shared tiles are made by stages of their own, a round of boxes at a time.
+
+Here the scheme is also cut further for the threads at hand, in ways that change no sum.
+"""
+
+from __future__ import annotations
+
+from convgrad.cpu.conv.winograd import estimate
+from convgrad.cpu.conv.winograd.apply import Apply
+from convgrad.cpu.conv.winograd.correlate import Correlate
+from convgrad.cpu.conv.winograd.grid import Grid
+from convgrad.cpu.conv.winograd.scheme import Scheme
+from convgrad.cpu.parts import sums
+from convgrad.cpu.parts.problem import Operands
+from convgrad.cpu.runtime.program import Cut, Program, Spans, Stage, Step
+from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, whole
+
+_FEWEST_TILES = 9
+_THREAD_ROUND_BYTES = 256 << 10
+
+
+def write(scheme: Scheme, program: Program, operands: Operands) -> None:
+    work, machine = scheme.work, program.machine
+    cycles = machine.cycles(estimate.bill(scheme))
+    if operands.gradient is None:
+        _write_apply(program, scheme, operands, cycles)
+        return
+    if not scheme.shares_tiles:
+        scheme = _in_chunks(scheme, sums.chunks_for(cycles) / 2, 2 * _FEWEST_TILES)
+    span = _span(scheme, 0)
+    a_round, a_part = cycles * (span / scheme.boxes), machine.cycles(estimate.a_part(scheme))
+    parts = sums.count_parts(work, work.problem.blocks(scheme.blocks), span, a_round, a_part)
+    each = parts * (work.problem.batch if work.per_example else 1)
+
+    def starves(scheme: Scheme) -> Size:
+        return sums.starves(program, work.problem.blocks(scheme.blocks) * each, a_round)
+
+    if operands.target and starves(scheme):
+        _write_apply(program, scheme, operands._replace(gradient=None), cycles / 2)
+        operands, cycles = operands._replace(target=None), cycles / 2
+    while operands.target is None and (halved := _halved(scheme, True)) and starves(scheme):
+        scheme = halved
+    _add(program, scheme, operands, cycles, span, parts)
+
+
+def _write_apply(program: Program, scheme: Scheme, operands: Operands, cycles: Size) -> None:
+    problem, threads = scheme.work.problem, program.threads_for(cycles)
+    if scheme.work.correlate:  # half of a joint scheme, which keeps only its slabs
+        scheme = scheme._replace(work=scheme.work._replace(correlate=False))
+    if scheme.shares_tiles:  # each box of each block transforms the weights again, so few will do
+        chunks = threads
+    else:
+        chunks = clipped(cycles / sums.CHUNK_CYCLES, 1, 3 * threads - 2 * (threads == 1))
+        most = real(scheme.tilings.tile_count(scheme.positions)) / _FEWEST_TILES
+        while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * most < threads:
+            scheme = halved
+    scheme = _in_chunks(scheme, chunks, _FEWEST_TILES)
+    if scheme.shares_tiles:
+        program.section()
+    _add(program, scheme, operands, cycles, _span(scheme, program.threads * _THREAD_ROUND_BYTES))
+    if scheme.shares_tiles:
+        program.section()
+
+
+def _in_chunks(scheme: Scheme, chunks: Size, fewest: int) -> Scheme:
+    """The scheme with boxes small enough for its blocks to make so many chunks."""
+    boxes = pieces(whole(chunks), scheme.work.problem.blocks(scheme.blocks))
+    return scheme.boxed(
+        larger(pieces(scheme.tilings.tile_count(scheme.positions), larger(boxes, 1)), fewest)
+    )
+
+
+def _halved(scheme: Scheme, summed: bool) -> Scheme | None:
+    """The scheme with half as many targets in a block, or `summed` sources."""
+    targets, sources, vector = scheme.targets, scheme.sources, scheme.work.vector
+    if summed and sources > vector and (sources >= targets or targets <= scheme.width):
+        sources = even(sources, pieces(sources, 2), vector)
+        return scheme._replace(sources=sources, slab=min(scheme.slab, sources))
+    if targets > scheme.width:
+        targets = even(targets, pieces(targets, 2), scheme.width)
+        return scheme._replace(targets=targets, strip=min(scheme.strip, targets))
+    if scheme.width > vector:  # a narrower tile is slower, so this comes last
+        return scheme._replace(
+            width=vector, targets=min(targets, vector), strip=min(targets, vector)
+        )
+    return None
+
+
+def _span(scheme: Scheme, more_bytes: Size) -> Size:
+    """The boxes in a round."""
+    if not scheme.shares_tiles:
+        return scheme.boxes
+    a_box = scheme.tilings.tile_count(scheme.box) * scheme.round_tile_bytes
+    return even(scheme.boxes, (scheme.round_bytes + more_bytes) // a_box)
+
+
+def _add(
+    program: Program, scheme: Scheme, operands: Operands, cycles: Size, span: Size, parts: Size = 0
+) -> None:
+    grid, shares = Grid(program, scheme, operands.source, span), scheme.shares_tiles
+    halves: list[Apply | Correlate] = [Apply(grid, operands)] if operands.target else []
+    correlate = None
+    if operands.gradient and operands.paired:
+        halves.append(correlate := Correlate(grid, operands.paired, operands.gradient(parts)))
+
+    def for_source(blocks: Spans, box: Spans) -> list[Step]:
+        return grid.transform_source(blocks[2].size, box)
+
+    def for_paired(blocks: Spans, box: Spans) -> list[Step]:
+        assert correlate
+        return correlate.transform_paired(range(blocks[1].size), box)
+
+    def before(blocks: Spans) -> list[Step]:
+        return [step for half in halves for step in half.before(blocks)]
+
+    def body(blocks: Spans, box: Spans) -> list[Step]:
+        script = [] if shares else for_source(blocks, box)
+        return script + [step for half in halves for step in half.body(blocks, box)]
+
+    groups, targets, _ = grid.blocks
+    slabs = Cut(scheme.work.problem.sources, scheme.slab)
+    sides = [
+        ("source", [groups, Cut(), slabs], for_source),
+        ("paired", [groups, targets], for_paired),
+    ]
+    for name, blocks, script in sides[: shares * (1 + bool(correlate))]:
+        own = program.machine.cycles(estimate.transforms(scheme, name == "source"))
+        program.add(
+            Stage(f"transform the {name} tiles", blocks, grid.boxes, own, script, span=span)
+        )
+        cycles = larger(cycles - own, own)
+    stage = Stage(sums.title(operands), grid.blocks, grid.boxes, cycles, body, before)
+    stage = stage._replace(span=span if shares else None)
+    if correlate:
+        stage = sums.dealt(stage._replace(after=correlate.after), correlate.partials)
+    program.add(stage)

@@ -1,0 +1,121 @@
+"""One axis as Winograd tiles.
+
+Every axis becomes small dense kernels of stride 1. A stride, or a kernel longer than the
+transform, splits the taps into *pieces* that count as further source channels. The phases of a
+transposed stride count as further target channels. A dilation spaces out the cells of a tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from convgrad.cpu.conv.winograd.matrices import Transforms, transforms
+from convgrad.cpu.parts import phases
+from convgrad.cpu.parts.boxes import Spread
+from convgrad.cpu.parts.problem import Axis
+from convgrad.cpu.runtime.sizes import Size, pieces, smaller
+from convgrad.geometry import Array
+
+
+def decline(axis: Axis) -> str | None:
+    if not phases.can_merge(axis):
+        return "an axis has a dilated input together with a stride or a dilated kernel"
+    if axis.taps > 1 and axis.stride > 1 and axis.dilation > 1:
+        return "an axis has both a stride and a dilation"
+    return None
+
+
+def dense_taps(axis: Axis) -> int:
+    """The length of the axis's kernels once strides are split off."""
+    return -(-axis.taps // (axis.stride * axis.spacing))
+
+
+class Tiling(NamedTuple):
+    """F(results, taps) along an axis that has no sizes. `results` and `taps` of 1 change nothing."""
+
+    axis: Axis
+    results: int = 1
+    taps: int = 1
+
+    @property
+    def products(self) -> int:
+        return self.results + self.taps - 1
+
+    @property
+    def matrices(self) -> Transforms:
+        return transforms(self.results, self.taps)
+
+    @property
+    def gap(self) -> int:
+        """Positions from one result of a tile to the next; that many tiles interleave."""
+        return self.axis.dilation if self.products > 1 else 1
+
+    @property
+    def unit(self) -> int:
+        return self.results * self.gap
+
+    @property
+    def pieces(self) -> list[int]:
+        """The first tap of each piece, counted within a phase."""
+        stride, taps = self.axis.stride, -(-self.axis.taps // self.axis.spacing)
+        starts = range(0, taps, stride * self.taps)
+        return [start + i for start in starts for i in range(min(stride, taps - start))]
+
+    @property
+    def source(self) -> Spread:
+        axis = self.axis
+        if axis.taps == 1:
+            return Spread((0,), axis.stride, 1, 0)
+        last = self.pieces[-1] + (self.taps - 1) * axis.stride
+        return Spread((0,), 1, axis.stride, last * axis.dilation)
+
+    @property
+    def target(self) -> Spread:
+        """All phases side by side, as in the array."""
+        period = self.axis.spacing
+        return Spread((1 - period,), 1, period, period - 1)
+
+    def tile_count(self, positions: Size) -> Size:
+        if self.gap == 1:
+            return pieces(positions, self.results)
+        return positions // self.unit * self.gap + smaller(positions % self.unit, self.gap)
+
+    def tile_start(self, number: Size) -> Size:
+        return number // self.gap * self.unit + number % self.gap
+
+    def weight_taps(self, phase: int) -> Array:
+        """The kernel's tap for each (piece, tap of the transform); past the end there is none."""
+        steps = np.add.outer(self.pieces, np.arange(self.taps) * self.axis.stride)
+        return np.asarray(steps * self.axis.spacing + (self.axis.spacing - 1 - phase))
+
+
+class Tilings(tuple[Tiling, ...]):
+    """One for the batch, and one for each axis of space."""
+
+    @property
+    def changed(self) -> list[Tiling]:
+        return [tiling for tiling in self if tiling.products > 1]
+
+    @property
+    def points(self) -> int:
+        return prod(tiling.products for tiling in self)
+
+    @property
+    def pieces(self) -> int:
+        return prod(len(tiling.pieces) for tiling in self)
+
+    @property
+    def phases(self) -> int:
+        return prod(tiling.axis.spacing for tiling in self)
+
+    def tile_count(self, box: Sequence[Size]) -> Size:
+        return prod(map(Tiling.tile_count, self, box))
+
+    def strides(self, field: str, pitch: Size) -> list[Size]:
+        """Row-major strides over a tile's `products` or `taps`."""
+        sizes = [getattr(tiling, field) for tiling in self.changed]
+        return [prod(sizes[a + 1 :]) * pitch for a in range(len(sizes))]

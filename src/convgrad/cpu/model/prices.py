@@ -1,0 +1,50 @@
+"""What each thing in a bill costs on each instruction set, in cycles of one core.
+
+`tools/fit_costs.py` fits them. They are never timed while planning, so a plan never varies.
+"""
+
+from __future__ import annotations
+
+# (AVX2, AVX-512). Narrower vectors take the prices of AVX2.
+_PRICES: dict[str, tuple[float, float]] = {
+    "step": (38, 38),  # of a script
+    # A cycle of the tile at its best, by what its lanes hold; "summed" is in a weight gradient.
+    "channels": (1.08, 2.0),
+    "channels summed": (1.27, 2.2),
+    "groups": (0.93, 2.0),
+    "groups summed": (1.18, 2.2),
+    "width": (1.21, 2.4),
+    "width summed": (1.38, 2.6),
+    "points": (0.99, 2.0),
+    "points summed": (1.05, 2.1),
+    "reload": (0.27, 0.5),  # added to such a cycle if its cells have left the nearest cache
+    "sum": (1.3, 2.6),  # a vector added to running sums
+    # Bytes of weights, running sums and transformed tiles from beyond the core's cache.
+    "far weight": (0.03, 0.03),
+    "far sum": (0.13, 0.13),
+    "far tile": (0.1, 0.1),
+    "memory weight": (0.15, 0.15),  # added if they come from main memory
+    # A cycle of Winograd's transforms at their best.
+    "transform": (0.84, 1.5),
+    "weight transform": (2, 3),
+    # A weight packed, a gradient's element unpacked, and one whose lanes are added up first.
+    "weight": (0.56, 0.56),
+    "weight sum": (0.5, 0.5),
+    "lane sum": (8.5, 10),
+    # Moves between an array and scratch: a call of `copy`, its inner loop, and what that moves.
+    "block": (75, 75),
+    "row": (3.9, 3.9),
+    "copied byte": (0.077, 0.077),
+    "transposed byte": (0.13, 0.13),
+    "halved byte": (0.14, 0.14),
+    "element": (1.4, 1.4),
+    # An array's bytes passed over, those from main memory, and each unbroken run of the latter.
+    "byte": (0.024, 0.024),
+    "memory byte": (0.18, 0.18),
+    "memory run": (17, 17),
+    "memory run in place": (21, 21),
+}
+
+
+def prices_for(isa: str) -> dict[str, float]:
+    return {thing: float(prices[isa == "AVX-512"]) for thing, prices in _PRICES.items()}

@@ -1,0 +1,137 @@
+"""What a thread does with a chunk: find its place in a stage's grid, and run scripts there.
+
+The grid has three axes of channel *blocks* and five of *boxes* (the batch, then space). A chunk
+is one block and a run of boxes, called a *part*. A script is a list of kernels with their
+arguments; the last block or box along an axis may be smaller, and then has its own scripts.
+"""
+
+from __future__ import annotations
+
+from convgrad.jit import kernel
+from convgrad.jit.control import call, finish, loop, when
+from convgrad.jit.record import Record
+from convgrad.jit.values import I64, Pointer, Value, Variable, minimum, select, stack
+
+BLOCK_AXES, BOX_AXES = 3, 5
+PART, SEAT, GROUP_BLOCK, TARGET_BLOCK, SOURCE_BLOCK, FIRST_BOX_AXIS = range(6)
+"""A frame's indices. A box's *seat* is its number within the round."""
+INDICES = FIRST_BOX_AXIS + BOX_AXES
+
+FRAME = Record(f"buffers* job* again index:{INDICES}")
+"""A kernel's second argument: where the buffers are, and where in the grid it is.
+
+`again` is 1 if the chunk's closing script has run before, so that it should add to its results.
+"""
+
+REF_WORDS = 2 + INDICES
+"""A buffer's slot, an offset, and the bytes to move for each step along each index."""
+
+STAGE = Record("counts:8 variant:8 scripts* blocks boxes parts span every_round threads box_cycles")
+"""`variant[a]` is added to the scripts' number where index a is at its last value. A round deals
+`span` boxes to `parts` parts."""
+
+RUNTIME = Record("allocate release memory parallel_for team threads poll cancel")
+"""What a host lends to a program.
+
+allocate(memory, bytes)    returns an address on a cache line, or 0
+release(memory)            takes back all that was allocated
+parallel_for(team, threads, work, job, count)
+                           calls `work(job, chunk, thread)` once for each chunk, or until that is not
+                           0. Thread 0 is the caller, which may pass chunk -1 while it waits
+poll(runtime)              is called on thread 0 now and then, unless it is 0
+cancel                     may be set by anyone, to stop the run at each thread's next box
+"""
+
+JOB = Record("runtime* stage* buffers* slots first boxes parts doubt:9 unpolled:16")
+"""A stage's round, on the caller's stack. Only the caller writes `unpolled`, on a line of its own."""
+
+_POLL_CYCLES = 100_000_000
+_LONGEST_SUM = 512  # boxes; a longer running sum would lose accuracy
+
+
+def resolve(ref: Pointer, frame: Pointer) -> Pointer:
+    """The address that a reference has at the frame's place in the grid."""
+    fields = FRAME.read(frame)
+    address = fields.buffers[ref[0]] + ref[1]
+    for axis in range(INDICES):
+        address += ref[2 + axis] * fields.index[axis]
+    return Pointer.at(address)
+
+
+def report_doubt(frame: Pointer) -> None:
+    """Stop the run, whose result cannot be trusted."""
+    JOB.read(FRAME.read(frame).job).doubt[0] = 1
+
+
+def report_non_finite(total: Value, frame: Pointer) -> None:
+    """Report a doubt unless `total`, a sum of results, is finite."""
+    with when((total - total).sum().differs(0)):
+        report_doubt(frame)
+
+
+def _poll(state: Pointer, cycles: Value | int) -> None:
+    """Count the caller's work by its estimate, which spares reading a clock."""
+    job = JOB.read(state)
+    job.unpolled[0] += cycles
+    with when(job.unpolled[0] >= _POLL_CYCLES):
+        job.unpolled[0] = 0
+        with when(RUNTIME.read(job.runtime).poll.differs(0)):
+            call(RUNTIME.read(job.runtime).poll, job.runtime)
+
+
+def is_stopped(state: Pointer) -> Value:
+    job = JOB.read(state)
+    return (job.doubt[0] | RUNTIME.read(job.runtime).cancel).differs(0)
+
+
+@kernel
+def drive(state: Pointer, chunk: Value, thread: Value) -> None:
+    """Run a chunk. The result is not 0 if the run has been stopped, so that no more need follow."""
+    with when(chunk < 0):
+        _poll(state, _POLL_CYCLES)
+        finish()
+    job = JOB.read(state)
+    stage = STAGE.read(job.stage)
+    frame = stack(I64, FRAME.words)
+    index = FRAME.read(frame).index
+
+    def locate(flat: Value, first: int, axes: int) -> Value:
+        rest, variant = Variable(flat), Variable(0)
+        for back in loop(axes):
+            axis = first + axes - 1 - back
+            count = stage.counts[axis]
+            index[GROUP_BLOCK + axis] = 0
+            with when(count > 1):  # a division takes longer than many a small box
+                index[GROUP_BLOCK + axis] = place = rest % count
+                rest.set(rest // count)
+                variant.add(select(place.equals(count - 1), stage.variant[axis], 0))
+        return variant.get()
+
+    def run(scripts: Value, which: int) -> None:
+        script = Pointer.at(stage.scripts[3 * scripts + which])
+        for step in loop(script[0]):
+            call(script[1 + 2 * step], script[2 + 2 * step], frame)
+
+    def start_of(part: Value) -> Value:
+        return part * (job.boxes // job.parts) + part * (job.boxes % job.parts) // job.parts
+
+    index[PART] = part = chunk // stage.blocks
+    block = locate(chunk % stage.blocks, 0, BLOCK_AXES)
+    start, stop = start_of(part), start_of(part + 1)
+    for first in loop(stop, start=start, step=_LONGEST_SUM):
+        again = select((first > start) | (job.first > 0), 1, 0)
+        buffers = job.buffers + 8 * thread * job.slots
+        FRAME.write(frame, buffers=buffers.address, job=state.address, again=again)
+        last = minimum(first + _LONGEST_SUM, stop) - 1
+        for seat in loop(last + 1, start=first):
+            with when(thread.equals(0)):
+                _poll(state, stage.box_cycles)
+            with when(is_stopped(state)):
+                finish(1)
+            index[SEAT] = seat
+            scripts = block + locate(job.first + seat, BLOCK_AXES, BOX_AXES)
+            with when(seat.equals(first)):
+                run(scripts, 0)
+            run(scripts, 1)
+            with when(seat.equals(last)):
+                run(scripts, 2)

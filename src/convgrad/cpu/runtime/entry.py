@@ -1,0 +1,86 @@
+"""The C entry of every program: `int64 run(program, void **arguments, runtime)`.
+
+A program is a list of *sections*. Each has buffers of its own and repeats its stages for some
+*rounds*, so that what one stage leaves for the next stays bounded whatever the batch.
+"""
+
+from __future__ import annotations
+
+from convgrad.cpu.runtime.driver import JOB, RUNTIME, STAGE, is_stopped
+from convgrad.jit import kernel
+from convgrad.jit.control import call, finish, loop, repeat, when
+from convgrad.jit.record import Fields, Record
+from convgrad.jit.values import I64, Pointer, Value, Variable, minimum, select, stack
+
+DONE, IN_DOUBT, CANCELLED, NO_MEMORY = range(4)
+
+ALIGNMENT = 128
+"""Buffers take whole pairs of cache lines, since some processors fetch those together."""
+
+PROGRAM = Record("drive arguments sections* count")
+SECTION = Record("buffers* buffer_count threads rounds stages* count")
+"""A buffer is two words: its bytes, and whether each thread has its own."""
+
+
+def _reserve(program: Fields, section: Fields, arguments: Pointer, state: Pointer) -> None:
+    """Give each thread a table of addresses: 0, then the arguments, then the buffers."""
+    host, given = RUNTIME.read(JOB.read(state).runtime), 1 + program.arguments
+
+    def allocate(size: Value) -> Value:
+        address = call(host.allocate, host.memory, size)
+        with when(address.equals(0)):
+            call(host.release, host.memory)
+            finish(NO_MEMORY)
+        return address
+
+    threads, slots = minimum(section.threads, host.threads), given + section.buffer_count
+    first = Pointer.at(allocate(8 * slots * threads))
+    JOB.write(state, buffers=first.address, slots=slots)
+    for thread in loop(threads):
+        table = first + 8 * slots * thread
+        table[0] = 0
+        for i in loop(program.arguments):
+            table[1 + i] = arguments[i]
+        for i in loop(section.buffer_count):
+            table[given + i] = first[given + i]
+            with when(thread.equals(0) | section.buffers[2 * i + 1].differs(0)):
+                table[given + i] = allocate(section.buffers[2 * i])
+
+
+def _run_stage(drive: Value, record: Pointer, first: Value, state: Pointer) -> None:
+    host, stage = RUNTIME.read(JOB.read(state).runtime), STAGE.read(record)
+    boxes = minimum(stage.span, stage.boxes - first)
+    fewer = (boxes * stage.parts + stage.span - 1) // stage.span
+    parts = select(boxes < stage.span, fewer, stage.parts)
+    JOB.write(state, stage=record.address, first=first, boxes=boxes, parts=parts)
+    chunks = parts * stage.blocks
+    threads = minimum(minimum(stage.threads, host.threads), chunks)
+    with when(threads > 1):
+        call(host.parallel_for, host.team, threads, drive, state, chunks)
+    with when(threads.equals(1)):
+        chunk = Variable(0)
+        for _ in repeat(lambda: (chunk < chunks) & ~is_stopped(state)):
+            call(drive, state, chunk.get(), I64(0))
+            chunk.add(1)
+    with when(is_stopped(state)):
+        call(host.release, host.memory)
+        finish(select(host.cancel.differs(0), CANCELLED, IN_DOUBT))
+
+
+@kernel
+def run(description: Pointer, arguments: Pointer, runtime: Pointer) -> None:
+    program, state = PROGRAM.read(description), stack(I64, JOB.words)
+    JOB.write(state, runtime=runtime.address, doubt=0, unpolled=0)
+    for number in loop(program.count):
+        section = SECTION.read(Pointer.at(program.sections[number]))
+        _reserve(program, section, arguments, state)
+        for turn in loop(section.rounds):
+            for i in loop(section.count):
+                record = Pointer.at(section.stages[i])
+                stage = STAGE.read(record)
+                repeats = stage.every_round.differs(0)
+                first = select(repeats, turn * stage.span, 0)
+                with when((repeats | turn.equals(section.rounds - 1)) & (first < stage.boxes)):
+                    _run_stage(program.drive, record, first, state)
+        call(RUNTIME.read(runtime).release, RUNTIME.read(runtime).memory)
+    finish(DONE)

@@ -1,0 +1,180 @@
+"""Who lends a program its memory and its threads: the process, or for a while a guest."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convgrad.cache import Cache
+from convgrad.cpu.model.machine import Machine, this_machine
+from convgrad.cpu.runtime import entry, memory, native
+from convgrad.cpu.runtime.driver import RUNTIME
+from convgrad.geometry import Array
+from convgrad.jit.pool import POOL, address_of, ready
+
+_WORD = ctypes.c_int64
+_LONG_CYCLES = 20_000_000  # a shorter run is not worth watching for Ctrl-C
+
+SetUp = Callable[[int, int], int]
+"""Sets a program up with the allocator `(allocate, memory)`, and returns the status."""
+
+
+class Ready(NamedTuple):
+    """A program that is set up for one call's sizes."""
+
+    address: int
+    scratch_bytes: int
+    threads: int
+    cycles: int
+    nbytes: int
+    holds: object
+    """Whatever its addresses point into."""
+
+
+class Runtime:
+    """The process's own: reused blocks of memory, and the thread pool or a borrowed team."""
+
+    def __init__(self) -> None:
+        self.programs: Cache[Any] = Cache(max_entries=1024, max_bytes=32 << 20)
+
+    @property
+    def machine(self) -> Machine:
+        return this_machine()
+
+    empty = staticmethod(memory.empty)
+
+    def block(self, size: int) -> Array:
+        """Bytes that start on a cache line."""
+        return memory.Block(size).bytes
+
+    def keep(self, table: Array) -> Array:
+        """Give a program's table its lasting place."""
+        return table
+
+    def set_up(self, set_up: SetUp, guess: int) -> tuple[int, list[Array]]:
+        """The status, and the memory that the tables lie in: about `guess` bytes, if that fits."""
+        head = native.ARENA.words
+        while True:
+            block = np.empty(head + guess // 8, np.int64)
+            address = block.ctypes.data
+            block[:head] = address + 8 * head, 0, guess // 8 * 8, 8
+            status = set_up(native.allocate.address(), address)
+            if status == entry.NO_MEMORY:
+                guess *= 4
+            elif status == entry.DONE and (used := int(block[1])) < guess // 2 - 4096:
+                guess = used + used // 4
+            else:
+                return status, [block]
+
+    def run(self, program: Ready, arrays: tuple[Any, ...]) -> int:
+        address, size, threads, cycles, _, _ = program
+        pool, threads = ready(threads) if threads > 1 else (0, 1)
+        polls = cycles > _LONG_CYCLES and threading.current_thread() is threading.main_thread()
+        scratch = memory.take_scratch(size)
+        status = native.runner(polls)(address, arrays, pool, threads, scratch.address, size)
+        memory.give_scratch(scratch)
+        return status
+
+
+class Guest(Runtime):
+    """A runtime written in Python, for tests and measurements.
+
+    `allocate(size)` gives the bytes of each result, table and buffer. `parallel_for(threads, work,
+    count)` calls `work(chunk, thread)` for each chunk, in place of the pool. Programs are planned
+    for `machine`, whose code this one must be able to run.
+    """
+
+    def __init__(
+        self,
+        allocate: Callable[[int], Array] | None = None,
+        parallel_for: Callable[[int, Callable[[int, int], int], int], None] | None = None,
+        machine: Machine | None = None,
+    ) -> None:
+        super().__init__()
+        self._allocate = allocate or super().block
+        self._parallel_for, self._machine = parallel_for, machine or this_machine()
+        self.ready: dict[Any, Ready] = {}
+        self.doubts = 0
+        """How many runs have ended in doubt."""
+
+    @property
+    def machine(self) -> Machine:
+        return self._machine
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:  # type: ignore[override]
+        return np.ndarray(shape, dtype, self._allocate(prod(shape) * dtype.itemsize))
+
+    def block(self, size: int) -> Array:
+        return self._allocate(size)
+
+    def keep(self, table: Array) -> Array:
+        kept = self.empty(table.shape, table.dtype)
+        kept[...] = table
+        return kept
+
+    def _allocator(self, blocks: list[Array]) -> Any:
+        def allocate(_memory: int, size: int) -> int:
+            blocks.append(self._allocate(size))
+            return blocks[-1].ctypes.data
+
+        return _function(2)(allocate)
+
+    def set_up(self, set_up: SetUp, guess: int) -> tuple[int, list[Array]]:
+        blocks: list[Array] = []
+        allocate = self._allocator(blocks)
+        return set_up(address_of(allocate), 0), blocks
+
+    def run(self, program: Ready, arrays: tuple[Any, ...]) -> int:
+        def loop(_team: int, threads: int, work: int, job: int, count: int) -> int:
+            assert self._parallel_for
+            self._parallel_for(threads, functools.partial(_function(3)(work), job), count)
+            return 0
+
+        blocks: list[Array] = []
+        callbacks = {
+            "allocate": self._allocator(blocks),
+            "release": _function(1)(lambda _memory: blocks.clear() or 0),
+            "parallel_for": _function(5)(loop),
+        }
+        fields = {name: address_of(each) for name, each in callbacks.items()}
+        fields["threads"] = program.threads
+        if program.threads > 1 and not self._parallel_for:
+            fields["team"], fields["threads"] = ready(program.threads)
+            at = fields["team"] + 8 * POOL.fields["parallel_for"][0]
+            fields["parallel_for"] = _WORD.from_address(at).value
+        runtime = np.array(RUNTIME.pack(**fields), np.int64)
+        arguments = np.array([0 if a is None else a.ctypes.data for a in arrays], np.int64)
+        run = _function(3)(entry.run.address())
+        status = int(run(program.address, arguments.ctypes.data, runtime.ctypes.data))
+        self.doubts += status == entry.IN_DOUBT
+        return status
+
+    @contextmanager
+    def hosting(self) -> Iterator[Guest]:
+        """Serve this thread's calls for the length of a block."""
+        token = current.set(self)
+        try:
+            yield self
+        finally:
+            current.reset(token)
+
+
+def _function(parameters: int) -> Any:
+    return ctypes.CFUNCTYPE(_WORD, *[_WORD] * parameters)
+
+
+PROCESS = Runtime()
+current: ContextVar[Runtime] = ContextVar("runtime", default=PROCESS)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An uninitialised C-contiguous array, from the runtime in force."""
+    return current.get().empty(shape, dtype)

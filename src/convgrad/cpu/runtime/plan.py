@@ -1,0 +1,171 @@
+"""From a layer and a call's sizes to something that runs. Each step is cheaper than the one before.
+
+Writing a program takes milliseconds, and is done for each layer. Setting it up takes tens of
+microseconds, and is done for each size. Running it is one native call.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convgrad.cpu.runtime import entry, hosts, native
+from convgrad.cpu.runtime.hosts import PROCESS, Guest, Ready, Runtime
+from convgrad.cpu.runtime.program import Packing, Program, argument
+from convgrad.cpu.runtime.setup import set_up
+from convgrad.geometry import Array
+from convgrad.jit import get_num_threads
+
+Sizes = Sequence[Sequence[int]]
+Write = Callable[[Program, Any], Any]
+"""`write(program, layer)` adds the stages. All that it may know is the layer and `program.sizes`."""
+
+_MOST_PROGRAMS = 48  # of one layer
+
+
+class _Written:
+    """A finished program, in the form that native code replays."""
+
+    def __init__(self, program: Program) -> None:
+        tape = program.tape
+        self._results = [tape.symbol(size).register for size in program.finish()]
+        self._code, self._length = np.array(tape.code + tape.lists, np.int32), len(tape.code)
+        self._address = self._code.ctypes.data
+        self._registers = np.array(tape.registers, np.int64)
+        self._packings = {form: at.register for form, at in program.packings.items()}
+        self._tables, self._guess = program.tables, 1 << 14
+        self._table_bytes = sum(table.nbytes + 128 for table in self._tables)
+        self.nbytes = self._table_bytes + self._code.nbytes + self._registers.nbytes
+
+    def set_up(self, runtime: Runtime, sizes: list[int], kept: PackedWeight | None) -> Ready | None:
+        """The program for these sizes, or None if it does not serve them."""
+        registers = self._registers.copy()
+        registers[: len(sizes)] = sizes
+        forms = {form: kept.forms.get(form) for form in self._packings} if kept else {}
+        for form, array in forms.items():
+            registers[self._packings[form]] = 0 if array is None else array.ctypes.data
+        replay = functools.partial(_replay(), self._address, self._length, registers.ctypes.data)
+        status, blocks = runtime.set_up(replay, self._guess)
+        if status != entry.DONE:
+            return None
+        if kept and (missing := [form for form, array in forms.items() if array is None]):
+            kept.make(missing)
+            return self.set_up(runtime, sizes, kept)
+        self._guess = max(blocks[0].nbytes, 1 << 12)
+        nbytes, holds = self._table_bytes + blocks[0].nbytes, (self._tables, blocks, forms)
+        address, scratch_bytes, threads, cycles = map(registers.item, self._results)
+        return Ready(address, scratch_bytes, threads, cycles, nbytes, holds)
+
+
+@functools.cache
+def _replay() -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)(set_up.address())
+
+
+class _Programs(NamedTuple):
+    """Those of one layer, newest first. No two serve the same sizes."""
+
+    each: tuple[_Written, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(written.nbytes for written in self.each)
+
+
+class Plan:
+    """`run(*arrays)` for `arguments` arrays (or None) of the forms that `layer` and `sizes` give.
+
+    `layer` is hashable. A run that ends in doubt is handed to the plan that `redo` makes; without
+    one, `run` returns True.
+    """
+
+    def __init__(
+        self,
+        write: Write,
+        layer: Hashable,
+        sizes: Sizes,
+        arguments: int,
+        redo: Callable[[], Plan] | None = None,
+        kept: PackedWeight | None = None,
+    ) -> None:
+        assert arguments <= native.MOST_ARGUMENTS
+        self._write, self._layer, self._sizes = write, layer, sizes
+        self._arguments, self._kept, self._redo = arguments, kept, redo
+        self._second: Plan | None = None
+        self._ready: dict[int, Ready] = {}
+        self.nbytes = self._get(hosts.current.get(), get_num_threads()).nbytes
+
+    def run(self, *arrays: Array | None) -> bool:
+        runtime, threads = hosts.current.get(), get_num_threads()
+        ready = self._ready.get(threads) if runtime is PROCESS else None
+        if len(arrays) != self._arguments:
+            raise TypeError(f"the plan takes {self._arguments} arrays, not {len(arrays)}")
+        status = runtime.run(ready or self._get(runtime, threads), arrays)
+        if not status:
+            return False
+        if status != entry.IN_DOUBT:
+            raise MemoryError("the runtime has no memory for the program's scratch")
+        if self._redo is None:
+            return True
+        self._second = self._second or self._redo()
+        return self._second.run(*arrays)
+
+    def _get(self, runtime: Runtime, threads: int) -> Ready:
+        if isinstance(runtime, Guest):
+            if (self, threads) not in runtime.ready:
+                runtime.ready[self, threads] = self._set_up(runtime, threads)
+            return runtime.ready[self, threads]
+        ready = self._set_up(runtime, threads)
+        self._ready = {threads: ready, **dict(list(self._ready.items())[:1])}
+        return ready
+
+    def _set_up(self, runtime: Runtime, threads: int) -> Ready:
+        key, sizes = (self._write, self._layer, not self._kept), [threads, *chain(*self._sizes)]
+        known = runtime.programs.get(key) or _Programs(())
+        for written in known.each:
+            if ready := written.set_up(runtime, sizes, self._kept):
+                return ready
+        program = Program(
+            runtime.machine, threads, self._sizes, self._arguments, runtime.keep, bool(self._kept)
+        )
+        self._write(program, self._layer)
+        written = _Written(program)
+        runtime.programs.add(key, _Programs((written, *known.each[: _MOST_PROGRAMS - 1])))
+        ready = written.set_up(runtime, sizes, self._kept)
+        if ready is None:
+            raise RuntimeError(f"internal error: the program for {self._layer} refuses its sizes")
+        return ready
+
+
+def outline(write: Write, layer: Hashable, sizes: Sizes) -> tuple[Program, Any]:
+    """The program that a plan would run, and what `write` returned. Nothing is compiled."""
+    machine, arguments = hosts.current.get().machine, native.MOST_ARGUMENTS
+    program = Program(machine, get_num_threads(), sizes, arguments, None)
+    return program, write(program, layer)
+
+
+def _fill(program: Program, form: Packing) -> None:
+    form.fill(program, argument(native.MOST_ARGUMENTS - 1))
+
+
+class PackedWeight:
+    """A weight's packed and transformed forms, each made when a program first wants it.
+
+    `arrays` are the arguments that the forms are made from, in their programs' places. They must
+    not change.
+    """
+
+    def __init__(self, *arrays: Array | None) -> None:
+        self._arrays = (*arrays, *[None] * (native.MOST_ARGUMENTS - 1 - len(arrays)))
+        self.forms: dict[Packing, Array] = {}
+
+    def make(self, forms: Sequence[Packing]) -> None:
+        for form in forms:
+            packed = hosts.current.get().block(form.nbytes)
+            Plan(_fill, form, (), native.MOST_ARGUMENTS).run(*self._arrays, packed)
+            self.forms.setdefault(form, packed)  # two threads may both get here
