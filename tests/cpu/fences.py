@@ -1,36 +1,20 @@
-"""Arrays that touch a protected page, and making the CPU back end allocate nothing else.
+"""Arrays that touch a protected page, and a runtime that allocates nothing else.
 
 A stray access on the fenced side ends the process. Every byte starts as 0xFF, which is NaN in any
 floating-point type, so a cell that is never written, or is read too early, shows in the results.
 """
 
 import ctypes
-import importlib
 import mmap
-import pkgutil
 import sys
 from collections import defaultdict
-from contextlib import contextmanager
-from contextvars import ContextVar
 from math import prod
-from types import ModuleType, SimpleNamespace
 
 import numpy as np
-import pytest
 
-from convgrad import cpu
-from convgrad.cpu import memory
-from convgrad.cpu.pointwise import sweep
-from convgrad.cpu.runtime.memory import round_up
-from convgrad.cpu.runtime.program import Program
-from convgrad.cpu.sparse.scheme import scheme_for
-from convgrad.ops import dense
+from convgrad.cpu.runtime import hosts
 
 PAGE = mmap.PAGESIZE
-CPU_MODULES = [
-    importlib.import_module(module.name)
-    for module in pkgutil.walk_packages(cpu.__path__, "convgrad.cpu.")
-]
 
 _LARGEST_REUSED = 1 << 20
 _idle = defaultdict(list)  # mapping pages takes far longer than a small case does
@@ -107,93 +91,10 @@ VIEWS = {
 """Ways to store the same values behind a fence."""
 
 
-def forget_plans():
-    """Drop every prepared call, with the tables and the layout of scratch that it holds."""
-    dense.plans.clear()
-    sweep._program.cache_clear()
-    scheme_for.cache_clear()
+def fenced_back_end(at_end, machine=None, parallel_for=None):
+    """Within the block, fence each result, table and scratch buffer at its end, or its start.
 
-
-def _fenced_numpy(at_end):
-    """NumPy, except that it fences the arrays that results, tables and temporaries are made of."""
-
-    def zeros(shape, dtype=float):
-        array = fenced(shape, dtype, at_end)
-        array.fill(0)
-        return array
-
-    numpy = ModuleType("numpy")
-    vars(numpy).update(
-        vars(np),
-        empty=lambda shape, dtype=float: fenced(shape, dtype, at_end),
-        zeros=zeros,
-        ascontiguousarray=lambda *given: fenced_copy(np.ascontiguousarray(*given), at_end),
-    )
-    return numpy
-
-
-_NUMPY = {at_end: _fenced_numpy(at_end) for at_end in (False, True)}
-_running = ContextVar("running", default=None)
-
-
-def _spaced(reserve, total, at_end):
-    """Make `Program.shared` or `.private` put a page's gap before and after each buffer."""
-
-    def spaced(program, size):
-        if program.dry:
-            return reserve(program, size)
-        before = round_up(getattr(program, total), PAGE)
-        after = before + PAGE + round_up(size, PAGE)
-        setattr(program, total, after - size if at_end else before + PAGE)
-        ref = reserve(program, size)
-        setattr(program, total, after + PAGE)
-        vars(program).setdefault(f"gaps_in_{total}", []).extend((before, after))
-        return ref
-
-    return spaced
-
-
-def _fenced_scratch(size, at_end):
-    """Scratch with the running program's gaps protected, in the shared part and each thread's."""
-    program = _running.get()
-    shared, private = (getattr(program, f"gaps_in_{n}_bytes", []) for n in ("shared", "thread"))
-    if not shared and not private:
-        block = fenced(size, np.uint8, at_end)
-        return SimpleNamespace(address=block.ctypes.data, size=size, owner=block)
-    threads = range(program.shared_bytes, size, program.thread_bytes or 1)
-    lead = -program.shared_bytes % PAGE
-    gaps = [lead + at for at in (*shared, *(start + at for start in threads for at in private))]
-    address, pages = _map(lead + size, gaps)
-    return SimpleNamespace(address=address + lead, size=size, owner=pages)
-
-
-@contextmanager
-def fenced_back_end(at_end):
-    """Within the block, fence each result, table and scratch buffer at its end, or its start."""
-    run = Program.__call__
-
-    def run_noting_program(program, *arrays):
-        token = _running.set(program)
-        try:
-            return run(program, *arrays)
-        finally:
-            _running.reset(token)
-
-    replacements = {
-        "np": _NUMPY[at_end],
-        "take_scratch": lambda size: _fenced_scratch(size, at_end),
-        "give_scratch": lambda block: None,
-    }
-    forget_plans()
-    with pytest.MonkeyPatch.context() as patch:
-        for module in CPU_MODULES:
-            for name in replacements.keys() & vars(module):
-                patch.setitem(vars(module), name, replacements[name])
-        patch.setattr(memory, "_SMALL_BYTES", sys.maxsize)  # every result comes from `np.empty`
-        patch.setattr(Program, "shared", _spaced(Program.shared, "shared_bytes", at_end))
-        patch.setattr(Program, "private", _spaced(Program.private, "thread_bytes", at_end))
-        patch.setattr(Program, "__call__", run_noting_program)
-        try:
-            yield
-        finally:
-            forget_plans()
+    The block gets the `Guest`. Unless a `machine` is given, it plans for the one in force.
+    """
+    machine = machine or hosts.current.get().machine
+    return hosts.Guest(lambda size: fenced(size, np.uint8, at_end), parallel_for, machine).hosting()

@@ -1,17 +1,17 @@
 """Running every pass of a convolution inside fences, and comparing it with the definition."""
 
 import functools
-from contextlib import contextmanager
 
 import numpy as np
-import pytest
 from cases import Case, assert_close, assert_same
-from cpu.fences import fenced_back_end, fenced_copy, forget_plans
+from cpu.fences import fenced_back_end, fenced_copy
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu import costs, passes, planner
-from convgrad.jit import host, pool, target
+from convgrad.cpu.model.machine import Machine, this_machine
+from convgrad.cpu.runtime.hosts import Guest
+from convgrad.jit import host
+from convgrad.jit.topology import Caches
 
 TOLERANCES = {"float32": 1e-5, "float64": 1e-13}
 
@@ -42,40 +42,42 @@ def layer(input_shape, weight_shape, options, last=False):
     return Case(0, input_shape, weight_shape, {**options, "layout": layout})
 
 
-def fuse_gradients(patch):
-    """Make `conv_backward` use one pass for both gradients wherever that can serve."""
-
-    def both_gradients(frame):
-        choice = planner.choose((frame.work(frame.backward(), True, True),), frame.algorithm)
-        return None if frame.folded_axes or isinstance(choice, str) else choice
-
-    patch.setattr(passes.Frame, "both_gradients", both_gradients)
-
-
-@contextmanager
-def planning_for(processor=None, cores=None):
-    """Plan and compile for another processor or number of cores, starting from no plans."""
-    pool.runner()  # kept for good, so it has to be the host's
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(target, "_host", processor or host())
-        if cores:
-            patch.setattr(costs, "CORES", cores)
-            patch.setattr(costs, "CHUNKS", 4 * cores)
-        _forget_choices()
-        try:
-            yield
-        finally:
-            _forget_choices()
-
-
-def _forget_choices():
-    forget_plans()
-    planner._choose.cache_clear()
+TINY_CACHES = Caches(near=2 << 10, core=16 << 10, shared=64 << 10)
 
 
 def with_lanes(lanes):
     """The host with the registers of NEON, AVX2 or AVX-512, which LLVM makes out of its own."""
     return host()._replace(vector_bytes=4 * lanes, registers={4: 32, 8: 16, 16: 32}[lanes])
+
+
+def machine_with(lanes=None, caches=None, skew=None):
+    """This machine, but for what is given. `skew` seeds wild prices, at which other offers win."""
+    own = this_machine()
+    prices = own.prices
+    if skew is not None:
+        # By name, so that a new line of prices leaves the others' draws alone.
+        prices = {
+            thing: price * 30 ** np.random.default_rng([skew, *thing.encode()]).uniform(-1, 1)
+            for thing, price in prices.items()
+        }
+    return Machine(with_lanes(lanes) if lanes else own.target, caches or own.caches, prices)
+
+
+def planning_for(machine=None, parallel_for=None):
+    """Within the block, calls run on a fresh `Guest`, which has no programs yet and no fences."""
+    return Guest(None, parallel_for, machine).hosting()
+
+
+def shuffled(seed=0):
+    """A `parallel_for` that runs chunks one by one, in any order and as any of the threads."""
+    rng = np.random.default_rng(seed)
+
+    def parallel_for(threads, work, count):
+        for chunk in rng.permutation(count).tolist():
+            if work(chunk, int(rng.integers(threads))):
+                return
+
+    return parallel_for
 
 
 def served(call, algorithm):
@@ -125,8 +127,10 @@ def check(case, arrays, expected, algorithm, dtype):
     """Compare every pass with the definition, and return the results."""
     for at_end in (False, True):
         operands = [fenced_copy(array.astype(dtype), at_end) for array in arrays]
-        with fenced_back_end(at_end):
+        with fenced_back_end(at_end) as guest:
             results = run_passes(case, operands, algorithm)
+        if all(np.isfinite(array).all() for array in arrays):
+            assert not guest.doubts, "a second run by direct sums may have hidden a fault"
         for name, result in results:
             assert result.dtype == dtype
             assert_close(result, expected[name], TOLERANCES[np.finfo(dtype).dtype.name])
