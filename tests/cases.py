@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convgrad.geometry import MODES, describe
+from convgrad.geometry import MODES, Kind, describe
+from convgrad.geometry.parsing import parse
 
 NAMED_PADDINGS = ("valid", "same", "same_lower", "full", "causal")
 
@@ -109,6 +110,16 @@ def _draw_padding(rng, rank):
 
 def _shuffled(rng, letters):
     return "".join(rng.permutation(list(letters)))
+
+
+def lookup(kind, input_shape, indices_shape, layout=None):
+    """Return a GATHER or SCATTER for a pooling padded so that its output has that shape."""
+    letters = layout or "NC" + "." * (len(input_shape) - 2)
+    sizes = zip(letters, input_shape, indices_shape, strict=True)
+    padding = [(0, wanted - size + 1) for letter, size, wanted in sizes if letter not in "NC"]
+    shapes = input_shape if kind is Kind.GATHER else indices_shape, indices_shape
+    options = {"window": 2, "stride": 1, "padding": padding, "layout": layout}
+    return parse(kind, shapes, input_shape=input_shape, **options)
 
 
 def assert_close(actual, expected, tolerance):

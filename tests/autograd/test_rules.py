@@ -145,9 +145,9 @@ def test_the_cases_run_every_rule(monkeypatch):
 
 
 def test_every_public_array_function_takes_tensors():
-    names = [name for name in cg.__all__ if hasattr(getattr(cg, name), "__wrapped__")]
+    names = {name for name in cg.__all__ if "conv" in name or "pool" in name or "col" in name}
     assert "conv" in names
-    assert all(hasattr(operations, name) for name in names)
+    assert all(f"{operations.__name__}.{name}" in ag.RULES for name in names - {"conv_backward"})
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("astype", "concatenate")])

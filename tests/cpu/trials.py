@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from cases import assert_close, assert_same, random_array, random_case
+from cases import assert_close, assert_same, lookup, random_array, random_case
 from cpu.fences import VIEWS, fenced_back_end
 from cpu.tester import TOLERANCES, fuse_gradients, layer, planning_for, served
 from scipy.sparse import coo_array
@@ -21,9 +21,9 @@ from convgrad import reference
 from convgrad.cpu import layers, planner
 from convgrad.cpu.sparse import passes as sparse_passes
 from convgrad.cpu.sparse import scheme, tiles
-from convgrad.geometry import MODES
+from convgrad.geometry import MODES, Kind
 from convgrad.jit.threads import borrowing
-from convgrad.ops import pooling, sparse
+from convgrad.ops import dense, sparse
 
 ALGORITHMS = tuple(algorithm.name for algorithm in planner.ALGORITHMS)
 FAMILIES = (*ALGORITHMS, "pooling", "sparse", "layers")
@@ -194,7 +194,7 @@ def pooling_trial(shared, rng):
 
 def _gather(library, x, indices, layout):
     if library is cg:
-        return pooling.gather(x, indices, layout)
+        return dense.run(lookup(Kind.GATHER, x.shape, indices.shape, layout), x, indices)
     leading = layout.index("N"), layout.index("C")
     x, indices = (np.moveaxis(array, leading, (0, 1)) for array in (x, indices))
     picked = np.take_along_axis(*(a.reshape(*a.shape[:2], -1) for a in (x, indices)), axis=2)

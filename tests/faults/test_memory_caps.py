@@ -63,7 +63,7 @@ def test_no_growth_over_ten_thousand_calls(tmp_path):
         import gc
         from convgrad.cpu import tiles
         from convgrad.geometry import parsing
-        from convgrad.ops import dense
+        from convgrad.ops import dense, dispatch
         dense.plans._max_entries = 48
         weight = np.ones((4, 4, 3), "f4")
         def calls(first, count):
@@ -72,7 +72,7 @@ def test_no_growth_over_ten_thousand_calls(tmp_path):
                 y = cg.conv(x, weight, algorithm="direct")
                 cg.conv_backward(y, x, weight, wrt="input", algorithm="direct")
                 cg.avg_pool(x, 2), cg.conv(x, weight, out=y, algorithm="direct")
-            for memory in (tiles._cover, parsing._slot, parsing.interned):
+            for memory in (tiles._cover, dispatch._slot, parsing.interned):
                 assert memory.cache_info().maxsize  # bounded too, but slow to fill
                 memory.cache_clear()
             gc.collect()

@@ -16,3 +16,9 @@ def device(request):
     if request.param == "cuda" and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("PyTorch sees no CUDA device")
     return request.param
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """Give CPU tensors to `convgrad.gpu` too, and not to the CPU's kernels."""
+    monkeypatch.setattr("convgrad.torch.primitive.is_on_host", lambda tensor: False)

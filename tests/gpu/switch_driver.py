@@ -13,8 +13,11 @@ from operator import attrgetter
 
 import torch
 
-from convgrad import gpu
+import convgrad as cg
 from convgrad.gpu import cudnn
+from convgrad.torch import primitive
+
+primitive.is_on_host = lambda tensor: False  # CPU tensors take the path of a GPU too.
 
 NEW = hasattr(torch.backends.cudnn, "conv")
 OWNERS = ["", "cudnn.", "cudnn.conv.", "cudnn.rnn.", "cuda.matmul."] if NEW else []
@@ -58,7 +61,7 @@ def check(mix):
         inside = state()
         assert [inside[name] == ON for name in READ] == [allowed] * 2, mix
         assert not inside["cudnn.enabled"]
-        assert gpu.conv_backward(gpu.conv(ONE, ONE), ONE, ONE).weight == 1
+        assert cg.conv_backward(cg.conv(ONE, ONE), ONE, ONE).weight == 1
         raise KeyboardInterrupt
     assert state() == before, mix
     if NEW and all(name in ("fp32_precision", "cuda.matmul.fp32_precision") for name, _ in mix):
@@ -87,8 +90,8 @@ def measure_effect():
     def results(x, weight, algorithm):
         options = {"padding": 1, "algorithm": algorithm}
         if algorithm == "triton_examples":
-            return [gpu.conv_grad_weight(x, x, weight.shape, per_example=True, **options)]
-        return [gpu.conv(x, weight, **options), *gpu.conv_backward(x, x, weight, **options)[:2]]
+            return [cg.conv_grad_weight(x, x, weight.shape, per_example=True, **options)]
+        return [cg.conv(x, weight, **options), *cg.conv_backward(x, x, weight, **options)[:2]]
 
     def is_exact(algorithm):
         run = partial(results, algorithm=algorithm)

@@ -8,7 +8,6 @@ from convgrad.cli import main
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from convgrad import gpu  # noqa: E402
 from convgrad.bench import device  # noqa: E402
 
 LAYER = "--batch 2 --in-channels 2 --out-channels 4 --size 8x7 --kernel 3x2"
@@ -31,10 +30,9 @@ class Event:
 @pytest.mark.parametrize(
     "flags", ["", "--transposed", "--per-example", "--per-example --transposed"]
 )
-def test_results_are_checked_and_saved(monkeypatch, tmp_path, capsys, flags):
+def test_results_are_checked_and_saved(monkeypatch, lowered, tmp_path, capsys, flags):
     if not torch.cuda.is_available():
         monkeypatch.setattr(device, "DEVICE", "cpu")
-        monkeypatch.setattr(device.Ours, "functions", gpu)
         monkeypatch.setattr(device, "describe", lambda algorithm: {"GPU": "none"})
         monkeypatch.setattr(torch.cuda, "Event", Event)
     assert main([*COMMAND, *flags.split(), "--json", str(tmp_path / "out.json")]) == 0

@@ -38,6 +38,7 @@ def stand_in(monkeypatch):
         asarray=lambda array: array.view(Array),
         asnumpy=np.asarray,
         from_dlpack=from_dlpack,
+        may_share_memory=np.may_share_memory,
         cuda=SimpleNamespace(get_current_stream=lambda: module.stream),
         stream=SimpleNamespace(ptr=0),
         entered=[],
@@ -80,6 +81,12 @@ def test_out_indices_and_mixed_operands(cupy):
     assert [each.item() for each in cg.max_pool(x, 2, return_indices=True)] == [3, 1]
     with pytest.raises(TypeError, match="weight must be a CuPy array"):
         cg.conv(x, np.ones((1, 1, 1)))
+    with pytest.raises(ValueError, match="overlap"):
+        cg.conv(x, out, out=x)
+    with pytest.raises(TypeError, match="result's dtype"):
+        cg.conv(x, x, out=out.astype("float32"))
+    with pytest.raises(TypeError, match="out must be a CuPy array"):
+        cg.conv(x, x, out=np.ones((1, 1, 1)))
 
 
 @pytest.mark.parametrize(

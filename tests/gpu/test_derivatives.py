@@ -3,31 +3,34 @@
 import pytest
 from cases import assert_close
 
+import convgrad as cg
+
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from torch.autograd.functional import hessian, jacobian  # noqa: E402
 
-from convgrad import gpu  # noqa: E402
-
 # PyTorch loops over the batch for some of its own operators, and says so.
-pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:There is a performance drop"),
+    pytest.mark.usefixtures("lowered"),
+]
 SHAPE = (2, 2, 3)
 # Each is a function of one tensor, which serves as both operands where there are two.
 FUNCTIONS = {
-    "conv": lambda x: gpu.conv(x, x, x[0, :, 0], padding=1),
-    "lowered": lambda x: gpu.conv(x, x, padding=[(2, 1)], input_dilation=2),
-    "reflect": lambda x: gpu.conv(x, x, padding=4, padding_mode="reflect"),
-    "complex": lambda x: gpu.conv(x * (1 + 2j), x * x * 1j, padding=1).imag,
-    "four axes": lambda x: gpu.conv(*[x.reshape(2, 2, 3, 1, 1, 1)] * 2, padding="same"),
-    "transpose": lambda x: gpu.conv_transpose(x, x, stride=2),
-    "grad_input": lambda x: gpu.conv_grad_input(x, x, SHAPE, padding=1, padding_mode="replicate"),
-    "grad_weight": lambda x: gpu.conv_grad_weight(x, x, SHAPE, padding=1, per_example=True),
-    "norms": lambda x: gpu.conv_grad_weight_norms(x, x, SHAPE, padding=1),
-    "max_pool": lambda x: gpu.max_pool(x, 2, stride=1, padding=1),
-    "min_pool_grad": lambda x: gpu.min_pool_grad(x, x, 3, stride=1, padding=1),
-    "avg_pool": lambda x: gpu.avg_pool(x, 2, stride=1, padding=1),
-    "avg_pool_grad": lambda x: gpu.avg_pool_grad(x, SHAPE, 3, stride=1, padding=1),
-    "patches": lambda x: gpu.col2im(gpu.im2col(x, 2), SHAPE, 2),
+    "conv": lambda x: cg.conv(x, x, x[0, :, 0], padding=1),
+    "lowered": lambda x: cg.conv(x, x, padding=[(2, 1)], input_dilation=2),
+    "reflect": lambda x: cg.conv(x, x, padding=4, padding_mode="reflect"),
+    "complex": lambda x: cg.conv(x * (1 + 2j), x * x * 1j, padding=1).imag,
+    "four axes": lambda x: cg.conv(*[x.reshape(2, 2, 3, 1, 1, 1)] * 2, padding="same"),
+    "transpose": lambda x: cg.conv_transpose(x, x, stride=2),
+    "grad_input": lambda x: cg.conv_grad_input(x, x, SHAPE, padding=1, padding_mode="replicate"),
+    "grad_weight": lambda x: cg.conv_grad_weight(x, x, SHAPE, padding=1, per_example=True),
+    "norms": lambda x: cg.conv_grad_weight_norms(x, x, SHAPE, padding=1),
+    "max_pool": lambda x: cg.max_pool(x, 2, stride=1, padding=1),
+    "min_pool_grad": lambda x: cg.min_pool_grad(x, x, 3, stride=1, padding=1),
+    "avg_pool": lambda x: cg.avg_pool(x, 2, stride=1, padding=1),
+    "avg_pool_grad": lambda x: cg.avg_pool_grad(x, SHAPE, 3, stride=1, padding=1),
+    "patches": lambda x: cg.col2im(cg.im2col(x, 2), SHAPE, 2),
 }
 
 
@@ -61,5 +64,5 @@ def test_every_mode_gives_the_same_derivatives(device, name):
 
 def test_an_infinite_input_leaves_its_own_tangent_finite(device):
     x, weight = torch.full((1, 1, 1), torch.inf, device=device), torch.ones(1, 1, 1, device=device)
-    _, tangent = torch.func.jvp(lambda x: gpu.conv(x, weight, algorithm="direct"), (x,), (weight,))
+    _, tangent = torch.func.jvp(lambda x: cg.conv(x, weight, algorithm="direct"), (x,), (weight,))
     assert tangent.item() == 1

@@ -2,15 +2,16 @@
 
 import numpy as np
 import pytest
-from cases import assert_close, assert_same, random_array, random_case
+from cases import Case, assert_close, assert_same, random_array, random_case
 
 import convgrad as cg
 from convgrad import reference
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from convgrad import gpu  # noqa: E402
 from convgrad.gpu import convolution  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("lowered")
 
 
 def compare(name, device, tolerance, *args, **options):
@@ -18,9 +19,7 @@ def compare(name, device, tolerance, *args, **options):
         return torch.tensor(value, device=device) if isinstance(value, np.ndarray) else value
 
     expected = getattr(reference, name)(*args, **options)
-    # The public functions would give CPU tensors to the CPU kernels.
-    function = getattr(gpu if device == "cpu" else cg, name)
-    actual = function(*map(moved, args), **{k: moved(v) for k, v in options.items()})
+    actual = getattr(cg, name)(*map(moved, args), **{k: moved(v) for k, v in options.items()})
     if not isinstance(expected, tuple):
         actual, expected = (actual,), (expected,)
     for ours, truth in zip(actual, expected, strict=True):
@@ -49,6 +48,12 @@ def test_every_geometry(device, seed):
     compare_convolutions(device, tolerance, x, weight, bias, grad, **case.options)
     size = [window.size for window in case.conv.windows]
     compare("conv_transpose", device, tolerance, grad, weight, output_size=size, **case.options)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_groups_where_the_batch_lies_between_space_and_channels(device, batch):
+    case = Case(0, (5, batch, 4), (3, 2, 6), {"groups": 2, "layout": "WNC"})
+    compare_convolutions(device, 1e-13, *case.arrays(), **case.options)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -101,9 +106,9 @@ def test_derivatives_of_first_and_second_order(device, seed):
 
     def everything(x, weight, bias, grad):
         return (
-            gpu.conv(x, weight, bias, **case.options),
-            gpu.conv_grad_input(grad, weight, x.shape, **case.options),
-            gpu.conv_grad_weight(grad, x, weight.shape, per_example=True, **case.options),
+            cg.conv(x, weight, bias, **case.options),
+            cg.conv_grad_input(grad, weight, x.shape, **case.options),
+            cg.conv_grad_weight(grad, x, weight.shape, per_example=True, **case.options),
         )
 
     settings = {"fast_mode": True, "nondet_tol": 1e-12}
@@ -115,7 +120,7 @@ def test_pooling_is_differentiable(device):
     x = torch.tensor(random_array(np.random.default_rng(0), (2, 2, 5, 6)), device=device)
 
     def pools(x):
-        return [f(x, 3, stride=2, padding=1) for f in (gpu.max_pool, gpu.avg_pool, gpu.im2col)]
+        return [f(x, 3, stride=2, padding=1) for f in (cg.max_pool, cg.avg_pool, cg.im2col)]
 
     assert torch.autograd.gradcheck(
         lambda x: tuple(pools(x)), x.requires_grad_(), fast_mode=True, nondet_tol=1e-12
@@ -128,10 +133,10 @@ def test_vmap_of_grad_gives_each_input_its_own_gradient(device, seed):
     x, weight, _, grad = (torch.tensor(array, device=device) for array in case.arrays())
 
     def loss(weight, x):
-        return (gpu.conv(x, weight, **case.options) * grad).sum()
+        return (cg.conv(x, weight, **case.options) * grad).sum()
 
     each = torch.vmap(torch.func.grad(loss), (None, 0))(weight, torch.stack([x, -2 * x]))
-    dw = gpu.conv_grad_weight(grad, x, weight.shape, **case.options)
+    dw = cg.conv_grad_weight(grad, x, weight.shape, **case.options)
     assert_close(each.cpu().numpy(), torch.stack([dw, -2 * dw]).cpu().numpy(), 1e-13)
 
 
@@ -147,25 +152,23 @@ def test_large_batches_are_taken_a_few_examples_at_a_time(device, monkeypatch, l
 def test_autocast_lowers_convolutions_and_their_gradients_still_flow(device):
     x, weight = torch.ones(1, 2, 5, device=device), torch.ones(3, 2, 2, device=device)
     with torch.autocast(device, torch.bfloat16):
-        y = gpu.conv(x, weight.requires_grad_(), weight[:, 0, 0].detach())
-        assert y.dtype == gpu.conv_grad_bias(y).dtype == torch.bfloat16
-        assert gpu.conv(x.double(), weight).dtype == torch.float64
+        y = cg.conv(x, weight.requires_grad_(), weight[:, 0, 0].detach())
+        assert y.dtype == cg.conv_grad_bias(y).dtype == torch.bfloat16
+        assert cg.conv(x.double(), weight).dtype == torch.float64
     y.sum().backward()
     assert (y == 5).all() and weight.grad.dtype == torch.float32 and (weight.grad == 4).all()
 
 
 def test_a_remembered_description_does_not_let_a_bad_option_pass():
-    gpu.conv(X, WEIGHT, stride=1), gpu.conv(X, WEIGHT, stride=[1])
+    cg.conv(X, WEIGHT, stride=1), cg.conv(X, WEIGHT, stride=[1])
     for stride in (1.0, True, [1.0], [True]):
         with pytest.raises(TypeError, match="stride"):
-            gpu.conv(X, WEIGHT, stride=stride)
+            cg.conv(X, WEIGHT, stride=stride)
 
 
-def test_out_is_filled_and_results_can_be_changed_in_place(device):
+def test_results_can_be_changed_in_place(device):
     x, weight = torch.ones(1, 2, 5, device=device), torch.ones(3, 2, 2, device=device)
-    out = torch.empty(1, 3, 4, device=device)
-    assert gpu.conv(x, weight, out=out) is out and (out == 4).all()
-    gpu.conv(x, weight.requires_grad_()).relu_().sum().backward()
+    cg.conv(x, weight.requires_grad_()).relu_().sum().backward()
     assert (weight.grad == 4).all()
 
 
@@ -175,16 +178,13 @@ X, WEIGHT = torch.ones(1, 2, 5), torch.ones(2, 2, 1)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: gpu.conv(X, WEIGHT.to("meta")), "x is on cpu, weight is on meta"),
-        (lambda: gpu.conv(X, WEIGHT.numpy()), "weight must be a tensor"),
-        (lambda: gpu.conv(X, WEIGHT, torch.ones(3)), r"bias must have shape \(2,\)"),
-        (lambda: gpu.conv(X, WEIGHT, out=X), "overlap"),
-        (lambda: gpu.conv(X, WEIGHT, out=X.double()), "result's dtype"),
-        (lambda: gpu.conv(X, WEIGHT, algorithm="fft"), "on a GPU, algorithm must be"),
-        (lambda: gpu.conv(X, WEIGHT, algorithm="triton_examples"), "only weight gradients"),
-        (lambda: gpu.conv_grad_input(X, WEIGHT, (1, 2, 6)), "output's shape"),
-        (lambda: gpu.max_pool(X * 1j, 2), "no order"),
-        (lambda: gpu.max_pool_grad(X, X, 1, indices=X.long() * 5), "one is 5"),
+        (lambda: cg.conv(X, WEIGHT.to("meta")), "x is on cpu, weight is on meta"),
+        (lambda: cg.conv(X, WEIGHT, torch.ones(3)), r"bias must have shape \(2,\)"),
+        (lambda: cg.conv(X, WEIGHT, algorithm="fft"), "on a GPU, algorithm must be"),
+        (lambda: cg.conv(X, WEIGHT, algorithm="triton_examples"), "only weight gradients"),
+        (lambda: cg.conv_grad_input(X, WEIGHT, (1, 2, 6)), "output's shape"),
+        (lambda: cg.max_pool(X * 1j, 2), "no order"),
+        (lambda: cg.max_pool_grad(X, X, 1, indices=X.long() * 5), "one is 5"),
     ],
 )
 def test_refusals(call, message):

@@ -204,7 +204,7 @@ def test_changes_in_place_are_noticed(gpu):
         *(ag.add, ag.matmul, cg.conv, nn.MSELoss()),
         lambda a, b: a < b,
         lambda a, b: a.__iadd__(b),
-        lambda a, b: cg.conv_backward(a, b, b),
+        lambda a, b: cg.conv_backward(a[..., :1], b, b),
         lambda a, b: nn.BatchNorm1d(2, device=a.device)(b),
         lambda a, b: nn.Linear(2, 2, device=a.device)(b),
     ],

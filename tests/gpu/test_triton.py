@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import convgrad as cg
+
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from convgrad import gpu  # noqa: E402
 
 pytestmark = pytest.mark.skipif(
     find_spec("triton") is None, reason="Triton is not installed; it exists only for Linux"
@@ -56,4 +57,4 @@ def test_a_compiler_that_fails_is_named(monkeypatch):
 def test_tensors_that_are_not_on_a_gpu_are_refused():
     x = torch.ones(1, 1, 4, device="meta")
     with pytest.raises(ValueError, match="need CUDA tensors, but these are on meta"):
-        gpu.conv(x, x, algorithm="triton_depthwise")
+        cg.conv(x, x, algorithm="triton_depthwise")

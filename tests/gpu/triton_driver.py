@@ -14,8 +14,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from convgrad import gpu, reference
+import convgrad as cg
+from convgrad import reference
 from convgrad.gpu import launch
+from convgrad.torch import primitive
+
+primitive.is_on_host = lambda tensor: False  # CPU tensors take the path of a GPU too.
 
 TOLERANCE = {"float64": 1e-13, "complex128": 1e-13, "float32": 1e-5, "float16": 2e-3}
 DEPTHWISE, EXAMPLES = "triton_depthwise", "triton_examples"
@@ -36,11 +40,11 @@ WIDE = Case(5, (2, 23, 7), (70, 23, 3), {"padding": 1})
 
 def compare(name, device, algorithm, *args, **options):
     tensors = [torch.tensor(a, device=device) if isinstance(a, np.ndarray) else a for a in args]
-    actual = getattr(gpu, name)(*tensors, algorithm=algorithm, **options)
+    actual = getattr(cg, name)(*tensors, algorithm=algorithm, **options)
     expected = getattr(reference, name)(*args, **options)
     assert_close(actual.cpu().numpy(), expected, TOLERANCE[args[0].dtype.name])
     if device == "cuda":
-        assert torch.equal(actual, getattr(gpu, name)(*tensors, algorithm=algorithm, **options))
+        assert torch.equal(actual, getattr(cg, name)(*tensors, algorithm=algorithm, **options))
 
 
 def run(device):
@@ -63,7 +67,7 @@ def extreme_norms(device):
     for dtype, sizes in (torch.float64, [1e160, 1e-170]), (torch.float32, [1e30, 1e-30]):
         grad = torch.tensor([*sizes, 0, np.inf, np.nan], dtype=dtype, device=device).view(-1, 1, 1)
         x = torch.tensor([3, 4], dtype=dtype, device=device).expand(5, 1, 2)
-        norms = gpu.conv_grad_weight_norms(grad, x, (1, 1, 2), algorithm=EXAMPLES)
+        norms = cg.conv_grad_weight_norms(grad, x, (1, 1, 2), algorithm=EXAMPLES)
         expected = 5 * grad.flatten()
         tolerance = 8 * torch.finfo(dtype).eps
         torch.testing.assert_close(norms, expected, rtol=tolerance, atol=0, equal_nan=True)
@@ -81,7 +85,7 @@ def bfloat16(device):
     ):
         tensors = [torch.tensor(array, device=device).bfloat16() for array in args[:2]]
         options = case.options | extra
-        actual = getattr(gpu, name)(*tensors, *args[2:], algorithm=algorithm, **options)
+        actual = getattr(cg, name)(*tensors, *args[2:], algorithm=algorithm, **options)
         expected = torch.tensor(getattr(reference, name)(*args, **options)).bfloat16()
         assert torch.equal(actual.cpu(), expected)
 
@@ -90,9 +94,9 @@ def flagged(device):
     """Operands whose values are not simply what their memory holds."""
     x, weight = torch.ones(1, 1, 4, device=device), torch.ones(1, 1, 2, device=device)
     negated = (x * 1j).conj().imag
-    assert (gpu.conv(negated, weight, algorithm=DEPTHWISE) == -2).all()
+    assert (cg.conv(negated, weight, algorithm=DEPTHWISE) == -2).all()
     # The gradient of `sgn` is a tensor of zeros with a null pointer.
-    gpu.conv(x, weight.requires_grad_(), algorithm=DEPTHWISE).sgn().sum().backward()
+    cg.conv(x, weight.requires_grad_(), algorithm=DEPTHWISE).sgn().sum().backward()
     assert (weight.grad == 0).all()
 
 
@@ -125,10 +129,10 @@ def compile_for(architecture):
         if dtype != torch.float32:
             x = x.to(memory_format=torch.channels_last)
         options = {"groups": 4, "padding": 1}
-        gpu.conv(x, weight, algorithm=DEPTHWISE, **options)
-        gpu.conv_backward(x, x, weight, algorithm=DEPTHWISE, **options)
-        gpu.conv_grad_weight(x, x, weight.shape, per_example=True, algorithm=EXAMPLES, **options)
-        gpu.conv_grad_weight_norms(x, x, weight.shape, algorithm=EXAMPLES, **options)
+        cg.conv(x, weight, algorithm=DEPTHWISE, **options)
+        cg.conv_backward(x, x, weight, algorithm=DEPTHWISE, **options)
+        cg.conv_grad_weight(x, x, weight.shape, per_example=True, algorithm=EXAMPLES, **options)
+        cg.conv_grad_weight_norms(x, x, weight.shape, algorithm=EXAMPLES, **options)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ def unimported(monkeypatch):
         return [name for name in sys.modules if name.startswith("convgrad.jax")]
 
     monkeypatch.setattr(cg, "jax", cg.jax)
+    monkeypatch.setattr("convgrad.ops.dispatch._imported", {})
     for name in adapter():
         monkeypatch.delitem(sys.modules, name)
     yield

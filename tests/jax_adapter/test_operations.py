@@ -131,6 +131,35 @@ def test_pooling_derivatives():
     check_grads(jax.jit(function), normal(X), order=1, eps=1e-6)
 
 
+def test_pooling_under_transforms_stays_on_the_kernels(monkeypatch):
+    def loss(x):
+        results = cg.max_pool(x, 2), cg.avg_pool(x, 3, **POOL), cg.im2col(x, 2, **POOL)
+        return sum(jax.numpy.sin(result).sum() for result in results)
+
+    def curvature(x):
+        return jax.vmap(lambda one: jax.jvp(jax.grad(loss), [one], [one]))(x)
+
+    (x,) = normal((2, *X))
+    assert "scatter" not in jax.jit(curvature).lower(x).as_text()
+    actual = jax.jit(curvature)(x)
+    monkeypatch.setattr("convgrad.jax.host.is_left_to_jax", lambda *arrays: True)
+    assert_same(actual, jax.jit(lambda x: curvature(x))(x))
+
+
+def test_complex_derivatives_are_those_of_jax(monkeypatch):
+    def slopes():
+        def loss(*arrays):
+            norms = conv_grad_weight_norms(arrays[2], arrays[0], WEIGHT, **OPTIONS)
+            results = jax.tree.leaves((convolutions(cg, *arrays), norms))
+            return sum((result * result).real.sum() for result in results) / 1e4
+
+        return jax.jit(jax.grad(loss, (0, 1, 2, 3)))(*convolution_operands(1j))
+
+    actual = slopes()
+    monkeypatch.setattr("convgrad.jax.host.is_left_to_jax", lambda *arrays: True)
+    assert_same(actual, slopes())
+
+
 def test_operands_of_other_kinds_and_empty_batches():
     x = jax.numpy.array([[[1, 2, 4]]])
     assert_same(cg.conv(x, [[[-1, 1]]]), np.array([[[1.0, 2.0]]]))
@@ -174,7 +203,7 @@ def test_failure_inside_a_program_is_an_exception(monkeypatch):
 
     x, weight = jax.numpy.ones((1, 2, 5)), jax.numpy.ones((1, 2, 2))
     with monkeypatch.context() as patch:
-        patch.setattr("convgrad.ops.conv_grad_input", fail)
+        patch.setattr("convgrad.ops.dense.fill", fail)
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="no room"):
             cg.conv_grad_input(x[:, :1], weight, (1, 2, 6)).block_until_ready()
     assert_same(cg.conv(x, weight), np.full((1, 1, 4), 4.0))
@@ -194,12 +223,11 @@ def test_an_interrupt_inside_a_kernel_is_not_an_ordinary_error(monkeypatch, requ
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     x = jax.numpy.ones((1, 2, 7))
-    monkeypatch.setattr("convgrad.ops.conv", interrupted)
+    monkeypatch.setattr("convgrad.ops.dense.fill", interrupted)
     with pytest.raises(KeyboardInterrupt):
         with contextlib.suppress(Exception):
             cg.conv(x, x).block_until_ready()
         time.sleep(5)  # Never waited out: the interrupt is already pending.
-    jax.clear_caches()  # The program holds the function that was patched in.
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -2,13 +2,23 @@
 
 import numpy as np
 import pytest
+from cases import lookup
 from numpy.testing import assert_allclose, assert_array_equal
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.ops.pooling import gather, scatter
+from convgrad.geometry import Kind
+from convgrad.ops import dense
 
 BOTH = pytest.mark.parametrize("library", [cg, reference], ids=["kernels", "reference"])
+
+
+def gather(x, indices, layout=None):
+    return dense.run(lookup(Kind.GATHER, x.shape, indices.shape, layout), x, indices)
+
+
+def scatter(values, indices, shape, layout=None):
+    return dense.run(lookup(Kind.SCATTER, shape, indices.shape, layout), values, indices)
 
 
 def same(actual, expected, tolerance=0.0):

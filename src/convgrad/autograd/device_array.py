@@ -17,6 +17,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from convgrad import gpu
 from convgrad.autograd.devices import Remote, shared_device
+from convgrad.geometry import Op
 from convgrad.gpu.operands import without_autocast
 
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -302,18 +303,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def call(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
-    """Run a function of `convgrad.gpu` on device arrays."""
-    arrays = [a for a in (*args, *options.values()) if isinstance(a, DeviceArray)]
+def adopt(name: str, value: Any, operands: Sequence[Any]) -> DeviceArray:
+    if not isinstance(value, DeviceArray):
+        raise TypeError(f"{name} must be on the GPU like the other operands; use Tensors")
+    return value
 
-    def bare(value: Any) -> Any:
-        return value.tensor if isinstance(value, DeviceArray) else value
 
-    def dressed(value: Any) -> Any:
-        return None if value is None else DeviceArray(value, *arrays)
+def run(op: Op, *arrays: Any) -> Any:
+    """Run an op on device arrays."""
+    given = [array for array in arrays if array is not None]
 
-    with without_autocast(arrays[0].tensor.device):
-        result = getattr(gpu, name)(
-            *map(bare, args), **{key: bare(v) for key, v in options.items()}
-        )
+    def dressed(tensor: Any) -> Any:
+        return None if tensor is None else DeviceArray(tensor, *given)
+
+    result = gpu.run(op, *(None if array is None else array.tensor for array in arrays))
     return tuple(map(dressed, result)) if isinstance(result, tuple) else dressed(result)

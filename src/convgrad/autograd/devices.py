@@ -1,12 +1,12 @@
 """Moving arrays between the host and a GPU. PyTorch is imported only when a GPU is named."""
 
-import functools
 import importlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
+from convgrad.geometry import Op
+from convgrad.ops import dense
 
 
 class Remote:
@@ -52,13 +52,6 @@ def shared_device(user: str, arrays: Iterable[Any]) -> str:
     return devices[0]
 
 
-def bridged(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Send a function's calls on device arrays to its namesake in `convgrad.gpu`."""
-
-    @functools.wraps(function)
-    def bridge(first: Any, /, *others: Any, **options: Any) -> Any:
-        if type(first) is np.ndarray or not isinstance(first, Remote):
-            return function(first, *others, **options)
-        return _back_end().call(function.__name__, (first, *others), options)
-
-    return bridge
+def compute(op: Op, *arrays: Any) -> Any:
+    """Run an op on the device that its arrays share."""
+    return (_back_end() if isinstance(arrays[0], Remote) else dense).run(op, *arrays)

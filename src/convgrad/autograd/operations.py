@@ -1,112 +1,65 @@
-"""The back end for Tensors: each public function, under its own name and with its parameters.
+"""The back end for Tensors. Each op is a recorded operation, whose rule is `algebra.adjoint`."""
 
-These only sort the arguments into inputs and options. The functions for arrays check them.
-"""
-
+from collections.abc import Sequence
 from typing import Any
 
-from convgrad import geometry
-from convgrad.autograd import convolution, pooling
-from convgrad.autograd.devices import shared_device
-from convgrad.autograd.rules import Operation
-from convgrad.autograd.tensor import Tensor, as_tensor, beside, is_tracked, wrap
-from convgrad.geometry.options import parse_flag, without
+import numpy as np
+
+from convgrad.autograd.devices import compute, shared_device
+from convgrad.autograd.mode import recording
+from convgrad.autograd.rules import Call, Operation
+from convgrad.autograd.shapes import broadcast_to, moveaxis
+from convgrad.autograd.tensor import Tensor, beside, is_tracked, wrap
+from convgrad.geometry import Kind, Op, algebra
 
 
-def _refuse_out(out: Any) -> None:
-    if out is not None:
-        raise TypeError("out= cannot be used with Tensors; pass their .data instead")
+def adopt(name: str, value: Any, operands: Sequence[Any]) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return beside(value, next(other for other in operands if isinstance(other, Tensor)))
 
 
-def conv(x: Any, weight: Any, bias: Any = None, *, out: Any = None, **options: Any) -> Any:
-    _refuse_out(out)
-    return convolution.conv(x, weight, bias, **options)
+def run(op: Op, *tensors: Any) -> Any:
+    if recording.get() and algebra.needs_steps(op, tensors) and any(map(is_tracked, tensors)):
+        return algebra.in_steps(run, op, *tensors)
+    if operation := _OPERATIONS.get(op.name):
+        return operation(*tensors, op=op)
+    # Several gradients at once, and none recorded.
+    grad, x, weight = arrays = [tensor._data for tensor in tensors]
+    if not type(grad) is type(x) is type(weight) is np.ndarray:
+        shared_device(op.name, arrays)
+    return tuple([None if array is None else wrap(array) for array in compute(op, *arrays)])
 
 
-def conv_grad_input(
-    grad: Any, weight: Any, input_shape: Any, *, out: Any = None, **options: Any
-) -> Any:
-    _refuse_out(out)
-    return convolution.grad_input(grad, weight, input_shape=input_shape, **options)
+_LIBRARY = algebra.Library(run, moveaxis, broadcast_to)
 
 
-def conv_grad_weight(
-    grad: Any, x: Any, weight_shape: Any, *, out: Any = None, **options: Any
-) -> Any:
-    _refuse_out(out)
-    return convolution.grad_weight(grad, x, weight_shape=weight_shape, **options)
+def _rule(grad: Tensor, call: Call) -> Any:
+    op = call.options["op"]
+    kept = call.result if op.kind is Kind.NORMS else call.extras[0] if call.extras else None
+    return algebra.adjoint(_LIBRARY, op, grad, call.inputs, call.needs, kept)
 
 
-def conv_grad_weight_norms(grad: Any, x: Any, weight_shape: Any, **options: Any) -> Any:
-    return convolution.grad_weight_norms(grad, x, weight_shape=weight_shape, **options)
+def _operation(kind: Kind, name: str) -> Operation:
+    count = len(kind.operands)
+
+    def forward(first: Any, second: Any = None, third: Any = None, *, op: Op) -> Any:
+        return compute(op, *(first, second, third)[:count])
+
+    read = " ".join(("first", "second", "third")[place] for place in algebra.reads(kind))
+    saves: str | dict[str, str] = read
+    if kind is Kind.NORMS:
+        saves = f"{read} result"
+    elif read == "first second":
+        saves = {"first": "second", "second": "first"}
+    operation = Operation(forward, name)
+    operation.rule(saves=saves, fresh=kind is not Kind.GRAD_BIAS)(_rule)
+    return operation
 
 
-def conv_grad_bias(grad: Any, **options: Any) -> Any:
-    return convolution.grad_bias(grad, **options)
-
-
-def conv_backward(
-    grad: Any, x: Any, weight: Any, *, wrt: Any = geometry.GRADIENT_NAMES, **options: Any
-) -> geometry.Gradients:
-    given = next(value for value in (grad, x, weight) if isinstance(value, Tensor))
-    grad, x, weight = tensors = [beside(value, given) for value in (grad, x, weight)]
-    shared_device("conv_backward", [tensor.data for tensor in tensors])
-    results: list[Any]
-    if is_tracked(tensors):
-        # The bias's gradient alone would not notice operands that do not fit.
-        shaping = without(options, "algorithm")
-        geometry.check_grad(grad.data, geometry.describe(x.shape, weight.shape, **shaping))
-        needs = [name in geometry.parse_wrt(wrt) for name in geometry.GRADIENT_NAMES]
-        results = convolution.gradients(grad, x, weight, (x.shape, weight.shape), needs, options)
-    else:
-        arrays = convolution.backward(grad.data, x.data, weight.data, wrt=wrt, **options)
-        results = [None if array is None else wrap(array) for array in arrays]
-    return geometry.Gradients(*results)
-
-
-def conv_transpose(x: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
-    return convolution.transposed(x, weight, bias, **options)
-
-
-def _extreme(pool: Operation, x: Any, return_indices: Any, **options: Any) -> Any:
-    if not parse_flag("return_indices", return_indices) and is_tracked(x):
-        return pool(x, return_indices=True, **options)[0]  # The rule needs them.
-    return pool(x, return_indices=return_indices, **options)
-
-
-def max_pool(x: Any, window: Any, *, return_indices: bool = False, **options: Any) -> Any:
-    return _extreme(pooling.max_pool, x, return_indices, window=window, **options)
-
-
-def min_pool(x: Any, window: Any, *, return_indices: bool = False, **options: Any) -> Any:
-    return _extreme(pooling.min_pool, x, return_indices, window=window, **options)
-
-
-def _extreme_grad(pool: Operation, grad: Any, x: Any, indices: Any, **options: Any) -> Any:
-    if indices is None:
-        _, indices = pool(as_tensor(x).detach(), return_indices=True, **options)
-    return pooling.extreme_pool_grad(grad, x, indices, **options)
-
-
-def max_pool_grad(grad: Any, x: Any, window: Any, *, indices: Any = None, **options: Any) -> Any:
-    return _extreme_grad(pooling.max_pool, grad, x, indices, window=window, **options)
-
-
-def min_pool_grad(grad: Any, x: Any, window: Any, *, indices: Any = None, **options: Any) -> Any:
-    return _extreme_grad(pooling.min_pool, grad, x, indices, window=window, **options)
-
-
-def avg_pool(x: Any, window: Any, **options: Any) -> Any:
-    return pooling.avg_pool(x, window=window, **options)
-
-
-def avg_pool_grad(grad: Any, input_shape: Any, window: Any, **options: Any) -> Any:
-    return pooling.avg_pool_grad(grad, input_shape=input_shape, window=window, **options)
-
-
-def im2col(x: Any, window: Any, **options: Any) -> Any:
-    return pooling.im2col(x, window=window, **options)
-
-
-def col2im(columns: Any, input_shape: Any, window: Any, **options: Any) -> Any:
-    return pooling.col2im(columns, input_shape=input_shape, window=window, **options)
+_OPERATIONS = {
+    name: _operation(kind, name)
+    for kind in Kind
+    if kind is not Kind.GRADIENTS
+    for name in {kind.function, kind.function.replace("max", "min")}
+}

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from convgrad.autograd.convolution import conv
 from convgrad.autograd.elementwise import conj, multiply
 from convgrad.autograd.rules import Call, operation
 from convgrad.autograd.shapes import moveaxis, reshape, squeeze, swapaxes, transpose
 from convgrad.autograd.tensor import Tensor, beside
+from convgrad.ops import conv
 
 # Multiply-adds from which BLAS may start threads. They would spin against ours afterwards, and
 # make the bits depend on their number, so such products run on the convolution's tile.
@@ -40,7 +40,7 @@ def _on_tile(a: Tensor, b: Tensor) -> Tensor:
         weight, layout = reshape(transpose(b), (1, *b.shape[::-1])), "WOI"
     else:
         weight, layout = reshape(b, (1, *b.shape)), "WIO"
-    product = conv(rows, weight, None, layout="NWC", weight_layout=layout)
+    product = conv(rows, weight, layout="NWC", weight_layout=layout)
     return reshape(product, (*a.shape[:-1], b.shape[1]))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+import convgrad as cg
 from convgrad.bench.layer import Layer
 from convgrad.bench.measure import Record, Setup, about, peer_results, standings, verdict
 from convgrad.bench.operands import Arrays, from_layout, make_operands, relative_error
@@ -85,9 +86,7 @@ class _OursPerExample(_Ours):
     def step(self) -> Any:
         x, weight, grad = self.operands
         data = (x, grad) if self.layer.transposed else (grad, x)
-        return self.functions.conv_grad_weight(
-            *data, weight.shape, per_example=True, **self.options
-        )
+        return cg.conv_grad_weight(*data, weight.shape, per_example=True, **self.options)
 
     def results(self) -> Any:
         each = self.step()

@@ -11,7 +11,6 @@ from convgrad.cpu import memory
 
 
 class Ours(Contestant):
-    functions: Any = cg
     device = "cpu"
 
     def __init__(self, layer: Layer, operands: Arrays, layout: str, algorithm: str) -> None:
@@ -33,11 +32,11 @@ class Ours(Contestant):
         options = self.options
         if self.layer.transposed:
             # Its gradients are those of the plain convolution, with x and grad exchanged.
-            y = self.functions.conv_transpose(x, weight, **options)
-            dx = self.functions.conv(grad, weight, **options)
-            return y, self.functions.conv_grad_weight(x, grad, weight.shape, **options), dx
-        y = self.functions.conv(x, weight, **options)
-        grads = self.functions.conv_backward(grad, x, weight, wrt=("input", "weight"), **options)
+            y = cg.conv_transpose(x, weight, **options)
+            dx = cg.conv(grad, weight, **options)
+            return y, cg.conv_grad_weight(x, grad, weight.shape, **options), dx
+        y = cg.conv(x, weight, **options)
+        grads = cg.conv_backward(grad, x, weight, wrt=("input", "weight"), **options)
         return y, grads.weight, grads.input
 
     def results(self) -> Arrays:

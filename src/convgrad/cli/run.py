@@ -12,6 +12,7 @@ import convgrad as cg
 from convgrad import geometry
 from convgrad.cli import files
 from convgrad.geometry import Array, Options
+from convgrad.geometry.parsing import result_types
 
 # The files that each pass needs, and those that it may also take.
 PASSES = {
@@ -158,7 +159,7 @@ def _bias(array: Any, channels: int, dtype: np.dtype[Any], path: Path) -> Array:
             f"{channels} output channels"
         )
     bias = _dense(array).ravel()
-    geometry.check_bias(bias, channels, dtype)
+    result_types(geometry.Kind.CONV, dtype, dtype, bias.dtype)  # It refuses a complex one.
     with np.errstate(over="ignore"):
         lost = np.isfinite(bias) & ~np.isfinite(bias.astype(dtype))
     if lost.any():

@@ -14,6 +14,7 @@ from convgrad.cpu.memory import empty
 from convgrad.cpu.passes import Frame, Prepared
 from convgrad.cpu.problem import Array
 from convgrad.geometry import Convolution
+from convgrad.geometry.dtypes import row_norms
 
 _HELD_BYTES = 4 << 20
 _CALL_SECONDS = 8e-6
@@ -99,8 +100,6 @@ def prepare_norms(
             plan.run(grad, x, first, some)
             rows = some.reshape(len(some), -1).view(real)
             with np.errstate(all="ignore"):
-                norms[first : first + size] = np.sqrt(
-                    np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
-                )
+                norms[first : first + size] = row_norms(rows)
 
     return Prepared(run, plan.nbytes)

@@ -64,15 +64,14 @@ def parts(window: AnyWindow, cuts: Cuts) -> list[Part[AnyWindow]]:
 
 def _part(window: AnyWindow, outputs: range) -> Part[AnyWindow]:
     # Positions count along the dilated input, so they are negative in the padding before it.
-    start = outputs[0] * window.stride - window.before
-    stop = outputs[-1] * window.stride - window.before + window.extent
+    read = window.span(outputs)
     # Only a pooling window in ceil mode hangs over the end, and it must go on doing so.
-    stop = min(stop, window.dilated_size + window.after)
+    start, stop = read.start, min(read.stop, window.dilated_size + window.after)
     step = window.input_dilation
     inside = range(max(-(-start // step), 0), min(-(-stop // step), window.size))
     if window.mode != "zeros":
-        before = tuple(_repeated(window, at) for at in range(start, min(stop, 0)))
-        after = tuple(_repeated(window, at) for at in range(max(start, window.size), stop))
+        before = _repeated(window, range(start, min(stop, 0)))
+        after = _repeated(window, range(max(start, window.size), stop))
         local = replace(window, size=stop - start, before=0, after=0)
         return Part(outputs, (before, inside, after), local)
     ahead = inside.start * step - start if inside else stop - start
@@ -80,14 +79,6 @@ def _part(window: AnyWindow, outputs: range) -> Part[AnyWindow]:
     return Part(outputs, (inside,), replace(window, size=len(inside), before=ahead, after=behind))
 
 
-def _repeated(window: Window, position: int) -> int:
-    """Return the cell that the padding mode puts at a position outside the input."""
-    size = window.size
-    if window.mode == "circular":
-        return position % size
-    if window.mode == "replicate" or size == 1:
-        return min(max(position, 0), size - 1)
-    edge = int(window.mode == "symmetric")  # whether the mirror repeats the cell at the edge
-    period = 2 * (size - 1 + edge)
-    position %= period
-    return position if position < size else period - edge - position
+def _repeated(window: Window, places: range) -> tuple[int, ...]:
+    """Return the cells that the padding mode puts at places outside the input."""
+    return tuple(c.first + n * c.step for c in window.copies(places) for n in range(c.length))

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from convgrad.dask.axes import Run
-from convgrad.geometry import Array
+from convgrad.geometry import Array, Op
+from convgrad.geometry.dtypes import row_norms
 from convgrad.jit.threads import borrowing
+from convgrad.ops import dense
 
 # One run for each axis of a block.
 Box: TypeAlias = tuple[Run, ...]
@@ -27,14 +29,16 @@ def summing_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
 
 
-def widened(
-    function: Callable[..., Array], dtype: np.dtype[Any], *blocks: Array, **options: Any
-) -> Array:
-    """Call a function whose result would be of `dtype`, so that it is of the summing type."""
-    wide = summing_type(dtype)
-    if wide != dtype:
+def widened(op: Op, dtype: np.dtype[Any], *blocks: Array) -> Any:
+    """Run an op whose result would be of `dtype`, so that it is of the summing type."""
+    if (wide := summing_type(dtype)) != dtype:
         blocks = tuple(block.astype(wide) for block in blocks)
-    return function(*blocks, **options)
+    return exact(op, *blocks)
+
+
+def exact(op: Op, *blocks: Array) -> Any:
+    """Run an op on its first operands, with None for the rest."""
+    return dense.run(op, *blocks, *[None] * (len(op.kind.operands) - len(blocks)))
 
 
 def take(box: Box | None, block: Array) -> Array:
@@ -104,14 +108,8 @@ def add(
 
 
 def norms(*blocks: Array) -> Array:
-    """Return the norm of each row, which runs through all the blocks, in float64."""
-    rows = np.hstack([abs(block).reshape(len(block), -1) for block in blocks], dtype=np.float64)
-    limits = np.finfo(np.float64)
-    # With the largest magnitude at 1, the squares stay in range.
-    peaks = rows.max(1, initial=0).clip(limits.tiny, limits.max)
-    with np.errstate(all="ignore"):
-        rows /= peaks[:, None]
-        return np.asarray(peaks * np.linalg.norm(rows, axis=1))
+    """Return the norm of each row, which runs through all the blocks."""
+    return row_norms(np.hstack([abs(block).reshape(len(block), -1) for block in blocks]))
 
 
 def _slices(box: Box) -> tuple[slice, ...]:

@@ -32,7 +32,7 @@ Chunks: TypeAlias = tuple[tuple[int, ...], ...]
 _FAN_IN = 4
 
 
-def as_lazy(name: str, value: object) -> Lazy:
+def as_lazy(name: str, value: object, operands: Sequence[object] = ()) -> Lazy:
     """Return a Dask array with known chunks of NumPy arrays. Other arrays become one chunk."""
     if not isinstance(value, da.Array):
         return da.from_array(as_array(name, value), chunks=-1)

@@ -2,23 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from convgrad.dask.axes import Cuts, Part, finer, output_cuts, parts, ranges
 from convgrad.dask.graph import Lazy, Region, cuts_of, region_of
-from convgrad.geometry import Convolution, Window
+from convgrad.geometry import Axes, Convolution, Window
 
 
 class Tile(NamedTuple):
     """A convolution between regions of the three arrays. The tiles add up to the whole."""
 
-    batch: range
-    x: Region
-    weight: Region
-    y: Region
-    options: dict[str, Any]
-    bias: range | None
-    """The output channels, if this tile starts their sums and so should add the bias."""
+    geometry: Convolution
+    regions: dict[str, Region]
+    """By role. There is a bias only if this tile starts its output channels' sums."""
 
 
 class _Channels(NamedTuple):
@@ -29,19 +25,14 @@ class _Channels(NamedTuple):
 
 
 class Tiling:
-    """The tiles for whichever of the input, the weight and the output a call is given."""
+    """The tiles for whichever of the input, the weight and the output a call has, by role."""
 
-    def __init__(
-        self,
-        conv: Convolution,
-        x: Lazy | None = None,
-        weight: Lazy | None = None,
-        y: Lazy | None = None,
-    ) -> None:
-        uncut: list[Cuts] = [[]] * len(conv.data_axes)
-        of_x = uncut if x is None else cuts_of(x, conv.data_axes)
-        of_y = uncut if y is None else cuts_of(y, conv.data_axes)
-        of_weight = uncut if weight is None else cuts_of(weight, conv.weight_axes)
+    def __init__(self, conv: Convolution, arrays: dict[str, Lazy]) -> None:
+        def cuts(role: str, axes: Axes) -> list[Cuts]:
+            return cuts_of(arrays[role], axes) if role in arrays else [[]] * len(axes)
+
+        of_x, of_y = cuts("input", conv.data_axes), cuts("output", conv.data_axes)
+        of_weight = cuts("weight", conv.weight_axes)
         width = conv.in_channels // conv.groups
         in_each_group = [g * width + cut for cut in of_weight[1] for g in range(conv.groups)]
         inputs, outputs = finer(of_x[1], in_each_group), finer(of_y[1], of_weight[0])
@@ -83,23 +74,18 @@ def _tile(
     channels: _Channels,
     axes: tuple[Part[Window], ...],
 ) -> Tile:
-    windows = [part.window for part in axes]
-    options = {
-        "stride": tuple(window.stride for window in windows),
-        "padding": tuple((window.before, window.after) for window in windows),
-        "dilation": tuple(window.dilation for window in windows),
-        "input_dilation": tuple(window.input_dilation for window in windows),
-        "padding_mode": tuple(window.mode for window in windows),
-        "groups": channels.groups,
+    sizes = len(batch), len(channels.inputs), len(channels.outputs), channels.groups
+    windows = tuple(part.window for part in axes)
+    weight = region_of(conv.weight_axes, channels.outputs, channels.within_group, *kernel)
+    regions = {
+        "input": region_of(conv.data_axes, batch, channels.inputs, *(p.cells for p in axes)),
+        "output": region_of(conv.data_axes, batch, channels.outputs, *(p.outputs for p in axes)),
+        "weight": weight,
+        "weights": [(batch,), *weight],
     }
-    return Tile(
-        batch,
-        region_of(conv.data_axes, batch, channels.inputs, *(part.cells for part in axes)),
-        region_of(conv.weight_axes, channels.outputs, channels.within_group, *kernel),
-        region_of(conv.data_axes, batch, channels.outputs, *(part.outputs for part in axes)),
-        options,
-        channels.outputs if channels.within_group.start == 0 else None,
-    )
+    if channels.within_group.start == 0:
+        regions["bias"] = [(channels.outputs,)]
+    return Tile(Convolution(*sizes, windows, conv.data_axes, conv.weight_axes), regions)
 
 
 def _split_channels(conv: Convolution, inputs: Cuts, outputs: Cuts) -> Iterator[_Channels]:

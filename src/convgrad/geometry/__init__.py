@@ -2,15 +2,13 @@
 
 from convgrad.geometry.convolution import Convolution
 from convgrad.geometry.dtypes import is_bfloat16, result_type
-from convgrad.geometry.layout import Axes, grad_axes
+from convgrad.geometry.layout import Axes
 from convgrad.geometry.op import Epilogue, Kind, Op
 from convgrad.geometry.operands import (
     GRADIENT_NAMES,
     Array,
     Gradients,
     as_array,
-    check_bias,
-    check_grad,
     check_out,
     parse_wrt,
 )
@@ -35,12 +33,9 @@ __all__ = [
     "Shape",
     "Window",
     "as_array",
-    "check_bias",
-    "check_grad",
     "check_out",
     "describe",
     "describe_transposed",
-    "grad_axes",
     "is_bfloat16",
     "parse_algorithm",
     "parse_wrt",

@@ -21,6 +21,7 @@ Arrays = Sequence[Any]
 MappedAxes = Sequence[int | None]
 
 _PASSES = {"output": Kind.CONV, "input": Kind.GRAD_INPUT, "weight": Kind.GRAD_WEIGHT}
+_STEPPED = (Kind.GRADIENTS, Kind.EXTREME, Kind.EXTREME_GRAD)
 _ADJOINTS = {Kind.AVERAGE: Kind.AVERAGE_GRAD, Kind.IM2COL: Kind.COL2IM, Kind.GATHER: Kind.SCATTER}
 _ADJOINTS |= {second: first for first, second in _ADJOINTS.items()}
 
@@ -57,16 +58,21 @@ def apart(run: Callable[..., Any], op: Op, *arrays: Any) -> tuple[Any, ...]:
     return tuple(solve(run, op, role, known) if role in op.wrt else None for role in GRADIENT_NAMES)
 
 
-def recorded(run: Callable[..., Any], op: Op, *arrays: Any) -> Any:
-    """Compute `op` by such calls of `run` as `adjoint` and `tangent` can differentiate."""
+def needs_steps(op: Op, arrays: Arrays) -> bool:
+    """Tell whether a call has no rules of its own, so that to record it takes `in_steps`."""
+    if op.kind not in _STEPPED:
+        return False
+    return arrays[2] is None if op.kind is Kind.EXTREME_GRAD else not op.indices
+
+
+def in_steps(run: Callable[..., Any], op: Op, *arrays: Any) -> Any:
+    """Compute gradients one by one, and a pooling or its gradient by way of the indices."""
     if op.kind is Kind.GRADIENTS:
         return apart(run, op, *arrays)
-    if op.kind is Kind.EXTREME and not op.indices:
-        return run(related(op, Kind.EXTREME, indices=True), *arrays)[0]
-    if op.kind is Kind.EXTREME_GRAD and arrays[2] is None:
-        _, indices = run(related(op, Kind.EXTREME, indices=True), arrays[1])
-        return run(related(op, Kind.SCATTER), arrays[0], indices)
-    return run(op, *arrays)
+    finding = related(op, Kind.EXTREME, indices=True)
+    if op.kind is Kind.EXTREME:
+        return run(finding, *arrays)[0]
+    return run(op, *arrays[:2], run(finding, arrays[1])[1])
 
 
 def reads(kind: Kind) -> tuple[int, ...]:
@@ -94,7 +100,7 @@ def adjoint(
     a product reads only the other factor. Complex factors are conjugated.
     """
     kind, run = op.kind, library.run
-    if op.pools:
+    if kind.pools:
         linear, rest = _linear(op, inputs, kept)
         first = run(related(linear, _ADJOINTS[linear.kind]), outer, *rest) if needs[0] else None
         return first, *[None] * (len(needs) - 1)
@@ -104,8 +110,7 @@ def adjoint(
     if kind is Kind.GRAD_BIAS:
         return (_over_channels(library, op, outer, "output"),)
     if kind is Kind.NORMS:
-        scale = _per_example(outer / _nonzero(kept), op)
-        outer = run(related(op, Kind.GRAD_WEIGHT_EACH), *inputs) * scale
+        outer = _directions(run, op, inputs, kept) * _per_example(outer, op)
     if kind in (Kind.NORMS, Kind.GRAD_WEIGHT_EACH):
         run = functools.partial(by_example, library)
     known = dict(zip(kind.roles, inputs, strict=True))
@@ -130,13 +135,12 @@ def _joint(op: Op, *needs: bool) -> Op:
 def tangent(library: Library, op: Op, inputs: Arrays, tangents: Arrays, kept: Any = None) -> Any:
     """Return the first result's change for the operands' changes. None stands for zero."""
     kind, run = op.kind, library.run
-    if op.pools or kind is Kind.GRAD_BIAS:
+    if kind.pools or kind is Kind.GRAD_BIAS:
         linear, rest = _linear(op, inputs, kept)
         return None if tangents[0] is None else run(linear, tangents[0], *rest)
     if kind is Kind.NORMS:
-        each = related(op, Kind.GRAD_WEIGHT_EACH)
-        directions = run(each, *inputs) / _per_example(_nonzero(kept), op)
-        change = directions.conj() * tangent(library, each, inputs, tangents)
+        change = tangent(library, related(op, Kind.GRAD_WEIGHT_EACH), inputs, tangents)
+        change = _directions(run, op, inputs, kept).conj() * change
         return change.real.sum(tuple(range(1, change.ndim)))
     product, no_bias = related(op, kind), [None] * (len(tangents) - 2)
     pairs = (tangents[0], inputs[1]), (inputs[0], tangents[1])
@@ -152,9 +156,10 @@ def _over_channels(library: Library, op: Op, bias: Any, role: str) -> Any:
     return library.broadcast_to(column, shape)
 
 
-def _nonzero(norms: Any) -> Any:
-    """A zero norm passes no gradient: its example's weight gradient is zero, over one."""
-    return norms + (norms == 0)
+def _directions(run: Callable[..., Any], op: Op, inputs: Arrays, norms: Any) -> Any:
+    """Return each example's weight gradient over its norm. A zero norm passes no gradient."""
+    each = run(related(op, Kind.GRAD_WEIGHT_EACH), *inputs)
+    return each / _per_example(norms + (norms == 0), op)
 
 
 def _per_example(values: Any, op: Op) -> Any:
@@ -200,7 +205,7 @@ def _widened(
     library: Library, op: Op, arrays: Arrays, axes: MappedAxes, count: int
 ) -> tuple[Any, int]:
     operands = list(zip(op.kind.roles, arrays, axes, strict=True))
-    if not count and not op.pools:
+    if not count and not op.kind.pools:
         # There cannot be zero groups. A sum over nothing keeps the operands' derivatives alive.
         zeros = (array if at is None else array.sum(at) for _, array, at in operands)
         return library.run(op, *zeros)[None][:0], 0

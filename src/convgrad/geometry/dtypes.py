@@ -1,8 +1,9 @@
-"""Which element types are accepted, and the type of a result."""
+"""Which element types are accepted, the type of a result, and norms within its range."""
 
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 _INEXACT = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
@@ -46,3 +47,15 @@ def result_type(**operands: np.dtype[Any]) -> np.dtype[Any]:
         # NumPy has no rule for bfloat16 with some types; float32 holds every bfloat16.
         result = np.result_type(*(np.float32 if is_bfloat16(d) else d for d in dtypes))
     return np.dtype(np.float64) if result.kind in "biu" else result
+
+
+def row_norms(rows: NDArray[Any]) -> NDArray[Any]:
+    """Return the L2 norm of each row of a real matrix, even if float64 cannot hold its square."""
+    with np.errstate(all="ignore"):
+        norms: NDArray[Any] = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+        if rows.itemsize == 8:
+            for at in np.flatnonzero((norms < 1e-140) | (norms == np.inf)):
+                # With the largest magnitude at 1, the squares stay in range.
+                if 0 < (peak := np.abs(rows[at]).max(initial=0)) < np.inf:
+                    norms[at] = peak * np.sqrt(np.square(rows[at] / peak).sum())
+    return norms

@@ -19,14 +19,14 @@ _PLAIN = frozenset({int, str, type(None)})
 _LONGEST_OPTION = 16
 
 
-def freeze(values: Iterable[object], plain: frozenset[type] = _PLAIN) -> tuple[Hashable, ...]:
+def freeze(values: Iterable[object]) -> tuple[Hashable, ...]:
     """Return raw options as a key that equals another only if they mean the same.
 
     The raw values will not do: lists cannot be hashed, and since 1 == 1.0 == True,
-    a bad option would find the plan of a good one. Values of the `plain` types are their own keys.
+    a bad option would find the plan of a good one.
     """
     try:
-        return tuple([value if type(value) in plain else _freeze(value) for value in values])
+        return tuple([value if type(value) in _PLAIN else _freeze(value) for value in values])
     except (RecursionError, ValueError, TypeError):  # The parser will say what is wrong.
         return (object(),)
 
@@ -54,11 +54,8 @@ def _freeze(value: Any) -> Hashable:
         return object()  # It equals nothing, so the call goes on to the parser and its error.
 
 
-def remembered(
-    parse: Callable[Parameters, Description], *shape_types: type
-) -> Callable[Parameters, Description]:
-    """Give a parser a memory. `shape_types` can hold only integers, so they need no walk."""
-    plain = _PLAIN.union(shape_types)
+def remembered(parse: Callable[Parameters, Description]) -> Callable[Parameters, Description]:
+    """Give a parser a memory."""
 
     @functools.lru_cache(maxsize=1024)
     def slot(names: tuple[str, ...], values: Hashable) -> list[Description]:
@@ -66,7 +63,7 @@ def remembered(
         return []
 
     def call(*args: Parameters.args, **options: Parameters.kwargs) -> Description:
-        kept = slot(tuple(options), freeze((*args, *options.values()), plain))
+        kept = slot(tuple(options), freeze((*args, *options.values())))
         if not kept:
             kept.append(parse(*args, **options))
         return kept[0]

@@ -51,12 +51,6 @@ def parse_layouts(layout: str | None, weight_layout: str | None, rank: int) -> L
     return Layouts(data, _space(data) + "IO" if data.endswith("C") else "OI" + _space(data))
 
 
-def grad_axes(shape: Sequence[int], layout: str | None) -> Axes:
-    """Return the permutation that takes a lone output gradient to (N, C, *space)."""
-    check_rank("grad", shape)
-    return parse_layouts(layout, None, len(shape) - 2).data_axes
-
-
 def declared_order(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
     """Return the shape of the array whose `transpose(axes)` has `shape`."""
     return tuple([shape[axis] for axis in inverse(axes)])

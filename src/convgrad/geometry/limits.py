@@ -6,6 +6,7 @@ docs/limits.md lists them. The limit along one axis is in `options`.
 from math import gcd, prod
 
 from convgrad.geometry.convolution import Convolution
+from convgrad.geometry.options import AXIS_LIMIT
 from convgrad.geometry.window import Window
 
 # The widest element takes 16 bytes, so byte offsets stay within 63 bits.
@@ -45,6 +46,19 @@ def check_limits(conv: Convolution) -> None:
             f"padding is too large for a padding_mode other than 'zeros': the padded input is "
             f"{copies} times the size of the input, and the limit is 2**20 times"
         )
+
+
+def is_within_limits(conv: Convolution) -> bool:
+    """Tell whether `describe` would have accepted a convolution that was built by other means."""
+    for w in conv.windows:
+        lengths = w.stride, w.dilation, w.input_dilation, w.before, w.after, w.extent
+        if not w.fits or max(map(abs, (*lengths, w.dilated_size, w.padded_size))) > AXIS_LIMIT:
+            return False
+    try:
+        check_limits(conv)
+    except ValueError:
+        return False
+    return True
 
 
 def _check_phases(windows: tuple[Window, ...], kernel: tuple[int, ...]) -> None:

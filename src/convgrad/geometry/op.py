@@ -5,7 +5,6 @@ from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
 from convgrad.geometry.convolution import Convolution
-from convgrad.geometry.pooling import Pooling
 
 Shapes: TypeAlias = tuple[tuple[int, ...] | None, ...]
 
@@ -39,6 +38,7 @@ class Kind(Enum):
 
     def __init__(self, function: str, operands: str, results: str) -> None:
         self.function = function
+        self.pools = not function.startswith("conv")
         self.operands = tuple(operand.split(":")[0] for operand in operands.split())
         self.roles = tuple(operand.split(":")[1] for operand in operands.split())
         self.results = tuple(results.split())
@@ -102,10 +102,6 @@ class Op:
     def name(self) -> str:
         """The public function's name."""
         return self.kind.function if self.largest else self.kind.function.replace("max", "min")
-
-    @property
-    def pools(self) -> bool:
-        return isinstance(self.geometry, Pooling)
 
     def shape_of(self, role: str) -> tuple[int, ...]:
         """Return the shape, in its declared layout, of the array with this role."""

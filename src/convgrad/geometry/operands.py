@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convgrad.geometry.convolution import Convolution
-from convgrad.geometry.dtypes import check_dtype
 from convgrad.geometry.options import as_items
 
 Array: TypeAlias = NDArray[Any]
@@ -45,31 +43,6 @@ def as_array(name: str, value: object) -> Array:
         raise ValueError(f"{name} cannot be read as an array: {error}") from None
 
 
-def check_grad(grad: Array, conv: Convolution) -> None:
-    """Require the output gradient to have the output's shape."""
-    if grad.shape != conv.output_shape:
-        raise ValueError(
-            f"grad must have the output's shape {conv.output_shape}, not {grad.shape}; gradient "
-            f"calls take the forward call's options unchanged, and these describe: {conv}"
-        )
-
-
-def check_bias(bias: Array | None, channels: int, dtype: np.dtype[Any]) -> None:
-    """Require one value for each of the result's channels, that can be cast to `dtype`."""
-    if bias is None:
-        return
-    check_dtype("bias", bias.dtype)
-    if bias.shape != (channels,):
-        raise ValueError(
-            f"bias must have shape ({channels},), one value per output channel, not {bias.shape}"
-        )
-    if bias.dtype.kind == "c" and dtype.kind != "c":
-        raise TypeError(
-            f"bias is {bias.dtype}, but the result is {dtype}, which would drop its imaginary "
-            f"part; make the input or the weight complex"
-        )
-
-
 def check_out(
     out: object, shape: tuple[int, ...], dtype: np.dtype[Any], *operands: Array | None
 ) -> Array:
@@ -78,14 +51,8 @@ def check_out(
         if not isinstance(out, np.ndarray) or _is_masked(out):
             raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
         out = np.asarray(out)
-    if out.shape != shape:
-        raise ValueError(f"out must have the result's shape {shape}, not {out.shape}")
-    if out.dtype != dtype:
-        raise TypeError(f"out must have the result's dtype {dtype}, not {out.dtype}")
-    flags = out.flags
-    if not flags.c_contiguous:
-        raise ValueError(f"out must be C-contiguous, but its strides are {out.strides}")
-    if not flags.writeable:
+    check_form(out, shape, dtype)
+    if not out.flags.writeable:
         raise ValueError("out must be writable, but it is read-only")
     for operand in operands:
         if operand is not None and _overlap(out, operand):
@@ -93,6 +60,16 @@ def check_out(
     for watcher in OUT_WATCHERS:
         watcher(out)
     return out
+
+
+def check_form(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """Require `out` to be like the result, and C-contiguous."""
+    if out.shape != shape:
+        raise ValueError(f"out must have the result's shape {shape}, not {out.shape}")
+    if out.dtype != dtype:
+        raise TypeError(f"out must have the result's dtype {dtype}, not {out.dtype}")
+    if not out.flags.c_contiguous:
+        raise ValueError(f"out must be C-contiguous, but its strides are {out.strides}")
 
 
 def parse_wrt(wrt: object) -> frozenset[str]:

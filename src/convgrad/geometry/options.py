@@ -129,11 +129,6 @@ def parse_modes(value: object, rank: int) -> list[str]:
     return modes
 
 
-def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
-    """Return the options less some."""
-    return {name: value for name, value in options.items() if name not in names}
-
-
 def parse_algorithm(algorithm: object) -> str:
     """Return an algorithm's name in lower case. The back end knows which names exist."""
     if not isinstance(algorithm, str):

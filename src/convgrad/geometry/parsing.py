@@ -1,14 +1,12 @@
 """From a public call to its `Op`: the checks that every back end shares."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from convgrad.geometry.dtypes import check_dtype, result_type
-from convgrad.geometry.keys import freeze
-from convgrad.geometry.layout import grad_axes
+from convgrad.geometry.layout import check_rank, parse_layouts
 from convgrad.geometry.op import Epilogue, Kind, Op, Shapes
 from convgrad.geometry.operands import parse_wrt
 from convgrad.geometry.options import parse_algorithm, parse_flag, parse_shape
@@ -20,22 +18,28 @@ DType = np.dtype[Any]
 _BIASED, _PLAIN = Epilogue(bias=True), Epilogue()
 
 
-def parse(kind: Kind, shapes: Shapes, options: dict[str, Any]) -> Op:
+def parse(kind: Kind, shapes: Shapes, **options: Any) -> Op:
     """Check a call, given its operands' shapes and its other arguments by name.
 
-    >>> parse(Kind.CONV, ((1, 3, 8), (4, 3, 3), None), {"stride": 2}).shapes
+    >>> parse(Kind.CONV, ((1, 3, 8), (4, 3, 3), None), stride=2).shapes
     ((1, 4, 3),)
     """
-    kept = _slot(kind, shapes, tuple(options), freeze(options.values()))
-    if not kept:
-        kept.append(interned(_parse(kind, shapes, dict(options))))
-    return kept[0]
-
-
-@functools.lru_cache(maxsize=2048)
-def _slot(*key: Hashable) -> list[Op]:
-    """Where a call's `Op` is kept. The parser needs the raw options, and not their key."""
-    return []
+    for name, shape in zip(kind.operands, shapes, strict=True):
+        if shape is None and name not in ("bias", "indices"):
+            raise TypeError(f"{name} must be an array, not None")
+    known: dict[str, Any] = dict(zip(kind.roles, shapes, strict=True))
+    if kind is Kind.GRAD_BIAS:
+        shape = parse_shape("grad", known["output"])
+        check_rank("grad", shape)
+        axes = parse_layouts(options.get("layout"), None, len(shape) - 2).data_axes
+        return interned(Op(kind, pointwise(shape, axes)))
+    if "input_shape" in options:
+        known["input"] = options.pop("input_shape")
+    if "weight_shape" in options:
+        known["weight"] = options.pop("weight_shape")
+    op = (_pooling if kind.pools else _convolution)(kind, known, options)
+    check_shapes(op, shapes)
+    return interned(op)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -44,27 +48,11 @@ def interned(op: Op) -> Op:
     return op
 
 
-def _parse(kind: Kind, shapes: Shapes, options: dict[str, Any]) -> Op:
-    known: dict[str, Any] = dict(zip(kind.roles, shapes, strict=True))
-    for role in ("input", "weight"):
-        if role + "_shape" in options:
-            known[role] = options.pop(role + "_shape")
-    if kind is Kind.GRAD_BIAS:
-        shape = parse_shape("grad", known["output"])
-        return Op(kind, pointwise(shape, grad_axes(shape, options.get("layout"))))
-    if "window" in options:
-        op = _pooling(kind, known["input"], options)
-    else:
-        op = _convolution(kind, known, options)
-    check_shapes(op, shapes)
-    return op
-
-
-def _pooling(kind: Kind, input_shape: Any, options: dict[str, Any]) -> Op:
+def _pooling(kind: Kind, shapes: dict[str, Any], options: dict[str, Any]) -> Op:
     largest = options.pop("largest", True)
     indices = parse_flag("return_indices", options.pop("return_indices", False))
     padded = parse_flag("count_padding", options.pop("count_padding", False))
-    pool = describe_pooling(input_shape, **options)
+    pool = describe_pooling(shapes["input"], **options)
     return Op(kind, pool, largest=largest, indices=indices, count_padding=padded)
 
 
@@ -90,7 +78,7 @@ def check_shapes(op: Op, shapes: Shapes) -> None:
             rule = f"shape {wanted}, one value per output channel, not {shape}"
         elif role in ("input", "weight"):
             rule = f"the shape {wanted} that the call was described with, not {shape}"
-        elif op.pools:
+        elif op.kind.pools:
             rule = (
                 f"the shape of the forward call's result, {wanted}, not {shape}; "
                 f"pass that call's window and options unchanged"

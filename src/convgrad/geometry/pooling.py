@@ -149,29 +149,6 @@ def worst_value(dtype: np.dtype[Any], largest: bool) -> float:
     return -math.inf if largest else math.inf
 
 
-def check_pooled(name: str, array: Array, shape: tuple[int, ...]) -> None:
-    """Require an array to have the shape that the forward call gives."""
-    if array.shape != shape:
-        raise ValueError(
-            f"{name} must have the shape of the forward call's result, {shape}, not {array.shape}; "
-            f"pass that call's window and options unchanged"
-        )
-
-
-def lookup_axes(input_shape: tuple[int, ...], indices: Array, layout: str | None) -> Axes:
-    """Check that `indices` can pick from each channel of each example of the input."""
-    check_rank("the input", input_shape)
-    if indices.dtype.kind not in "iu":
-        raise TypeError(f"indices must hold integers, not {indices.dtype}")
-    axes = parse_layouts(layout, None, len(input_shape) - 2).data_axes
-    if indices.ndim != len(axes) or any(indices.shape[a] != input_shape[a] for a in axes[:2]):
-        raise ValueError(
-            f"indices of shape {indices.shape} must have the batch, the channels and the number "
-            f"of axes of the input, whose shape is {input_shape}"
-        )
-    return axes
-
-
 def check_index_range(indices: Array, cells: int) -> None:
     """Require every index to be -1 or one of a channel's `cells` cells."""
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():

@@ -1,34 +1,16 @@
-"""Convolution, its gradients and its transpose on tensors. `convgrad.conv` has the options."""
+"""Convolution, its gradients and its transpose, as three plain passes."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from math import inf, prod
-from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from convgrad import geometry
-from convgrad.geometry import Convolution, Gradients, Ints, Options, Shape
-from convgrad.geometry.options import parse_flag
-from convgrad.gpu import planner
-from convgrad.gpu.descriptions import describe, describe_transposed
+from convgrad.geometry import Convolution, Kind, Op
+from convgrad.gpu import cudnn, planner
 from convgrad.gpu.lowering import extend, fold, plain
-from convgrad.gpu.operands import (
-    check_out,
-    check_tensors,
-    declared,
-    deliver,
-    is_tracked,
-    numpy_type,
-    outline,
-    permuted,
-    product_type,
-    result_type,
-    widened,
-)
-from convgrad.gpu.passes import compute
-from convgrad.gpu.planner import Slot, shape_of, side_by_side
+from convgrad.gpu.operands import declared, permuted, result_type, widened
+from convgrad.gpu.planner import Slot, shape_of
 
 # The elements of per-example gradients that exist at a time while their norms are taken.
 _NORM_ELEMENTS = 1 << 24
@@ -36,161 +18,66 @@ _NORM_ELEMENTS = 1 << 24
 _PART_ELEMENTS = 1 << 30
 
 
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
-    algorithm: str = "auto",
-    **options: Unpack[Options],
-) -> Tensor:
-    """Slide `weight` over `x`, as `convgrad.conv` does.
-
-    >>> conv(torch.tensor([[[1.0, 2.0, 4.0]]]), torch.tensor([[[-1.0, 1.0]]]), padding="causal")
-    tensor([[[1., 1., 2.]]])
-    """
-    check_tensors(x=x, weight=weight, bias=bias, out=out)
-    spec, dtype = describe(x.shape, weight.shape, **options), product_type(x, weight)
-    _check_bias(bias, spec.out_channels, dtype)
-    check_out(out, shape_of(spec, Slot.OUTPUT), dtype, x, weight, bias)
-    lowered = extend(_data(x, spec, dtype), spec)
-    y = compute(plain(spec), Slot.OUTPUT, lowered, _taps(weight, spec, dtype), _name(algorithm))
-    return deliver(declared(_add_bias(y, bias), spec.data_axes), out)
+def apply(op: Op, data: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Run the forward pass, its transpose or the input gradient."""
+    conv, dtype = op.geometry, result_type(data, weight)
+    # For channels last this view is PyTorch's channels_last format, so nothing is copied.
+    data = permuted(data, conv.data_axes).to(dtype)
+    weight = permuted(weight, conv.weight_axes).to(dtype)
+    if op.kind is Kind.CONV:
+        y = _compute(plain(conv), Slot.OUTPUT, extend(data, conv), weight, op.algorithm)
+    else:
+        weight = weight.conj() if op.kind is Kind.GRAD_INPUT else weight
+        y = fold(_compute(plain(conv), Slot.INPUT, data, weight, op.algorithm), conv)
+    if bias is not None:
+        y = y + bias.to(dtype).reshape(len(bias), *[1] * (y.ndim - 2))
+    return declared(y, conv.data_axes)
 
 
-def conv_grad_input(
-    grad: Tensor,
-    weight: Tensor,
-    input_shape: Shape,
-    *,
-    out: Tensor | None = None,
-    algorithm: str = "auto",
-    **options: Unpack[Options],
-) -> Tensor:
-    """Return the gradient with respect to the input, as `convgrad.conv_grad_input` does."""
-    check_tensors(grad=grad, weight=weight, out=out)
-    spec = describe(input_shape, weight.shape, **options)
-    _check_grad(grad, spec)
-    check_out(out, shape_of(spec, Slot.INPUT), product_type(grad, weight), grad, weight)
-    return deliver(declared(_spread(grad, weight.conj(), spec, algorithm), spec.data_axes), out)
-
-
-def conv_grad_weight(
-    grad: Tensor,
-    x: Tensor,
-    weight_shape: Shape,
-    *,
-    per_example: bool = False,
-    out: Tensor | None = None,
-    algorithm: str = "auto",
-    **options: Unpack[Options],
-) -> Tensor:
-    """Return the gradient with respect to the weight, as `convgrad.conv_grad_weight` does."""
-    check_tensors(grad=grad, x=x, out=out)
-    spec, dtype = describe(x.shape, weight_shape, **options), product_type(grad, x)
-    _check_grad(grad, spec)
-    batch = (spec.batch,) if parse_flag("per_example", per_example) else ()
-    check_out(out, (*batch, *shape_of(spec, Slot.WEIGHT)), dtype, grad, x)
-    core, request = plain(spec), _name(algorithm)
-    grad, x = _data(grad, spec, dtype), extend(_data(x.conj(), spec, dtype), spec)
-    if not per_example:
-        dw = compute(core, Slot.WEIGHT, grad, x, request)
-        return deliver(declared(dw, spec.weight_axes), out)
-    parts = _in_parts(core, grad, x, _PART_ELEMENTS)
-    each = _joined([_per_example(*part, request) for part in parts])
-    return deliver(declared(each, (0, *(axis + 1 for axis in spec.weight_axes))), out)
-
-
-def conv_grad_weight_norms(
-    grad: Tensor,
-    x: Tensor,
-    weight_shape: Shape,
-    *,
-    algorithm: str = "auto",
-    **options: Unpack[Options],
-) -> Tensor:
-    """Return each example's gradient norm, as `convgrad.conv_grad_weight_norms` does."""
-    check_tensors(grad=grad, x=x)
-    spec, dtype = describe(x.shape, weight_shape, **options), product_type(grad, x)
-    _check_grad(grad, spec)
-    core, request = plain(spec), _name(algorithm)
-    grad, x = _data(grad, spec, dtype), extend(_data(x.conj(), spec, dtype), spec)
-    fused = request == planner.EXAMPLES and _can_fuse(grad, x)
+def correlate(op: Op, grad: Tensor, x: Tensor) -> Tensor:
+    """Return the weight gradient, each example's, or their norms."""
+    conv, dtype, request = op.geometry, result_type(grad, x), op.algorithm
+    grad, x = (permuted(data, conv.data_axes).to(dtype) for data in (grad, x.conj()))
+    core, x = plain(conv), extend(x, conv)
+    if op.kind is Kind.GRAD_WEIGHT:
+        return declared(_compute(core, Slot.WEIGHT, grad, x, request), conv.weight_axes)
+    if op.kind is Kind.GRAD_WEIGHT_EACH:
+        parts = _in_parts(core, grad, x, _PART_ELEMENTS)
+        each = _joined([_per_example(*part, request) for part in parts])
+        return declared(each, (0, *(axis + 1 for axis in conv.weight_axes)))
+    # A kernel may take the norms without ever storing the gradients.
+    fused = request == planner.EXAMPLES and not x.is_complex() and grad.numel() and x.numel()
     parts = _in_parts(core, grad, x, _PART_ELEMENTS if fused else _NORM_ELEMENTS)
     norms = [_fused_norms(*part) if fused else _norms(*part, request) for part in parts]
     return _joined(norms).to(dtype.to_real())
 
 
-def conv_grad_bias(grad: Tensor, *, layout: str | None = None) -> Tensor:
-    """Return the gradient with respect to the bias, as `convgrad.conv_grad_bias` does."""
-    check_tensors(grad=grad)
-    batch, _, *space = geometry.grad_axes(grad.shape, layout)
-    # Without a type, autocast on a GPU would make the sum float32.
+def grad_bias(op: Op, grad: Tensor) -> Tensor:
+    batch, _, *space = op.geometry.data_axes
     return grad.sum((batch, *space), dtype=result_type(grad))
 
 
-def conv_backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    *,
-    wrt: str | Collection[str] = geometry.GRADIENT_NAMES,
-    algorithm: str = "auto",
-    **options: Unpack[Options],
-) -> Gradients:
-    """Return the gradients that `wrt` names, as `convgrad.conv_backward` does."""
-    check_tensors(grad=grad, x=x, weight=weight)
-    wanted, request = geometry.parse_wrt(wrt), _name(algorithm)
-    _check_grad(grad, describe(x.shape, weight.shape, **options))
-    dx = dw = db = None
-    if "input" in wanted:
-        dx = conv_grad_input(grad, weight, x.shape, algorithm=request, **options)
-    if "weight" in wanted:
-        dw = conv_grad_weight(grad, x, weight.shape, algorithm=request, **options)
-    if "bias" in wanted:
-        db = conv_grad_bias(grad, layout=options.get("layout"))
-    return Gradients(dx, dw, db)
+def _compute(conv: Convolution, slot: Slot, first: Tensor, second: Tensor, request: str) -> Tensor:
+    """Compute one slot from the other two, which have one type and come in the order of `Slot`.
 
+    Nothing is conjugated.
+    """
+    if first.is_complex():
 
-def conv_transpose(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    output_padding: Ints = 0,
-    output_size: Ints | None = None,
-    algorithm: str = "auto",
-    **options: Unpack[Options],
-) -> Tensor:
-    """Apply the transpose of a convolution, as `convgrad.conv_transpose` does."""
-    check_tensors(x=x, weight=weight, bias=bias)
-    spec = describe_transposed(
-        x.shape, weight.shape, output_padding=output_padding, output_size=output_size, **options
-    )
-    _check_bias(bias, spec.in_channels, product_type(x, weight))
-    return declared(_add_bias(_spread(x, weight, spec, algorithm), bias), spec.data_axes)
+        def part(a: Tensor, b: Tensor) -> Tensor:
+            return _compute(conv, slot, a.resolve_neg(), b.resolve_neg(), request)
 
+        real = part(first.real, second.real) - part(first.imag, second.imag)
+        return torch.complex(real, part(first.real, second.imag) + part(first.imag, second.real))
+    shape = shape_of(conv, slot)
+    if 0 in shape or not first.numel() or not second.numel():
+        return first.new_zeros(shape)
+    algorithm = planner.choose(conv, slot, request)
+    if algorithm in (planner.CUDNN, planner.DIRECT):
+        return cudnn.run(conv, slot, first, second, algorithm == planner.DIRECT)
+    from convgrad.gpu import launch
 
-def _name(algorithm: str) -> str:
-    request = geometry.parse_algorithm(algorithm)
-    planner.check_name(request)
-    return request
-
-
-def _data(tensor: Tensor, spec: Convolution, dtype: torch.dtype) -> Tensor:
-    # For channels last this view is PyTorch's channels_last format, so nothing is copied.
-    return permuted(tensor, spec.data_axes).to(dtype)
-
-
-def _taps(weight: Tensor, spec: Convolution, dtype: torch.dtype) -> Tensor:
-    return permuted(weight, spec.weight_axes).to(dtype)
-
-
-def _spread(grad: Tensor, weight: Tensor, spec: Convolution, algorithm: str) -> Tensor:
-    dtype = product_type(grad, weight)
-    grad, weight = _data(grad, spec, dtype), _taps(weight, spec, dtype)
-    return fold(compute(plain(spec), Slot.INPUT, grad, weight, _name(algorithm)), spec)
+    return launch.run(conv, slot, first, second, algorithm)
 
 
 def _in_parts(
@@ -210,7 +97,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 def _apart(core: Convolution, grad: Tensor, x: Tensor) -> tuple[Convolution, Tensor, Tensor]:
     """Make each example a set of groups, so that the weight gradient sums over none of them."""
-    apart = side_by_side(replace(core, batch=1), core.batch)
+    counts = {n: getattr(core, n) * core.batch for n in ("in_channels", "out_channels", "groups")}
+    apart = replace(core, batch=1, **counts)
     return apart, grad.flatten(0, 1)[None], x.flatten(0, 1)[None]
 
 
@@ -218,7 +106,7 @@ def _per_example(core: Convolution, grad: Tensor, x: Tensor, request: str) -> Te
     if not core.batch:
         return grad.new_zeros(0, *core.weight_shape)
     apart, grad, x = _apart(core, grad, x)
-    each = compute(apart, Slot.WEIGHT, grad, x, request)
+    each = _compute(apart, Slot.WEIGHT, grad, x, request)
     return each.unflatten(0, (core.batch, core.out_channels))
 
 
@@ -242,22 +130,3 @@ def _fused_norms(core: Convolution, grad: Tensor, x: Tensor) -> Tensor:
     apart, grad, x = _apart(core, grad, x)
     planner.choose(apart, Slot.WEIGHT, planner.EXAMPLES)
     return _row_norms(launch.norms(apart, grad, x).view(core.batch, -1))
-
-
-def _can_fuse(grad: Tensor, x: Tensor) -> bool:
-    """Say whether a kernel may take the norms without ever storing the gradients."""
-    return not is_tracked(grad, x) and not x.is_complex() and grad.numel() > 0 and x.numel() > 0
-
-
-def _check_grad(grad: Tensor, spec: Convolution) -> None:
-    if grad.shape != shape_of(spec, Slot.OUTPUT):
-        geometry.check_grad(outline(grad), spec)
-
-
-def _check_bias(bias: Tensor | None, channels: int, dtype: torch.dtype) -> None:
-    if bias is not None:
-        geometry.check_bias(outline(bias), channels, numpy_type(dtype))
-
-
-def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + bias.to(y.dtype).reshape(len(bias), *[1] * (y.ndim - 2))

@@ -102,10 +102,21 @@ def _pass(conv: Convolution, slot: Slot, first: Tensor, second: Tensor) -> Tenso
     if slot == Slot.INPUT:
         x, weight = allocate(first, shape_of(conv, slot)), second
     else:
-        x, weight = second, allocate(second, shape_of(conv, slot))
+        first, x = _spaced(first), _spaced(second)
+        weight = allocate(second, shape_of(conv, slot))
     wanted = slot == Slot.INPUT, slot == Slot.WEIGHT, False
     backward = torch.ops.aten.convolution_backward.default
     return backward(first, x, weight, None, *options, conv.groups, wanted)[slot - 1]
+
+
+def _spaced(data: Tensor) -> Tensor:
+    """Give a batch of one the stride of a longer one.
+
+    With a shorter stride, PyTorch's own grouped weight gradient mistakes the memory format.
+    """
+    if len(data) > 1 or data.stride(0) >= data.numel():
+        return data
+    return data.as_strided(data.shape, (data.numel(), *data.stride()[1:]))
 
 
 @functools.lru_cache(maxsize=256)

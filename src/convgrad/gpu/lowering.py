@@ -6,25 +6,13 @@ by its adjoint `fold`. Both only slice, join and add, so the order of their sums
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from convgrad.geometry import Convolution, Window
+from convgrad.geometry.window import Copy
 from convgrad.gpu.operands import for_repeats, sum_type
-
-
-class _Run(NamedTuple):
-    """`length` padded cells that read the input from `first` on, `step` (1, 0 or -1) apart."""
-
-    first: int
-    length: int
-    step: int
-
-    def cells(self, tensor: Tensor, axis: int) -> Tensor:
-        start = self.first - self.length + 1 if self.step < 0 else self.first
-        return tensor.narrow(axis, start, self.length if self.step else 1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -80,7 +68,7 @@ def fold(grad: Tensor, conv: Convolution) -> Tensor:
         for run, part in zip(runs, grad.split([run.length for run in runs], axis), strict=True):
             if run.step < 1:
                 part = part.flip(axis) if run.step else part.sum(axis, True, dtype=total.dtype)
-            run.cells(total, axis).add_(part)
+            _cells(total, axis, run).add_(part)
         grad = total.to(grad.dtype)
     return grad
 
@@ -110,30 +98,16 @@ def _kept(window: Window) -> int:
     return max(min(window.before, window.after), 0)
 
 
-def _read(x: Tensor, axis: int, run: _Run) -> Tensor:
-    cells = run.cells(x, axis)
+def _cells(tensor: Tensor, axis: int, run: Copy) -> Tensor:
+    start = run.first - run.length + 1 if run.step < 0 else run.first
+    return tensor.narrow(axis, start, run.length if run.step else 1)
+
+
+def _read(x: Tensor, axis: int, run: Copy) -> Tensor:
+    cells = _cells(x, axis, run)
     return cells.flip(axis) if run.step < 0 else cells.expand(resized(x, axis, run.length))
 
 
 @functools.lru_cache(maxsize=256)
-def _runs(window: Window) -> tuple[_Run, ...]:
-    """Split a padded and cropped axis into stretches that each read one slice of the input."""
-    runs = []
-    place, end = -window.before, window.size + window.after
-    while place < end:
-        run = _run_from(place, end, window.size, window.mode)
-        runs.append(run._replace(length=min(run.length, end - place)))
-        place += run.length
-    return tuple(runs)
-
-
-def _run_from(place: int, end: int, size: int, mode: str) -> _Run:
-    if size == 1:
-        return _Run(0, end - place, 0)
-    if mode == "replicate" and not 0 <= place < size:
-        return _Run(0, -place, 0) if place < 0 else _Run(size - 1, end - place, 0)
-    period = {"reflect": 2 * size - 2, "symmetric": 2 * size}.get(mode, size)
-    phase = place % period
-    if phase < size:
-        return _Run(phase, size - phase, 1)
-    return _Run(period - phase - (mode == "symmetric"), period - phase, -1)
+def _runs(window: Window) -> tuple[Copy, ...]:
+    return tuple(window.copies(range(-window.before, window.size + window.after)))

@@ -1,7 +1,6 @@
 """The algorithms for a GPU, and the choice among them."""
 
 import functools
-from dataclasses import replace
 from enum import IntEnum
 from importlib.util import find_spec
 from math import prod
@@ -34,7 +33,6 @@ class Report(NamedTuple):
     declined: dict[str, str]
 
 
-@functools.lru_cache(maxsize=1024)
 def shape_of(conv: Convolution, slot: Slot) -> tuple[int, ...]:
     return (conv.output_shape, conv.input_shape, conv.weight_shape)[slot]
 
@@ -54,16 +52,6 @@ def check_name(request: str) -> None:
     if request != "auto" and request not in _NAMES:
         names = ", ".join(map(repr, ("auto", *_NAMES)))
         raise ValueError(f"on a GPU, algorithm must be one of {names}, not {request!r}")
-
-
-def side_by_side(conv: Convolution, copies: int) -> Convolution:
-    """Return `copies` independent convolutions as the groups of one."""
-    return replace(
-        conv,
-        in_channels=conv.in_channels * copies,
-        out_channels=conv.out_channels * copies,
-        groups=conv.groups * copies,
-    )
 
 
 def weight_splits(conv: Convolution) -> int:

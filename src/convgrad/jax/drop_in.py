@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from convgrad import geometry
-from convgrad.geometry import Axes, Convolution, Window
+from convgrad.geometry import Axes, Convolution, Kind, Op, Window, algebra
 from convgrad.geometry.layout import declared_order
+from convgrad.geometry.limits import is_within_limits
 from convgrad.jax import host, needs, primitive
-from convgrad.jax.passes import Pass, options_of
 
 _PARAMETERS = (
     *("window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"),
@@ -22,7 +21,8 @@ _PARAMETERS = (
 
 
 class _Translation(NamedTuple):
-    task: Pass
+    op: Op
+    precision: Any
     batch_groups: int
     output_order: Axes
     dtype: Any
@@ -102,33 +102,36 @@ def _translate(
     if dtype.name not in host.NATIVE_TYPES or program.out_avals[0].weak_type:
         return None
     data_axes, weight_axes, output_axes = (tuple(map(int, s)) for s in given["dimension_numbers"])
-    batch, channels, *sizes = (x.shape[axis] for axis in data_axes)
-    outputs, _, *kernel = (weight.shape[axis] for axis in weight_axes)
+    # The kernels take the spatial axes in the order in which the data has them.
+    space = sorted(range(len(data_axes) - 2), key=lambda axis: data_axes[2 + axis])
     steps = given["window_strides"], given["rhs_dilation"], given["lhs_dilation"]
-    axes = zip(sizes, kernel, *steps, *zip(*given["padding"], strict=True), strict=True)
-    windows = tuple(Window(*map(int, axis)) for axis in axes)  # type: ignore[arg-type]
+    sizes = (x.shape[axis] for axis in data_axes[2:]), (weight.shape[a] for a in weight_axes[2:])
+    axes = list(zip(*sizes, *steps, *zip(*given["padding"], strict=True), strict=True))
+    windows = tuple(Window(*map(int, axes[axis])) for axis in space)  # type: ignore[arg-type]
     # Batch groups become feature groups once their examples are moved to the channels.
     split = int(given["batch_group_count"])
-    groups = int(given["feature_group_count"]) * split
     conv = Convolution(
-        batch // split, channels * split, outputs, groups, windows, data_axes, weight_axes
+        x.shape[data_axes[0]] // split,
+        x.shape[data_axes[1]] * split,
+        weight.shape[weight_axes[0]],
+        int(given["feature_group_count"]) * split,
+        windows,
+        *((*order[:2], *(order[2 + a] for a in space)) for order in (data_axes, weight_axes)),
     )
-    try:
-        geometry.describe(conv.input_shape, conv.weight_shape, **options_of(conv))
-    except ValueError:
+    if not is_within_limits(conv):
         return None  # Such as a kernel that fits nowhere, for which JAX has an empty result.
     *_, precision, _ = arguments  # As passed, since None follows a setting that may change.
-    task = Pass("output", conv, precision=precision)
-    return _Translation(task, split, declared_order(data_axes, output_axes), dtype)
+    order = declared_order(data_axes, output_axes)
+    return _Translation(Op(Kind.CONV, conv), precision, split, order, dtype)
 
 
 def _convolve_arrays(translation: _Translation, x: Any, weight: Any) -> Any:
-    task, split, output_order, dtype = translation
+    op, precision, split, output_order, dtype = translation
     if split > 1:
-        batch, channels = task.conv.data_axes[:2]
-        x = x.reshape(*x.shape[:batch], split, task.conv.batch, *x.shape[batch + 1 :])
-        x = primitive.fold(x, batch, channels)
-    result = primitive.run(task, input=x.astype(dtype), weight=weight.astype(dtype))
+        batch, channels = op.geometry.data_axes[:2]
+        x = x.reshape(*x.shape[:batch], split, op.geometry.batch, *x.shape[batch + 1 :])
+        x = algebra.fold(primitive.library(), x, batch, channels)
+    result = primitive.run(op, x.astype(dtype), weight.astype(dtype), None, precision=precision)
     return jnp.transpose(result, output_order)
 
 

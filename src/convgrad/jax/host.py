@@ -1,19 +1,21 @@
-"""Primitives that run a NumPy kernel on XLA's own buffers on a CPU, and plain JAX elsewhere."""
+"""What it takes to run the kernels on XLA's own buffers on a CPU, and plain JAX elsewhere."""
 
 import _thread
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from convgrad.geometry import Array, Op
 from convgrad.jax import needs
+from convgrad.ops import dense
 
 if needs.ARE_MET:
     from jax.experimental.buffer_callback import buffer_callback
     from jax.extend.core import Primitive
-    from jax.interpreters import ad, batching, mlir
+    from jax.interpreters import mlir
 
 NATIVE_TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
@@ -34,24 +36,26 @@ class _Resend:
     __del__ = _thread.interrupt_main
 
 
-def _writable(buffer: Any) -> Any:
-    """View a buffer through a memoryview, as an `out`'s owner must allow weak references."""
-    array = np.asarray(buffer)
-    return np.asarray(array.view(np.uint8).data).view(array.dtype)
+def call_kernel(op: Op, results: Sequence[Any], *arrays: Any) -> Any:
+    """Have the kernels fill buffers of the shapes and types of `results`. Operands may be None."""
 
-
-def call_kernel(kernel: Function, result: Any, *arrays: Any) -> Any:
-    """Have `kernel(*arrays, out=...)` fill a buffer of the shape and type of `result`."""
-
-    def callback(_context: object, out: Any, *buffers: Any) -> None:
+    def callback(_context: object, outs: Any, *buffers: Any) -> None:
         try:
-            kernel(*map(np.asarray, buffers), out=_writable(out))
+            _fill(op, [b if b is None else np.asarray(b) for b in buffers], *map(np.asarray, outs))
         except KeyboardInterrupt as interrupt:
             # XLA keeps only the text, in an error that `except Exception` would swallow.
             vars(interrupt)["resend"] = _Resend()
             raise
 
-    return buffer_callback(callback, result)(*arrays)
+    return buffer_callback(callback, tuple(results))(*arrays)
+
+
+def _fill(op: Op, operands: list[Any], result: Array, *indices: Array) -> None:
+    """Without `jax_enable_x64`, JAX's indices are narrower than the kernels'."""
+    wide = [a if a.dtype == np.int64 else np.empty(a.shape, np.int64) for a in indices]
+    dense.fill(op, *operands, result, *wide)
+    if indices and wide[0] is not indices[0]:
+        indices[0][...] = wide[0]
 
 
 def _runs_here(context: Any) -> bool:
@@ -65,11 +69,12 @@ def _runs_here(context: Any) -> bool:
 
 
 def define(name: str, result_type: Function, on_cpu: Function, portable: Function) -> Any:
-    """Return a primitive with one result, which is still to be given rules for transformations.
+    """Return a primitive that is still to be given rules for transformations.
 
-    Each function takes the primitive's operands and its keyword parameters.
+    Each function takes the primitive's operands and its keyword parameters, and returns a list.
     """
     primitive = Primitive(name)
+    primitive.multiple_results = True
     primitive.def_abstract_eval(result_type)
 
     @functools.lru_cache(maxsize=1024)
@@ -83,55 +88,9 @@ def define(name: str, result_type: Function, on_cpu: Function, portable: Functio
     def lower(context: Any, *operands: Any, **parameters: Hashable) -> Any:
         here = _runs_here(context)
         filled = all(aval.size for aval in (*context.avals_in, *context.avals_out))
-        rule = mlir.lower_fun(on_cpu if here and filled else portable, multiple_results=False)
+        rule = mlir.lower_fun(on_cpu if here and filled else portable, multiple_results=True)
         return rule(context, *operands, **parameters)
 
     primitive.def_impl(evaluate)
     mlir.register_lowering(primitive, lower)
     return primitive
-
-
-def shortcut(definition: Function, kernel: Function, setting: Hashable, *arrays: Any) -> Any:
-    """Return `definition(setting, *arrays)`, computed by `kernel(setting, *arrays, out=...)`.
-
-    Derivatives, `vmap` and other platforms use the definition.
-    """
-    if is_left_to_jax(*arrays):
-        return definition(setting, *arrays)
-    return _shortcut.bind(*arrays, definition=definition, kernel=kernel, setting=setting)
-
-
-def _defined(*arrays: Any, definition: Function, kernel: Function, setting: Hashable) -> Any:
-    return definition(setting, *arrays)
-
-
-def _shortcut_type(*avals: Any, **parameters: Any) -> Any:
-    result = jax.eval_shape(functools.partial(_defined, **parameters), *avals)
-    return jax.core.ShapedArray(result.shape, result.dtype)
-
-
-def _shortcut_on_cpu(*arrays: Any, **parameters: Any) -> Any:
-    result = _shortcut_type(*map(jax.typeof, arrays), **parameters)
-    kernel = functools.partial(parameters["kernel"], parameters["setting"])
-    return call_kernel(kernel, result, *arrays)
-
-
-def _shortcut_jvp(arrays: Any, tangents: Any, **parameters: Any) -> Any:
-    moving = [place for place, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-
-    def function(*values: Any) -> Any:
-        chosen = dict(zip(moving, values, strict=True))
-        return _defined(*(chosen.get(i, array) for i, array in enumerate(arrays)), **parameters)
-
-    _, tangent = jax.jvp(function, [arrays[i] for i in moving], [tangents[i] for i in moving])
-    return _shortcut.bind(*arrays, **parameters), tangent
-
-
-def _shortcut_batch(arrays: Any, axes: Any, **parameters: Any) -> Any:
-    return jax.vmap(functools.partial(_defined, **parameters), tuple(axes))(*arrays), 0
-
-
-if needs.ARE_MET:
-    _shortcut = define("convgrad_shortcut", _shortcut_type, _shortcut_on_cpu, _defined)
-    ad.primitive_jvps[_shortcut] = _shortcut_jvp
-    batching.primitive_batchers[_shortcut] = _shortcut_batch

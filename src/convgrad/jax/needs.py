@@ -13,7 +13,6 @@ NEEDS = (
     "jax.experimental.buffer_callback:buffer_callback",
     "jax.extend.core:Primitive",
     "jax.interpreters.ad:Zero",
-    "jax.interpreters.ad:defjvp",
     "jax.interpreters.ad:is_undefined_primal",
     "jax.interpreters.ad:primitive_jvps",
     "jax.interpreters.ad:primitive_transposes",

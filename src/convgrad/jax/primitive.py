@@ -1,132 +1,86 @@
-"""The convolution primitive. Its derivatives and its batched forms are the same primitive."""
+"""The one primitive. It runs an `Op` without a bias, and `geometry.algebra` gives its rules."""
 
-from dataclasses import replace
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from convgrad import ops
-from convgrad.geometry import Array
-from convgrad.jax import host, needs, passes
-from convgrad.jax.passes import Pass
+from convgrad.geometry import Kind, Op, algebra
+from convgrad.jax import host, needs, portable
 
-
-def run(task: Pass, **arrays: Any) -> Any:
-    """Compute a pass from its two operands, which are named by role and share one type."""
-    first, second = (arrays[role] for role in task.operands)
-    if host.is_left_to_jax(first, second):
-        return passes.portable(first, second, task=task)
-    return _primitive.bind(first, second, task=task)
+Arrays = Sequence[Any]
 
 
-def each_weight(task: Pass, x: Any, grad: Any) -> Any:
-    """Compute a weight pass for each example, with the batch before the weight's axes."""
-    return host.shortcut(_each_as_groups, _each_kernel, task, x, grad)
+def run(op: Op, *arrays: Any, precision: Any = lax.Precision.HIGHEST) -> Any:
+    """Compute an op from operands of one type. `precision` is for JAX's own convolution."""
+    given = [array for array in arrays if array is not None]
+    function = _portable if host.is_left_to_jax(*given) else _primitive.bind
+    results = function(*given, op=op, precision=precision)
+    return tuple(results) if op.indices else results[0]
 
 
-def _each_as_groups(task: Pass, x: Any, grad: Any) -> Any:
-    """Define `each_weight` by a single pass, in which every example has groups of its own."""
-    conv = task.conv
-    if not conv.batch:
-        return jnp.zeros((0, *conv.weight_shape), x.dtype)
-    axis = conv.data_axes[0]
-    arrays = [jnp.expand_dims(jnp.moveaxis(array, axis, 0), axis + 1) for array in (x, grad)]
-    result, place = _widened(task._replace(conv=replace(conv, batch=1)), arrays, (0, 0))
-    return jnp.moveaxis(result, place, 0)
+def library(precision: Any = lax.Precision.HIGHEST) -> algebra.Library:
+    function = functools.partial(run, precision=precision)
+    return algebra.Library(function, jnp.moveaxis, jnp.broadcast_to)
 
 
-def _each_kernel(task: Pass, x: Array, grad: Array, *, out: Array) -> None:
-    x = x.conj() if x.dtype.kind == "c" else x
-    ops.conv_grad_weight(grad, x, task.shape, per_example=True, out=out, **task.options)
+def _with_bias(op: Op, values: Arrays, absent: Any = None) -> list[Any]:
+    """A primitive has no place for an operand that is None."""
+    return [*values, *[absent] * (len(op.kind.operands) - len(values))]
 
 
-def fold(array: Any, source: int, axis: int, groups: int = 1) -> Any:
-    """Merge axis `source` into `axis` of the others, as (groups, source, the rest of `axis`)."""
-    array = jnp.moveaxis(array, source, axis)
-    shape = array.shape
-    before, (count, size), after = shape[:axis], shape[axis : axis + 2], shape[axis + 2 :]
-    split = array.reshape(*before, count, groups, size // groups, *after)
-    return split.swapaxes(axis, axis + 1).reshape(*before, count * size, *after)
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple) else [result]
 
 
-def _unfold(array: Any, count: int, axis: int, groups: int) -> Any:
-    """Undo `fold`, leaving the recovered axis of length `count` at `axis`."""
-    before, size, after = array.shape[:axis], array.shape[axis] // count, array.shape[axis + 1 :]
-    split = array.reshape(*before, groups, count, size // groups, *after)
-    return split.swapaxes(axis, axis + 1).reshape(*before, count, size, *after)
+def _result_types(first: Any, *others: Any, op: Op, precision: Any) -> list[Any]:
+    dtype = jnp.finfo(first.dtype).dtype if op.kind is Kind.NORMS else first.dtype
+    types = zip(op.shapes, (dtype, jnp.result_type(int)), strict=False)
+    return [jax.core.ShapedArray(*each) for each in types]
 
 
-def _count(arrays: Any, axes: Any) -> Any:
-    return next(a.shape[axis] for a, axis in zip(arrays, axes, strict=True) if axis is not None)
+def _on_cpu(*arrays: Any, op: Op, precision: Any) -> Any:
+    results = _result_types(*arrays, op=op, precision=precision)
+    return host.call_kernel(op, results, *_with_bias(op, arrays))
 
 
-def _widened(task: Pass, arrays: Any, axes: Any) -> tuple[Any, int]:
-    """Run a mapped pass as one wider pass. The array that is not mapped decides what widens."""
-    conv, count = task.conv, _count(arrays, axes)
-    (batch, channels), (outputs, inputs) = conv.data_axes[:2], conv.weight_axes[:2]
-    shared = task.operands[axes.index(None)] if None in axes else None
-    more_inputs, more_outputs = conv.in_channels * count, conv.out_channels * count
-    # For each mapped array: the axis that takes in the mapped one, and the groups along it.
-    if shared == "weight":
-        wide = replace(conv, batch=conv.batch * count)
-        into = {"input": (batch, 1), "output": (batch, 1)}
-    elif shared == "input":
-        wide = replace(conv, out_channels=more_outputs)
-        into = {"weight": (outputs, conv.groups), "output": (channels, conv.groups)}
-    elif shared == "output":
-        wide = replace(conv, in_channels=more_inputs)
-        into = {"input": (channels, conv.groups), "weight": (inputs, 1)}
-    else:
-        groups = conv.groups * count
-        wide = replace(conv, in_channels=more_inputs, out_channels=more_outputs, groups=groups)
-        into = {"input": (channels, 1), "weight": (outputs, 1), "output": (channels, 1)}
-    folded = {
-        role: array if axis is None else fold(array, axis, *into[role])
-        for role, array, axis in zip(task.operands, arrays, axes, strict=True)
-    }
-    result = run(task._replace(conv=wide), **folded)
-    return _unfold(result, count, *into[task.result]), into[task.result][0]
+def _portable(*arrays: Any, op: Op, precision: Any) -> list[Any]:
+    return _listed(portable.run(library(precision), op, precision, *arrays))
 
 
-def _batch(arrays: Any, axes: Any, *, task: Pass) -> tuple[Any, int]:
-    conv, count = task.conv, _count(arrays, axes)
-    if not count:
-        return jnp.zeros((0, *task.shape), arrays[0].dtype), 0
-    if task.result == "weight" and conv.batch == 1 and None not in axes:
-        # This is `vmap(grad)` over single examples, which needs no channels to be moved.
-        x, grad = (fold(a, axis, conv.data_axes[0]) for a, axis in zip(arrays, axes, strict=True))
-        return each_weight(task._replace(conv=replace(conv, batch=count)), x, grad), 0
-    return _widened(task, arrays, tuple(axes))
+def _jvp(arrays: Arrays, tangents: Arrays, *, op: Op, precision: Any) -> tuple[Any, Any]:
+    full = algebra.related(op, op.kind, indices=True) if op.kind is Kind.EXTREME else op
+    results = _primitive.bind(*arrays, op=full, precision=precision)
+    moving = _with_bias(op, [None if type(t) is ad.Zero else t for t in tangents])
+    change = algebra.tangent(library(precision), op, _with_bias(op, arrays), moving, results[-1])
+    results = results[: len(op.shapes)]
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, [zeros[0] if change is None else change, *zeros[1:]]
 
 
-def _result_type(first: Any, second: Any, *, task: Pass) -> Any:
-    return jax.core.ShapedArray(task.shape, first.dtype)
+def _transpose(cotangents: Arrays, *operands: Any, op: Op, precision: Any) -> list[Any]:
+    """JAX transposes without conjugating, so its cotangents are the conjugates of gradients."""
+    if type(cotangents[0]) is ad.Zero:
+        return [None] * len(operands)
+    needed = _with_bias(op, [ad.is_undefined_primal(operand) for operand in operands], False)
+    known = _with_bias(op, [None if ad.is_undefined_primal(a) else a for a in operands])
+    gradients = algebra.adjoint(library(precision), op, jnp.conj(cotangents[0]), known, needed)
+    return [None if g is None else jnp.conj(g) for g in gradients[: len(operands)]]
 
 
-def _along_first(tangent: Any, first: Any, second: Any, *, task: Pass) -> Any:
-    return _primitive.bind(tangent, second, task=task)
-
-
-def _along_second(tangent: Any, first: Any, second: Any, *, task: Pass) -> Any:
-    return _primitive.bind(first, tangent, task=task)
-
-
-def _transpose(cotangent: Any, *operands: Any, task: Pass) -> list[Any]:
-    """Let the cotangent stand in for the result, and solve for the linear operand instead."""
-    if type(cotangent) is ad.Zero:
-        return [None, None]
-    arrays = {task.result: cotangent, **dict(zip(task.operands, operands, strict=True))}
-    return [
-        run(task._replace(result=role), **arrays) if ad.is_undefined_primal(arrays[role]) else None
-        for role in task.operands
-    ]
+def _batch(arrays: Arrays, axes: Arrays, *, op: Op, precision: Any) -> tuple[Any, Any]:
+    operands = _with_bias(op, arrays), _with_bias(op, axes)
+    result, axis = algebra.mapped(library(precision), op, *operands)
+    return _listed(result), [axis] * len(op.shapes)
 
 
 if needs.ARE_MET:
     from jax.interpreters import ad, batching
 
-    _primitive = host.define("convgrad_conv", _result_type, passes.on_cpu, passes.portable)
-    ad.defjvp(_primitive, _along_first, _along_second)
+    _primitive = host.define("convgrad", _result_types, _on_cpu, _portable)
+    ad.primitive_jvps[_primitive] = _jvp
     ad.primitive_transposes[_primitive] = _transpose
     batching.primitive_batchers[_primitive] = _batch

@@ -8,9 +8,17 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from convgrad.geometry.pooling import Pooling, worst_value
-from convgrad.jax.operands import widened
+
+
+def widened(array: Any) -> Any:
+    """Return 16-bit floats as float32, in which to sum them.
+
+    Use it too before repeating cells, since the derivative of a repetition is a sum.
+    """
+    return array.astype(jnp.float32) if array.dtype.name in ("float16", "bfloat16") else array
 
 
 def planes(pool: Pooling, array: Any) -> Any:
@@ -44,18 +52,34 @@ def scatter(pool: Pooling, values: Any, indices: Any) -> Any:
 
 
 def columns(pool: Pooling, x: Any) -> Any:
-    return gather(pool, x, _cells(pool).reshape(1, 1, -1)).reshape(pool.columns_shape)
+    return gather(pool, x, _cells(pool).ravel()[None, None]).reshape(pool.columns_shape)
 
 
 def column_sums(pool: Pooling, values: Any) -> Any:
-    cells = _cells(pool).reshape(1, 1, -1)
+    cells = _cells(pool).ravel()[None, None]
     return scatter(pool, values.reshape(pool.batch, pool.channels, cells.size), cells)
 
 
-def winners(pool: Pooling, x: Any, largest: bool) -> Any:
+def extremes(pool: Pooling, x: Any, largest: bool) -> tuple[Any, Any]:
+    """Return each window's extreme, and its index."""
+    indices = _winners(pool, lax.stop_gradient(x), largest)
+    return picked(pool, x, indices, worst_value(x.dtype, largest)), indices
+
+
+def picked(pool: Pooling, x: Any, indices: Any, fill: float = 0) -> Any:
+    """Look up indices that have the output's shape."""
+    return declared(pool, gather(pool, x, planes(pool, indices), fill), pool.output_shape)
+
+
+def credited(pool: Pooling, values: Any, indices: Any) -> Any:
+    """The transpose of `picked`."""
+    return scatter(pool, planes(pool, values), planes(pool, indices))
+
+
+def _winners(pool: Pooling, x: Any, largest: bool) -> Any:
     """Return the index of each window's first extreme cell, where NaN beats every number."""
     cells = _cells(pool)
-    values = gather(pool, x, cells.reshape(1, 1, -1), worst_value(x.dtype, largest))
+    values = gather(pool, x, cells.ravel()[None, None], worst_value(x.dtype, largest))
     values = values.reshape(pool.batch, pool.channels, *cells.shape)
     best = (jnp.max if largest else jnp.min)(values, 2, keepdims=True)
     taps = jnp.argmax(((values == best) | (values != values)) & (cells >= 0)[None, None], 2)
@@ -78,8 +102,8 @@ def shares(pool: Pooling, grad: Any, count_padding: bool) -> Any:
 def _places(pool: Pooling) -> list[Any]:
     """Return, for each axis, where every tap of every window lies on it, as (taps, positions)."""
     rank = len(pool.windows)
-    taps = jnp.indices(pool.kernel, int).reshape(rank, -1, 1)
-    outputs = jnp.indices(pool.positions, int).reshape(rank, 1, -1)
+    taps = jnp.indices(pool.kernel, int).reshape(rank, math.prod(pool.kernel), 1)
+    outputs = jnp.indices(pool.positions, int).reshape(rank, 1, math.prod(pool.positions))
     return [
         outputs[a] * w.stride + taps[a] * w.dilation - w.before for a, w in enumerate(pool.windows)
     ]

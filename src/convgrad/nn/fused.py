@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad import autograd
-from convgrad.autograd import Call, Tensor, convolution, is_grad_enabled, operation
+from convgrad import autograd, ops
+from convgrad.autograd import Call, Tensor, is_grad_enabled, operation
 from convgrad.cpu import layers
 from convgrad.geometry import GRADIENT_NAMES, Array
 
@@ -39,14 +39,14 @@ def _relu_rule(grad: Tensor, call: Call) -> Any:
 @operation
 def affine(x: Array, weight: Array, bias: Array | None) -> Any:
     """`x @ weight.T + bias` for a matrix `x`."""
-    return convolution.conv._forward(x[None], weight[None], bias, **_AS_ROWS)[0]
+    return ops.conv(x[None], weight[None], bias, **_AS_ROWS)[0]
 
 
 @affine.rule(saves="x weight", fresh=True)
 def _affine_rule(grad: Tensor, call: Call) -> list[Any]:
     operands = [t if is_grad_enabled() else t.data for t in (grad, *call.inputs[:2])]
     wrt = tuple(name for name, need in zip(GRADIENT_NAMES, call.needs, strict=True) if need)
-    *matrices, bias = convolution.backward(*(a[None] for a in operands), wrt=wrt, **_AS_ROWS)
+    *matrices, bias = ops.conv_backward(*(a[None] for a in operands), wrt=wrt, **_AS_ROWS)
     return [*(None if matrix is None else matrix[0] for matrix in matrices), bias]
 
 

@@ -7,10 +7,8 @@ from numpy.typing import ArrayLike
 
 from convgrad.geometry import GRADIENT_NAMES, Array, Gradients, Ints, Kind, Modes, Padding, Shape
 from convgrad.ops.dispatch import call
-from convgrad.ops.legacy import dispatched
 
 
-@dispatched
 def conv(
     x: ArrayLike,
     weight: ArrayLike,
@@ -53,10 +51,10 @@ def conv(
         A C-contiguous array in `layout`. Its type is NumPy's promotion of `x` and `weight`,
         or float64 where that is an integer or boolean type.
     """
-    return call(Kind.CONV, **locals())
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    return call(Kind.CONV, (x, weight, bias), (*raw, algorithm), out)
 
 
-@dispatched
 def conv_grad_input(
     grad: ArrayLike,
     weight: ArrayLike,
@@ -82,10 +80,10 @@ def conv_grad_input(
     `input_shape` is needed because several sizes give the same strided output.
     A complex weight is conjugated.
     """
-    return call(Kind.GRAD_INPUT, **locals())
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    return call(Kind.GRAD_INPUT, (grad, weight), (*raw, algorithm), out, input_shape=input_shape)
 
 
-@dispatched
 def conv_grad_weight(
     grad: ArrayLike,
     x: ArrayLike,
@@ -112,10 +110,11 @@ def conv_grad_weight(
     A complex input is conjugated. With `per_example` nothing is summed over the batch, which
     comes before the weight's axes in the result.
     """
-    return call(Kind.GRAD_WEIGHT, **locals())
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    own = {"weight_shape": weight_shape, "per_example": per_example}
+    return call(Kind.GRAD_WEIGHT, (grad, x), (*raw, algorithm), out, **own)
 
 
-@dispatched
 def conv_grad_weight_norms(
     grad: ArrayLike,
     x: ArrayLike,
@@ -138,20 +137,19 @@ def conv_grad_weight_norms(
 
     Only a few megabytes of gradients exist at a time, or one example's if that is more.
     """
-    return call(Kind.NORMS, **locals())
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    return call(Kind.NORMS, (grad, x), (*raw, algorithm), weight_shape=weight_shape)
 
 
-@dispatched
 def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Any:
     """Return the gradient of `conv` with respect to its bias: each channel's sum.
 
     >>> conv_grad_bias([[[1.0, 2.0], [3.0, 4.0]]])
     array([3., 7.])
     """
-    return call(Kind.GRAD_BIAS, **locals())
+    return call(Kind.GRAD_BIAS, (grad,), (), layout=layout)
 
 
-@dispatched
 def conv_backward(
     grad: ArrayLike,
     x: ArrayLike,
@@ -176,10 +174,10 @@ def conv_backward(
     `wrt` names the gradients to compute, from "input", "weight" and "bias"; the others are None.
     The options are those of the forward call.
     """
-    return Gradients(*call(Kind.GRADIENTS, **locals()))
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    return Gradients(*call(Kind.GRADIENTS, (grad, x, weight), (*raw, algorithm), wrt=wrt))
 
 
-@dispatched
 def conv_transpose(
     x: ArrayLike,
     weight: ArrayLike,
@@ -210,4 +208,6 @@ def conv_transpose(
         output_padding: Cells to add at the end of each axis, taken off the padding after.
         output_size: The result's spatial size, as an alternative to `output_padding`.
     """
-    return call(Kind.TRANSPOSE, **locals())
+    raw = stride, padding, dilation, input_dilation, padding_mode, groups, layout, weight_layout
+    own = {"output_padding": output_padding, "output_size": output_size}
+    return call(Kind.TRANSPOSE, (x, weight, bias), (*raw, algorithm), **own)

@@ -3,7 +3,7 @@
 `convgrad.cpu` is imported on first use, because loading LLVM would slow `import convgrad`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +19,11 @@ Layouts = list[tuple[tuple[int, ...], np.dtype[Any]] | None]
 plans: Cache[Any] = Cache(max_entries=2048, max_bytes=96 << 20)
 
 
-class _Call(NamedTuple):
-    """A plan, with the shape and type of each result to allocate for it."""
+class Call(NamedTuple):
+    """`run(arrays, out)` allocates the results, and runs a plan that holds `nbytes`."""
 
-    run: Callable[..., object]
+    run: Callable[[Operands, Any], Any]
     nbytes: int
-    results: Layouts
-    empty: Callable[..., Array]
 
 
 def adopt(name: str, value: object, operands: Operands) -> Array:
@@ -38,20 +36,13 @@ def adopt(name: str, value: object, operands: Operands) -> Array:
 
 def run(op: Op, *arrays: Any, out: Any = None) -> Any:
     """Return the op's results as new C-contiguous arrays, or write its one result to `out`."""
-    key = _key(op, arrays)
-    fill, _, layouts, empty = plans.get(key) or plans.add(key, _prepare(op, arrays, out))
-    if len(layouts) > 1:
-        results = tuple([layout and empty(*layout) for layout in layouts])
-        fill(*arrays, *results)
-        return results
-    result = empty(*layouts[0]) if out is None else check_out(out, *layouts[0], *arrays)
-    fill(*arrays, result)
-    return result if out is None else out
+    key = op, *[a is None or (a.shape, a.strides, a.dtype) for a in arrays]
+    return (plans.get(key) or plans.add(key, prepare(op, arrays, out))).run(arrays, out)
 
 
 def fill(op: Op, *arrays: Array | None) -> None:
     """Run an op on its operands and then its results, which are dense and overlap nothing."""
-    key = _key(op, arrays)
+    key = op, *[a is None or (a.shape, a.strides, a.dtype) for a in arrays]
     (plans.get(key) or plans.add(key, plan(op, *arrays))).run(*arrays)
 
 
@@ -79,19 +70,27 @@ def layouts_of(op: Op, arrays: Operands) -> Layouts:
     return [shape and (shape, dtype) for shape, dtype in zip(op.shapes, types, strict=False)]  # type: ignore[misc]
 
 
-def _key(op: Op, arrays: Operands) -> Hashable:
-    """Return all that a plan may depend on."""
-    return op, *[a is None or (a.shape, a.strides, a.dtype) for a in arrays]
-
-
-def _prepare(op: Op, arrays: Operands, out: Any) -> _Call:
+def prepare(op: Op, arrays: Operands, out: Any) -> Call:
+    """Plan a call for operands with the shapes, strides and types of these."""
     from convgrad.cpu import empty
 
     layouts: Any = layouts_of(op, arrays)
+    first = layouts[0]
+
+    def several(arrays: Operands, out: None) -> Any:
+        results = tuple([layout and empty(*layout) for layout in layouts])
+        kernel(*arrays, *results)
+        return results
+
+    def single(arrays: Operands, out: Any) -> Any:
+        result = empty(*first) if out is None else check_out(out, first[0], first[1], *arrays)
+        kernel(*arrays, result)
+        return result if out is None else out
+
     # Allocating first makes a size that cannot be allocated fail at once. Untouched pages are free.
     if out is None:
-        samples = [layout and empty(*layout) for layout in layouts]
+        made = plan(op, *arrays, *[layout and empty(*layout) for layout in layouts])
     else:
-        samples = [check_out(out, *layouts[0], *arrays)]
-    made = plan(op, *arrays, *samples)
-    return _Call(made.run, made.nbytes, layouts, empty)
+        made = plan(op, *arrays, check_out(out, first[0], first[1], *arrays))
+    kernel = made.run
+    return Call(several if len(layouts) > 1 else single, made.nbytes)

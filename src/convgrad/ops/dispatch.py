@@ -1,25 +1,26 @@
-"""The path of every public call: find the back end, parse the call, and run its `Op` there."""
+"""The path of every public call: find the back end, parse the call, and run its `Op` there.
 
+A back end is a module with two functions:
+
+- `adopt(name, value, operands)` returns one of a call's operands as the back end's kind of array,
+  or says why it cannot.
+- `run(op, *arrays)` returns the result, or a tuple of them. Some also take `out=`.
+"""
+
+import functools
 import importlib
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.geometry import Kind, Op
+from convgrad.geometry import Kind, Op, Options
+from convgrad.geometry.keys import freeze
 from convgrad.geometry.parsing import parse
 from convgrad.ops import dense
 
-
-class BackEnd(Protocol):
-    """A module that serves one kind of array."""
-
-    def adopt(self, name: str, value: Any, operands: Sequence[Any]) -> Any:
-        """Return one of a call's `operands` as this kind of array, or say why it cannot be."""
-
-    def run(self, op: Op, *arrays: Any) -> Any:
-        """Return the result, or a tuple if there are several. Some also take `out=`."""
+Values = Sequence[Any]
 
 
 class _Entry(NamedTuple):
@@ -37,6 +38,12 @@ _BACK_ENDS = (
         ("Tensor",),
         "convgrad.autograd.operations",
         "out= cannot be used with Tensors; pass their .data instead",
+    ),
+    _Entry(
+        "convgrad.autograd.device_array",
+        ("DeviceArray",),
+        "convgrad.autograd.device_array",
+        "out= cannot be used with the arrays of Tensors on a GPU",
     ),
     _Entry(
         "torch",
@@ -60,34 +67,65 @@ _BACK_ENDS = (
     _Entry("scipy.sparse", ("sparray", "spmatrix"), "convgrad.ops.sparse"),
 )
 
-_ORDINARY = frozenset({np.ndarray, tuple, list, type(None)})
-_OPTIONAL = ("bias", "indices")
+_imported: dict[str, Any] = {}
+
+# The options that most functions share, in the order in which they pack them.
+_CONVOLUTION = (*Options.__annotations__, "algorithm")
+_POOLING = ("window", "stride", "padding", "dilation", "layout")
 
 
-def call(kind: Kind, /, out: Any = None, **arguments: Any) -> Any:
-    """Serve a public function, given all of its arguments by name."""
-    values = [arguments.pop(name) for name in kind.operands]
-    ordinary = out is None and _ORDINARY.issuperset(map(type, values))
-    return serve(dense if ordinary else _find(kind, values, out), kind, values, out, arguments)
+def call(kind: Kind, operands: Values, shared: Values, out: Any = None, **own: Any) -> Any:
+    """Serve a public function. `own` holds, by name, the options that are not `shared`."""
+    forms = [
+        a is None or (type(a) is np.ndarray and (a.shape, a.strides, a.dtype)) for a in operands
+    ]
+    if False in forms or not (out is None or type(out) is np.ndarray):
+        back_end = _find(operands, out)
+        return getattr(back_end, "serve", serve)(back_end, kind, operands, shared, out, own)
+    # A small call is mostly Python, so one on NumPy arrays finds its plan without finding its op.
+    key = kind, freeze((*shared, *own.values())), *forms
+    plan = dense.plans.get(key) or dense.plans.add(
+        key, dense.prepare(_parse(kind, operands, shared, own), operands, out)
+    )
+    return plan.run(operands, out)
 
 
-def _find(kind: Kind, values: list[Any], out: Any) -> Any:
+def serve(
+    back_end: Any, kind: Kind, operands: Values, shared: Values, out: Any, own: dict[str, Any]
+) -> Any:
+    """Run a call on a back end, which may wrap this function in a `serve` of its own."""
+    arrays, shapes = list(operands), [None] * len(operands)
+    for at, value in enumerate(operands):
+        if value is not None:
+            arrays[at] = array = back_end.adopt(kind.operands[at], value, operands)
+            shapes[at] = array.shape
+    kept = _slot(kind, freeze((*shared, *own.values())), *shapes)
+    if not kept:
+        kept.append(_parse(kind, arrays, shared, own))
+    op = kept[0]
+    return back_end.run(op, *arrays) if out is None else back_end.run(op, *arrays, out=out)
+
+
+def _find(operands: Values, out: Any) -> Any:
     for package, names, back_end, no_out in _BACK_ENDS:
-        module = sys.modules.get(package)
-        types = module and tuple([t for name in names if (t := getattr(module, name, None))])
-        if types and any(isinstance(value, types) for value in (*values, out)):
-            if no_out and out is not None:
-                raise TypeError(no_out)
-            return importlib.import_module(back_end)
+        for name in names if (module := sys.modules.get(package)) else ():
+            array_type = getattr(module, name, ())
+            for value in (*operands, out):
+                if isinstance(value, array_type):
+                    if no_out and out is not None:
+                        raise TypeError(no_out)
+                    if back_end not in _imported:
+                        _imported[back_end] = importlib.import_module(back_end)
+                    return _imported[back_end]
     return dense
 
 
-def serve(back_end: Any, kind: Kind, values: list[Any], out: Any, options: dict[str, Any]) -> Any:
-    """Run a call on the given back end."""
-    arrays, shapes = [], []
-    for name, value in zip(kind.operands, values, strict=True):
-        absent = value is None and name in _OPTIONAL
-        arrays.append(array := None if absent else back_end.adopt(name, value, values))
-        shapes.append(None if array is None else array.shape)
-    op = parse(kind, tuple(shapes), options)
-    return back_end.run(op, *arrays) if out is None else back_end.run(op, *arrays, out=out)
+def _parse(kind: Kind, arrays: Values, shared: Values, own: dict[str, Any]) -> Op:
+    options = dict(zip(_POOLING if kind.pools else _CONVOLUTION, shared, strict=False))
+    return parse(kind, tuple([None if a is None else a.shape for a in arrays]), **options, **own)
+
+
+@functools.lru_cache(maxsize=2048)
+def _slot(*key: Hashable) -> list[Op]:
+    """Where a call's `Op` is kept. The parser needs the raw options, and not their key."""
+    return []

@@ -6,10 +6,8 @@ from numpy.typing import ArrayLike
 
 from convgrad.geometry import Ints, Kind, Padding, Shape
 from convgrad.ops.dispatch import call
-from convgrad.ops.legacy import dispatched
 
 
-@dispatched
 def max_pool(
     x: ArrayLike,
     window: Ints,
@@ -42,10 +40,11 @@ def max_pool(
     Returns:
         A C-contiguous array of the type of `x`; with `return_indices`, that and the indices.
     """
-    return call(Kind.EXTREME, **locals())
+    raw = window, stride, padding, dilation, layout
+    flags = {"ceil_mode": ceil_mode, "return_indices": return_indices}
+    return call(Kind.EXTREME, (x,), raw, largest=True, **flags)
 
 
-@dispatched
 def min_pool(
     x: ArrayLike,
     window: Ints,
@@ -62,10 +61,11 @@ def min_pool(
     >>> min_pool([[[1, 5, 2, 3]]], 2)
     array([[[1, 2]]])
     """
-    return call(Kind.EXTREME, largest=False, **locals())
+    raw = window, stride, padding, dilation, layout
+    flags = {"ceil_mode": ceil_mode, "return_indices": return_indices}
+    return call(Kind.EXTREME, (x,), raw, largest=False, **flags)
 
 
-@dispatched
 def max_pool_grad(
     grad: ArrayLike,
     x: ArrayLike,
@@ -86,10 +86,10 @@ def max_pool_grad(
     With the forward call's `indices`, only the shape of `x` is used. The result has the type of
     `grad`, or float64 where that is an integer or boolean type.
     """
-    return call(Kind.EXTREME_GRAD, **locals())
+    raw = window, stride, padding, dilation, layout
+    return call(Kind.EXTREME_GRAD, (grad, x, indices), raw, largest=True, ceil_mode=ceil_mode)
 
 
-@dispatched
 def min_pool_grad(
     grad: ArrayLike,
     x: ArrayLike,
@@ -107,10 +107,10 @@ def min_pool_grad(
     >>> min_pool_grad([[[10.0, 20.0]]], [[[1, 5, 3, 2]]], 2)
     array([[[10.,  0.,  0., 20.]]])
     """
-    return call(Kind.EXTREME_GRAD, largest=False, **locals())
+    raw = window, stride, padding, dilation, layout
+    return call(Kind.EXTREME_GRAD, (grad, x, indices), raw, largest=False, ceil_mode=ceil_mode)
 
 
-@dispatched
 def avg_pool(
     x: ArrayLike,
     window: Ints,
@@ -130,10 +130,10 @@ def avg_pool(
     With `count_padding`, padded cells count as zeros; what `ceil_mode` adds past the padding
     never counts. A window with no real cell gives 0. Integers and booleans give float64.
     """
-    return call(Kind.AVERAGE, **locals())
+    raw = window, stride, padding, dilation, layout
+    return call(Kind.AVERAGE, (x,), raw, ceil_mode=ceil_mode, count_padding=count_padding)
 
 
-@dispatched
 def avg_pool_grad(
     grad: ArrayLike,
     input_shape: Shape,
@@ -151,10 +151,11 @@ def avg_pool_grad(
     >>> avg_pool_grad([[[2.0, 6.0]]], (1, 1, 5), 2)
     array([[[1., 1., 3., 3., 0.]]])
     """
-    return call(Kind.AVERAGE_GRAD, **locals())
+    raw = window, stride, padding, dilation, layout
+    flags = {"ceil_mode": ceil_mode, "count_padding": count_padding}
+    return call(Kind.AVERAGE_GRAD, (grad,), raw, input_shape=input_shape, **flags)
 
 
-@dispatched
 def im2col(
     x: ArrayLike,
     window: Ints,
@@ -173,10 +174,9 @@ def im2col(
     Whatever the layout of `x`, the result is (batch, channels * taps, positions), with taps and
     positions in row-major order. Padding is zeros, and the type of `x` is kept.
     """
-    return call(Kind.IM2COL, **locals())
+    return call(Kind.IM2COL, (x,), (window, stride, padding, dilation, layout))
 
 
-@dispatched
 def col2im(
     columns: ArrayLike,
     input_shape: Shape,
@@ -192,30 +192,5 @@ def col2im(
     >>> col2im([[[1, 2, 3], [2, 3, 4]]], (1, 1, 4), 2)
     array([[[1., 4., 6., 4.]]])
     """
-    return call(Kind.COL2IM, **locals())
-
-
-def _lookup(kind: Kind, shape: Any, first: Any, indices: Any, layout: Any) -> Any:
-    import numpy as np
-
-    from convgrad.geometry import Op
-    from convgrad.geometry.pooling import Pooling, PoolWindow, lookup_axes
-    from convgrad.ops import dense
-
-    first, indices = np.asarray(first), np.asarray(indices)
-    axes = lookup_axes(tuple(shape), indices, layout)
-    windows = [PoolWindow(shape[a], 2, after=indices.shape[a] - shape[a] + 1) for a in axes[2:]]
-    pool = Pooling(shape[axes[0]], shape[axes[1]], tuple(windows), axes)
-    return dense.run(Op(kind, pool), first, indices)
-
-
-def gather(x: Any, indices: ArrayLike, layout: str | None = None) -> Any:
-    """Return the cells of `x` at positions in its flattened spatial axes, and 0 for index -1."""
-    return _lookup(Kind.GATHER, x.shape, x, indices, layout)
-
-
-def scatter(
-    values: ArrayLike, indices: ArrayLike, input_shape: Shape, layout: str | None = None
-) -> Any:
-    """Return the sums of `values` at their `indices`. It and `gather` are each other's gradient."""
-    return _lookup(Kind.SCATTER, input_shape, values, indices, layout)
+    raw = window, stride, padding, dilation, layout
+    return call(Kind.COL2IM, (columns,), raw, input_shape=input_shape)

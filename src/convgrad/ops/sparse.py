@@ -16,6 +16,7 @@ from convgrad.cpu import sparse
 from convgrad.cpu.calls import arithmetic_type, is_empty
 from convgrad.cpu.sparse import Data, Entries
 from convgrad.geometry import Array, Axes, Convolution, Epilogue, Kind, Op, algebra
+from convgrad.geometry.dtypes import row_norms
 from convgrad.geometry.layout import inverse
 from convgrad.ops import dense
 
@@ -40,7 +41,7 @@ def run(op: Op, *arrays: Any, out: Any = None) -> Any:
     if scipy.sparse.issparse(out):
         raise TypeError("out cannot be a scipy.sparse array: results are dense")
     data = [array for array in arrays if isinstance(array, Entries)]
-    if data and op.pools:
+    if data and op.kind.pools:
         name = data[0].name
         raise TypeError(f"{name} is a scipy.sparse array, which is not supported; use .toarray()")
     with np.errstate(all="ignore"):
@@ -181,8 +182,8 @@ def _grad_weight(op: Op, result: Array, grad: Data, x: Data) -> None:
 
 def _norms(op: Op, norms: Array, grad: Data, x: Data) -> None:
     for run, gradients in _weight_gradients(op, grad, x):
-        flat = [part.reshape(len(part), -1) for part in _dense_parts(gradients)]
-        norms[run] = np.sqrt(sum(np.einsum("ij,ij->i", a, a, dtype=np.float64) for a in flat))
+        rows = np.ascontiguousarray(gradients).reshape(len(gradients), -1)
+        norms[run] = row_norms(rows.view(rows.real.dtype))
 
 
 def _grad_bias(op: Op, result: Array, grad: Entries) -> None:

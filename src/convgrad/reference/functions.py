@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convgrad import geometry
-from convgrad.geometry import Array, Axes, Gradients, Ints, Options, Shape, as_array
+from convgrad.geometry import Array, Axes, Gradients, Ints, Kind, Options, Shape
 from convgrad.reference import definition
+from convgrad.reference.checks import checked
 
 
 def conv(
@@ -25,14 +26,10 @@ def conv(
     >>> conv([[[1, 2, 4]]], [[[-1, 1]]])
     array([[[1., 2.]]])
     """
-    x, weight = as_array("x", x), as_array("weight", weight)
-    bias = None if bias is None else as_array("bias", bias)
-    dtype = geometry.result_type(x=x.dtype, weight=weight.dtype)
-    spec = geometry.describe(x.shape, weight.shape, **options)
-    geometry.check_bias(bias, spec.out_channels, dtype)
-    y = definition.forward(spec, _wide(x, spec.data_axes), _wide(weight, spec.weight_axes))
-    y = _declared(_add_bias(y, bias, dtype), spec.data_axes, dtype)
-    return _deliver(y, out, x, weight, bias)
+    spec, dtype, *arrays = checked(Kind.CONV, x, weight, bias, **options)
+    data, taps, shift = arrays
+    y = definition.forward(spec, _wide(data, spec.data_axes), _wide(taps, spec.weight_axes))
+    return _deliver(_declared(_add_bias(y, shift, dtype), spec.data_axes, dtype), out, *arrays)
 
 
 def conv_grad_input(
@@ -45,13 +42,12 @@ def conv_grad_input(
     **options: Unpack[Options],
 ) -> Array:
     """Return the gradient with respect to the input, as `convgrad.conv_grad_input` does."""
-    grad, weight = as_array("grad", grad), as_array("weight", weight)
-    dtype = geometry.result_type(grad=grad.dtype, weight=weight.dtype)
-    spec = geometry.describe(input_shape, weight.shape, **options)
-    geometry.check_grad(grad, spec)
-    conjugate = _wide(weight, spec.weight_axes).conj()
-    dx = definition.grad_input(spec, _wide(grad, spec.data_axes), conjugate)
-    return _deliver(_declared(dx, spec.data_axes, dtype), out, grad, weight)
+    spec, dtype, dy, taps = checked(
+        Kind.GRAD_INPUT, grad, weight, input_shape=input_shape, **options
+    )
+    conjugate = _wide(taps, spec.weight_axes).conj()
+    dx = definition.grad_input(spec, _wide(dy, spec.data_axes), conjugate)
+    return _deliver(_declared(dx, spec.data_axes, dtype), out, dy, taps)
 
 
 def conv_grad_weight(
@@ -65,20 +61,17 @@ def conv_grad_weight(
     **options: Unpack[Options],
 ) -> Array:
     """Return the gradient with respect to the weight, as `convgrad.conv_grad_weight` does."""
-    grad, x = as_array("grad", grad), as_array("x", x)
-    dtype = geometry.result_type(grad=grad.dtype, x=x.dtype)
-    spec = geometry.describe(x.shape, weight_shape, **options)
-    geometry.check_grad(grad, spec)
-    grads, xs = _wide(grad, spec.data_axes), _wide(x, spec.data_axes).conj()
+    spec, dtype, dy, data = checked(Kind.GRAD_WEIGHT, grad, x, weight_shape=weight_shape, **options)
+    grads, xs = _wide(dy, spec.data_axes), _wide(data, spec.data_axes).conj()
 
     def over(examples: slice) -> Array:
         dw = definition.grad_weight(spec, grads[examples], xs[examples])
         return _declared(dw, spec.weight_axes, dtype)
 
     if not per_example:
-        return _deliver(over(slice(None)), out, grad, x)
+        return _deliver(over(slice(None)), out, dy, data)
     each = np.array([over(slice(n, n + 1)) for n in range(spec.batch)], dtype)
-    return _deliver(each.reshape(spec.batch, *spec.weight_shape), out, grad, x)
+    return _deliver(each.reshape(spec.batch, *spec.weight_shape), out, dy, data)
 
 
 def conv_grad_weight_norms(
@@ -97,10 +90,8 @@ def conv_grad_weight_norms(
 
 def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Array:
     """Return the gradient with respect to the bias, as `convgrad.conv_grad_bias` does."""
-    grad = as_array("grad", grad)
-    dtype = geometry.result_type(grad=grad.dtype)
-    wide = _wide(grad, geometry.grad_axes(grad.shape, layout))
-    return np.asarray(wide.sum(axis=(0, *range(2, grad.ndim))), dtype)
+    spec, dtype, dy = checked(Kind.GRAD_BIAS, grad, layout=layout)
+    return np.asarray(_wide(dy, spec.data_axes).sum(axis=(0, *range(2, dy.ndim))), dtype)
 
 
 def conv_backward(
@@ -113,12 +104,11 @@ def conv_backward(
     **options: Unpack[Options],
 ) -> Gradients:
     """Return the gradients that `wrt` names, as `convgrad.conv_backward` does."""
-    grad, x, weight = as_array("grad", grad), as_array("x", x), as_array("weight", weight)
-    wanted = geometry.parse_wrt(wrt)
-    geometry.check_grad(grad, geometry.describe(x.shape, weight.shape, **options))
+    spec, *_ = checked(Kind.GRADIENTS, grad, x, weight, wrt=wrt, **options)
+    wanted, shapes = geometry.parse_wrt(wrt), (spec.input_shape, spec.weight_shape)
     return Gradients(
-        conv_grad_input(grad, weight, x.shape, **options) if "input" in wanted else None,
-        conv_grad_weight(grad, x, weight.shape, **options) if "weight" in wanted else None,
+        conv_grad_input(grad, weight, shapes[0], **options) if "input" in wanted else None,
+        conv_grad_weight(grad, x, shapes[1], **options) if "weight" in wanted else None,
         conv_grad_bias(grad, layout=options.get("layout")) if "bias" in wanted else None,
     )
 
@@ -134,15 +124,10 @@ def conv_transpose(
     **options: Unpack[Options],
 ) -> Array:
     """Apply the transpose of a convolution, as `convgrad.conv_transpose` does."""
-    x, weight = as_array("x", x), as_array("weight", weight)
-    bias = None if bias is None else as_array("bias", bias)
-    dtype = geometry.result_type(x=x.dtype, weight=weight.dtype)
-    spec = geometry.describe_transposed(
-        x.shape, weight.shape, output_padding=output_padding, output_size=output_size, **options
-    )
-    geometry.check_bias(bias, spec.in_channels, dtype)
-    y = definition.grad_input(spec, _wide(x, spec.data_axes), _wide(weight, spec.weight_axes))
-    return _declared(_add_bias(y, bias, dtype), spec.data_axes, dtype)
+    sizes = {"output_padding": output_padding, "output_size": output_size}
+    spec, dtype, data, taps, shift = checked(Kind.TRANSPOSE, x, weight, bias, **sizes, **options)
+    y = definition.grad_input(spec, _wide(data, spec.data_axes), _wide(taps, spec.weight_axes))
+    return _declared(_add_bias(y, shift, dtype), spec.data_axes, dtype)
 
 
 def _wide(array: Array, axes: Axes) -> Array:

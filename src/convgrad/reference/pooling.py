@@ -7,18 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convgrad.geometry import Array, Ints, Padding, Shape, as_array, result_type
+from convgrad.geometry import Array, Ints, Kind, Padding, Shape
 from convgrad.geometry.options import parse_flag
-from convgrad.geometry.pooling import (
-    Pooling,
-    check_index_range,
-    check_pooled,
-    describe_pooling,
-    kept_type,
-    lookup_axes,
-    ordered_type,
-    worst_value,
-)
+from convgrad.geometry.pooling import Pooling, check_index_range, ordered_type, worst_value
+from convgrad.reference.checks import checked
 
 
 def max_pool(
@@ -33,9 +25,9 @@ def max_pool(
     layout: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """Return the largest cell of each window. See `convgrad.max_pool`."""
-    x = as_array("x", x)
-    pool = describe_pooling(x.shape, window, stride, padding, dilation, layout, ceil_mode)
-    found = _winners(pool, x, largest=True)
+    options = _options(window, stride, padding, dilation, layout, ceil_mode)
+    pool, _, data = checked(Kind.EXTREME, x, **options)
+    found = _winners(pool, data, largest=True)
     return found if parse_flag("return_indices", return_indices) else found[0]
 
 
@@ -51,9 +43,9 @@ def min_pool(
     layout: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """Return the smallest cell of each window. See `convgrad.min_pool`."""
-    x = as_array("x", x)
-    pool = describe_pooling(x.shape, window, stride, padding, dilation, layout, ceil_mode)
-    found = _winners(pool, x, largest=False)
+    options = _options(window, stride, padding, dilation, layout, ceil_mode)
+    pool, _, data = checked(Kind.EXTREME, x, **options)
+    found = _winners(pool, data, largest=False)
     return found if parse_flag("return_indices", return_indices) else found[0]
 
 
@@ -70,10 +62,8 @@ def max_pool_grad(
     layout: str | None = None,
 ) -> Array:
     """Return the gradient of `max_pool`. See `convgrad.max_pool_grad`."""
-    x = as_array("x", x)
-    pool = describe_pooling(x.shape, window, stride, padding, dilation, layout, ceil_mode)
-    indices = _winners(pool, x, largest=True)[1] if indices is None else indices
-    return _credit(pool, as_array("grad", grad), as_array("indices", indices), layout)
+    options = _options(window, stride, padding, dilation, layout, ceil_mode)
+    return _credit(True, *checked(Kind.EXTREME_GRAD, grad, x, indices, **options))
 
 
 def min_pool_grad(
@@ -89,10 +79,8 @@ def min_pool_grad(
     layout: str | None = None,
 ) -> Array:
     """Return the gradient of `min_pool`. See `convgrad.min_pool_grad`."""
-    x = as_array("x", x)
-    pool = describe_pooling(x.shape, window, stride, padding, dilation, layout, ceil_mode)
-    indices = _winners(pool, x, largest=False)[1] if indices is None else indices
-    return _credit(pool, as_array("grad", grad), as_array("indices", indices), layout)
+    options = _options(window, stride, padding, dilation, layout, ceil_mode)
+    return _credit(False, *checked(Kind.EXTREME_GRAD, grad, x, indices, **options))
 
 
 def avg_pool(
@@ -107,10 +95,9 @@ def avg_pool(
     layout: str | None = None,
 ) -> Array:
     """Return the mean of each window. See `convgrad.avg_pool`."""
-    x = as_array("x", x)
-    dtype = result_type(x=x.dtype)
-    pool = describe_pooling(x.shape, window, stride, padding, dilation, layout, ceil_mode)
-    planes: Array = _planes(pool, x).astype(_wide(dtype))
+    options = _options(window, stride, padding, dilation, layout, ceil_mode)
+    pool, dtype, data = checked(Kind.AVERAGE, x, **options)
+    planes: Array = _planes(pool, data).astype(_wide(dtype))
     total = np.zeros((pool.batch, pool.channels, prod(pool.positions)), planes.dtype)
     for outputs, cells in _taps(pool):
         total[..., outputs] += planes[..., cells]
@@ -130,11 +117,9 @@ def avg_pool_grad(
     layout: str | None = None,
 ) -> Array:
     """Return the gradient of `avg_pool`. See `convgrad.avg_pool_grad`."""
-    grad = as_array("grad", grad)
-    dtype = result_type(grad=grad.dtype)
-    pool = describe_pooling(input_shape, window, stride, padding, dilation, layout, ceil_mode)
-    check_pooled("grad", grad, pool.output_shape)
-    shares = _planes(pool, grad).astype(_wide(dtype)) / _divisors(pool, count_padding)
+    options = _options(window, stride, padding, dilation, layout, ceil_mode)
+    pool, dtype, dy = checked(Kind.AVERAGE_GRAD, grad, input_shape=input_shape, **options)
+    shares = _planes(pool, dy).astype(_wide(dtype)) / _divisors(pool, count_padding)
     dx = _zero_planes(pool, dtype)
     for outputs, cells in _taps(pool):
         dx[..., cells] += shares[..., outputs]
@@ -151,10 +136,9 @@ def im2col(
     layout: str | None = None,
 ) -> Array:
     """Return each window as a column. See `convgrad.im2col`."""
-    x = as_array("x", x)
-    pool = describe_pooling(x.shape, window, stride, padding, dilation, layout)
-    columns = np.zeros(_by_tap(pool), kept_type("x", x.dtype))
-    planes = _planes(pool, x)
+    options = _options(window, stride, padding, dilation, layout)
+    pool, dtype, data = checked(Kind.IM2COL, x, **options)
+    columns, planes = np.zeros(_by_tap(pool), dtype), _planes(pool, data)
     for tap, (outputs, cells) in enumerate(_taps(pool)):
         columns[:, :, tap, outputs] = planes[..., cells]
     return columns.reshape(pool.columns_shape)
@@ -171,15 +155,18 @@ def col2im(
     layout: str | None = None,
 ) -> Array:
     """Add each column back where `im2col` took it from. See `convgrad.col2im`."""
-    columns = as_array("columns", columns)
-    dtype = result_type(columns=columns.dtype)
-    pool = describe_pooling(input_shape, window, stride, padding, dilation, layout)
-    check_pooled("columns", columns, pool.columns_shape)
-    columns = columns.reshape(_by_tap(pool)).astype(_wide(dtype))
+    options = _options(window, stride, padding, dilation, layout)
+    pool, dtype, patches = checked(Kind.COL2IM, columns, input_shape=input_shape, **options)
+    patches = patches.reshape(_by_tap(pool)).astype(_wide(dtype))
     x = _zero_planes(pool, dtype)
     for tap, (outputs, cells) in enumerate(_taps(pool)):
-        x[..., cells] += columns[:, :, tap, outputs]
+        x[..., cells] += patches[:, :, tap, outputs]
     return _declared(pool, x, pool.input_shape, dtype)
+
+
+def _options(*values: Any) -> dict[str, Any]:
+    names = "window", "stride", "padding", "dilation", "layout", "ceil_mode"
+    return dict(zip(names, values, strict=False))
 
 
 def _winners(pool: Pooling, x: Array, largest: bool) -> tuple[Array, Array]:
@@ -200,11 +187,10 @@ def _winners(pool: Pooling, x: Array, largest: bool) -> tuple[Array, Array]:
     )
 
 
-def _credit(pool: Pooling, grad: Array, indices: Array, layout: str | None) -> Array:
-    dtype = result_type(grad=grad.dtype)
-    check_pooled("grad", grad, pool.output_shape)
-    check_pooled("indices", indices, pool.output_shape)
-    lookup_axes(pool.input_shape, indices, layout)
+def _credit(
+    largest: bool, pool: Pooling, dtype: np.dtype[Any], grad: Array, x: Array, indices: Array | None
+) -> Array:
+    indices = _winners(pool, x, largest)[1] if indices is None else indices
     dx = _zero_planes(pool, dtype)
     check_index_range(indices, dx.shape[2])
     grad, indices = _planes(pool, grad).astype(dx.dtype), _planes(pool, indices)
@@ -215,7 +201,7 @@ def _credit(pool: Pooling, grad: Array, indices: Array, layout: str | None) -> A
 
 def _places(pool: Pooling) -> Iterator[list[Array]]:
     """Yield, for each tap, its place along each axis for every output."""
-    outputs = np.indices(pool.positions).reshape(len(pool.windows), -1)
+    outputs = np.indices(pool.positions).reshape(len(pool.windows), prod(pool.positions))
     for tap in np.ndindex(*pool.kernel):
         axes = zip(outputs, tap, pool.windows, strict=True)
         yield [o * w.stride + k * w.dilation - w.before for o, k, w in axes]

@@ -1,19 +1,17 @@
 """The back end for CuPy arrays: `convgrad.gpu` on DLPack views of them, on CuPy's stream."""
 
-import functools
-import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from convgrad import geometry, gpu
-from convgrad.gpu.operands import check_devices, without_autocast
-
-_FACTORS = ("x", "weight", "grad")
-_ARRAYS = (*_FACTORS, "bias", "out", "indices", "columns")
+from convgrad import gpu
+from convgrad.geometry import Op, result_type
+from convgrad.geometry.operands import check_form
+from convgrad.gpu.operands import check_devices
+from convgrad.ops.dense import layouts_of
 
 
 @contextmanager
@@ -30,13 +28,9 @@ def _on_cupy_stream(cupy: Any, device: Any) -> Iterator[None]:
             yield
 
 
-def _as_tensor(name: str, array: Any) -> torch.Tensor:
+def _as_tensor(array: Any) -> torch.Tensor:
     # PyTorch cannot describe a reversed view.
-    if any(stride < 0 for stride in array.strides):
-        if name == "out":
-            raise ValueError(f"out must be C-contiguous, but its strides are {array.strides}")
-        array = array.copy()
-    return torch.from_dlpack(array)
+    return torch.from_dlpack(array.copy() if any(s < 0 for s in array.strides) else array)
 
 
 class _Queued:
@@ -54,63 +48,52 @@ class _Queued:
 
 
 def _as_arrays(cupy: Any, result: Any) -> Any:
-    if not isinstance(result, tuple):
-        return None if result is None else cupy.from_dlpack(_Queued(result))
-    items = [_as_arrays(cupy, item) for item in result]
-    return geometry.Gradients(*items) if isinstance(result, geometry.Gradients) else tuple(items)
+    if isinstance(result, tuple):
+        return tuple(_as_arrays(cupy, item) for item in result)
+    return None if result is None else cupy.from_dlpack(_Queued(result))
 
 
-def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(function)
+def adopt(name: str, value: Any, operands: Sequence[Any] = ()) -> Any:
+    if not isinstance(value, sys.modules["cupy"].ndarray):
+        raise TypeError(
+            f"{name} must be a CuPy array like the other operands, not "
+            f"{type(value).__name__}; move it with cupy.asarray"
+        )
+    return value
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        cupy = sys.modules["cupy"]
-        bound = signature.bind(*args, **kwargs)
-        arrays = {name: v for name in _ARRAYS if (v := bound.arguments.get(name)) is not None}
-        for name, array in arrays.items():
-            if not isinstance(array, cupy.ndarray):
-                raise TypeError(
-                    f"{name} must be a CuPy array like the other operands, not "
-                    f"{type(array).__name__}; move it with cupy.asarray"
-                )
-        if not torch.cuda.is_available():
-            raise ValueError(
-                "CuPy arrays need a CUDA build of PyTorch, and this one sees no device"
-            )
-        check_devices({name: f"cuda:{array.device.id}" for name, array in arrays.items()})
-        with _on_cupy_stream(cupy, next(iter(arrays.values())).device):
-            if function.__name__.startswith("conv"):
-                _promote_integers(arrays)
-            tensors = {name: _as_tensor(name, array) for name, array in arrays.items()}
-            bound.arguments.update(tensors)
-            with without_autocast(next(iter(tensors.values())).device):
-                result = function(*bound.args, **bound.kwargs)
-            return arrays["out"] if "out" in arrays else _as_arrays(cupy, result)
 
-    return call
+def run(op: Op, *operands: Any, out: Any = None) -> Any:
+    cupy = sys.modules["cupy"]
+    arrays = {n: a for n, a in zip(op.kind.operands, operands, strict=True) if a is not None}
+    if not torch.cuda.is_available():
+        raise ValueError("CuPy arrays need a CUDA build of PyTorch, and this one sees no device")
+    placed = arrays if out is None else arrays | {"out": adopt("out", out)}
+    check_devices({name: f"cuda:{array.device.id}" for name, array in placed.items()})
+    layouts: Any = layouts_of(op, operands)
+    with _on_cupy_stream(cupy, operands[0].device):
+        if out is not None:
+            _check_out(out, *layouts[0], *arrays.values())
+        if not op.kind.pools:
+            _promote_integers(arrays)
+        tensors = {name: _as_tensor(array) for name, array in arrays.items()}
+        result = gpu.run(op, *map(tensors.get, op.kind.operands))
+        if out is None:
+            return _as_arrays(cupy, result)
+        torch.from_dlpack(out).copy_(result)
+        return out
 
 
 def _promote_integers(arrays: dict[str, Any]) -> None:
     """CuPy promotes as NumPy does, which differs from PyTorch where integers meet floats."""
-    types = {name: arrays[name].dtype for name in _FACTORS if name in arrays}
+    types = {name: array.dtype for name, array in arrays.items() if name != "bias"}
     for name, dtype in types.items():
         if dtype.kind in "iu":
-            arrays[name] = arrays[name].astype(geometry.result_type(**types))
+            arrays[name] = arrays[name].astype(result_type(**types))
 
 
-conv = _on_arrays(gpu.conv)
-conv_grad_input = _on_arrays(gpu.conv_grad_input)
-conv_grad_weight = _on_arrays(gpu.conv_grad_weight)
-conv_grad_weight_norms = _on_arrays(gpu.conv_grad_weight_norms)
-conv_grad_bias = _on_arrays(gpu.conv_grad_bias)
-conv_backward = _on_arrays(gpu.conv_backward)
-conv_transpose = _on_arrays(gpu.conv_transpose)
-max_pool = _on_arrays(gpu.max_pool)
-min_pool = _on_arrays(gpu.min_pool)
-max_pool_grad = _on_arrays(gpu.max_pool_grad)
-min_pool_grad = _on_arrays(gpu.min_pool_grad)
-avg_pool = _on_arrays(gpu.avg_pool)
-avg_pool_grad = _on_arrays(gpu.avg_pool_grad)
-im2col = _on_arrays(gpu.im2col)
-col2im = _on_arrays(gpu.col2im)
+def _check_out(out: Any, shape: tuple[int, ...], dtype: Any, *operands: Any) -> None:
+    check_form(out, shape, dtype)
+    if min(out.strides) < 0:  # PyTorch cannot describe it, even along an axis of one cell.
+        raise ValueError(f"out must be C-contiguous, but its strides are {out.strides}")
+    if any(sys.modules["cupy"].may_share_memory(out, operand) for operand in operands):
+        raise ValueError("out must not overlap an operand, which would be overwritten")

@@ -15,15 +15,13 @@ import torch
 
 from convgrad import geometry
 from convgrad.geometry.options import parse_flag
-from convgrad.ops.cache import Cache
+from convgrad.ops.dense import plans as _plans
 from convgrad.torch import needs, plans
 from convgrad.torch.host import Tensor, untraced
-from convgrad.torch.plans import Options, Plan, Settings
+from convgrad.torch.plans import Options, Settings
 from convgrad.torch.routes import Report, Tally
 
 _FORWARD, _BACKWARD = "aten::convolution", "aten::convolution_backward"
-
-_plans: Cache[Plan] = Cache(max_entries=1024, max_bytes=64 << 20)
 
 
 def _form(tensor: Tensor) -> Hashable:

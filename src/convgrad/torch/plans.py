@@ -4,18 +4,26 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import compress
+from operator import call, itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
-from convgrad import cpu, geometry
-from convgrad.geometry import Array, Convolution
+from convgrad import geometry
+from convgrad.geometry import Convolution, Epilogue, Kind, Op
+from convgrad.geometry.algebra import related
+from convgrad.ops import dense
 from convgrad.torch.host import Tensor, View, threads
 
 _TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 # Below this many multiply-adds, PyTorch has finished before a call from Python is under way.
 _LEAST_WORK = 1 << 16
+
+
+# An op, and the places of its arrays among a call's tensors and then its results. -1 is None.
+_Step = tuple[Op, tuple[int, ...]]
 
 
 class Settings(NamedTuple):
@@ -42,7 +50,7 @@ class Plan:
 
     layer: str
     reason: str = ""
-    run: Callable[[Tensor, Tensor, Tensor], Any] | None = None
+    run: Callable[..., Any] | None = None
     nbytes: int = 0
 
 
@@ -70,9 +78,6 @@ class _Result:
 
     def new(self) -> Tensor:
         return torch.empty_permuted(self._shape, self._order, dtype=self._dtype, device="cpu")
-
-    def sample(self) -> Array:
-        return self.view(self.new())
 
 
 def _per_axis(values: Sequence[int]) -> Any:
@@ -185,11 +190,35 @@ def _result_shape(layer: _Layer, transposed: bool) -> tuple[int, ...]:
     return tuple(shape[axis] for axis in layer.conv.data_axes)
 
 
-def _pass(layer: _Layer, transposed: bool, *arrays: Any) -> Any:
-    """Prepare `run(source, weight, bias, out)`, the convolution or its transpose."""
-    if transposed:
-        return cpu.prepare_transposed(layer.conv, layer.algorithm, *arrays, conjugate=False)
-    return cpu.prepare_forward(layer.conv, layer.algorithm, *arrays)
+def _absent(tensor: None) -> None:
+    return None
+
+
+def _served(
+    title: str, layer: _Layer, steps: list[_Step], tensors: Sequence[Tensor], shapes: Sequence[Any]
+) -> Plan:
+    """Plan steps on three tensors, and on results of these shapes. None is a result not wanted."""
+    dtype = tensors[0].dtype
+    results = [None if shape is None else _Result(shape, dtype, layer) for shape in shapes]
+    views: list[Callable[[Tensor], Any]] = [
+        *(_absent if t is None else View(t, layer.order if t.ndim > 1 else None) for t in tensors),
+        *(_absent if result is None else result.view for result in (*results, None)),
+    ]
+    outs = [result and result.new() for result in results]
+    samples = list(map(call, views, (*tensors, *outs, None)))
+    picks = [itemgetter(*places) for _, places in steps]
+    plans = [dense.plan(op, *pick(samples)) for (op, _), pick in zip(steps, picks, strict=True)]
+    kernels = [(plan.run, pick) for plan, pick in zip(plans, picks, strict=True)]
+
+    def run(*tensors: Tensor) -> Any:
+        outs = [result and result.new() for result in results]
+        arrays = list(map(call, views, (*tensors, *outs, None)))
+        with threads():
+            for kernel, pick in kernels:
+                kernel(*pick(arrays))
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+    return Plan(title, "", run, sum(plan.nbytes for plan in plans))
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, options: Options, settings: Settings) -> Plan:
@@ -201,19 +230,10 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor, options: Options, settings:
             _check_forward_worthwhile(layer)
     except _Declined as reason:
         return Plan(title, str(reason))
-    view_x, view_weight = View(x, layer.order), View(weight, layer.order)
-    view_bias = (lambda _: None) if bias is None else View(bias)
-    result = _Result(_result_shape(layer, options.transposed), x.dtype, layer)
-    arrays = view_x(x), view_weight(weight), view_bias(bias), result.sample()
-    kernel, nbytes = _pass(layer, options.transposed, *arrays)
-
-    def run(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        out = result.new()
-        with threads():
-            kernel(view_x(x), view_weight(weight), view_bias(bias), result.view(out))
-        return out
-
-    return Plan(title, "", run, nbytes)
+    kind = Kind.TRANSPOSE if options.transposed else Kind.CONV
+    op = Op(kind, layer.conv, layer.algorithm, epilogue=Epilogue(bias=bias is not None))
+    shape = _result_shape(layer, options.transposed)
+    return _served(title, layer, [(op, (0, 1, 2, 3))], (x, weight, bias), [shape])
 
 
 def backward(
@@ -232,51 +252,14 @@ def backward(
         return Plan(title, str(reason))
     if grad.dtype != x.dtype or grad.shape != _result_shape(layer, options.transposed):
         return Plan(title, "the gradient does not match the output")
-    view_grad, view_x, view_weight = (View(t, layer.order) for t in (grad, x, weight))
-    shapes = x.shape, weight.shape, grad.shape[1:2]
-    results = [
-        _Result(shape, x.dtype, layer) if want else None
-        for shape, want in zip(shapes, wanted, strict=True)
-    ]
-    samples = [result and result.sample() for result in results]
-    kernel, nbytes = _gradients(
-        layer, options.transposed, view_grad(grad), view_x(x), view_weight(weight), *samples
-    )
-
-    def run(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-        outs = [result and result.new() for result in results]
-        arrays = [result and result.view(out) for result, out in zip(results, outs, strict=True)]
-        with threads():
-            kernel(view_grad(grad), view_x(x), view_weight(weight), *arrays)
-        return tuple(outs)
-
-    return Plan(title, "", run, nbytes)
-
-
-def _gradients(layer: _Layer, transposed: bool, *samples: Any) -> tuple[Callable[..., None], int]:
-    """Prepare `run(grad, x, weight, dx, dw, db)`, which fills the last three unless None."""
-    conv, algorithm = layer.conv, layer.algorithm
-    grad, x, weight, dx, dw, db = samples
-    both = for_input = for_weight = for_bias = None
-    if dx is not None and dw is not None and not transposed:
-        both = cpu.prepare_gradients(conv, algorithm, grad, x, weight, dx, dw)
+    steps: list[_Step]
+    if options.transposed:  # That exchanges the roles of the input and the gradient.
+        op = Op(Kind.TRANSPOSE, layer.conv, layer.algorithm)
+        kinds = {Kind.CONV: (0, 2, -1, 3), Kind.GRAD_WEIGHT: (1, 0, 4), Kind.GRAD_BIAS: (0, 5)}
+        steps = [(related(op, kind), places) for kind, places in compress(kinds.items(), wanted)]
     else:
-        if dx is not None:
-            for_input = _pass(layer, not transposed, grad, weight, None, dx)
-        if dw is not None:  # Transposing exchanges the roles of the input and the gradient.
-            pair = (x, grad) if transposed else (grad, x)
-            for_weight = cpu.prepare_grad_weight(conv, algorithm, pair[0], pair[1], dw)
-    if db is not None:
-        for_bias = cpu.prepare_grad_bias(grad, conv.data_axes, db)
-
-    def run(grad: Array, x: Array, weight: Array, dx: Any, dw: Any, db: Any) -> None:
-        if both:
-            both.run(grad, x, weight, dx, dw)
-        if for_input:
-            for_input.run(grad, weight, None, dx)
-        if for_weight:
-            for_weight.run(*((x, grad) if transposed else (grad, x)), dw)
-        if for_bias:
-            for_bias.run(grad, db)
-
-    return run, sum(part.nbytes for part in (both, for_input, for_weight, for_bias) if part)
+        wrt = frozenset(compress(geometry.GRADIENT_NAMES, wanted))
+        steps = [(Op(Kind.GRADIENTS, layer.conv, layer.algorithm, wrt), (0, 1, 2, 3, 4, 5))]
+    pairs = zip((x.shape, weight.shape, grad.shape[1:2]), wanted, strict=True)
+    shapes = [shape if want else None for shape, want in pairs]
+    return _served(title, layer, steps, (grad, x, weight), shapes)

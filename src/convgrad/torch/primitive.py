@@ -1,137 +1,110 @@
-"""A function on arrays as a step in PyTorch's autograd and `torch.func`.
+"""An `Op` as a step in PyTorch's autograd and `torch.func`, on any device.
 
 It is an `autograd.Function`, because a bare custom operator gives silent zeros under `jvp`.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from convgrad.torch import batching
+from convgrad import gpu
+from convgrad.geometry import Kind, Op, algebra
+from convgrad.gpu.operands import is_tracked, is_vectorized
+from convgrad.gpu.planner import EXAMPLES
+from convgrad.ops import dense
 from convgrad.torch.host import Tensor, threads, to_array, to_tensor, untraced
 
 
-class Call(NamedTuple):
-    """What a rule knows. `inputs` holds None in place of the tensors that were not saved."""
-
-    inputs: Sequence[Tensor]
-    shapes: Sequence[Any]
-    needs: Sequence[bool]
-    options: dict[str, Any]
-    indices: Tensor
+def is_on_host(tensor: Tensor) -> bool:
+    """Tell whether the CPU's kernels are to serve a tensor, and not `convgrad.gpu`."""
+    return bool(tensor.is_cpu)
 
 
-@dataclass(frozen=True)
-class Primitive:
-    """`function(*arrays, **options)`, with its rules. Both rules are built of primitives.
-
-    `roles` names what the inputs and then the result are, in the terms of `batching`.
-    If the function has a second result, that is the indices of a pooling's winners.
-    """
-
-    function: Callable[..., Any]
-    roles: tuple[str, ...]
-    backward: Callable[[Tensor, Call], Sequence[Tensor]]
-    tangent: Callable[["Primitive", Sequence[Tensor], Call], Tensor]
-    saves: tuple[int, ...] = ()
-
-    def __call__(self, *tensors: Tensor, **options: Any) -> Any:
-        if any(map(_is_vectorized, tensors)):
-            return self._vectorized(tensors, options)
-        if is_recorded(*tensors):
-            return _Step.apply(self, _Options(options), *tensors)
-        return _run(self.function, tensors, options)
-
-    def _vectorized(self, tensors: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
-        """Map over the batch of `is_grads_batched` or `vectorize=True`, which `vmap` never sees."""
-        level = torch._C._vmapmode_increment_nesting() - 1
-        torch._C._vmapmode_decrement_nesting()
-        axes = [0 if _is_vectorized(tensor) else None for tensor in tensors]
-        bare = [
-            torch._remove_batch_dim(t, level, 1, 0) if _is_vectorized(t) else t for t in tensors
-        ]
-        if any(map(_is_vectorized, bare)):
-            raise NotImplementedError("batched gradients cannot be nested; use torch.func.vmap")
-        size = len(bare[axes.index(0)])
-        result, axis = batching.mapped(self, self.roles, size, bare, axes, options)
-        return torch._add_batch_dim(result.movedim(axis, 0).contiguous(), 0, level)
+def apply(op: Op, *tensors: Tensor) -> Any:
+    """Run an op on tensors of fitting types and one device, and record it if need be."""
+    if op.kind is Kind.GRAD_BIAS or (op.kind.pools and not is_on_host(tensors[0])):
+        return gpu.run(op, *tensors)  # These are PyTorch's own operations, with its own rules.
+    given = [tensor for tensor in tensors if tensor is not None]
+    if not is_tracked(*given):
+        return _run(op, tensors)
+    if algebra.needs_steps(op, tensors):
+        return algebra.in_steps(apply, op, *tensors)
+    return _vectorized(op, tensors) if any(map(is_vectorized, given)) else _Step.apply(op, *tensors)
 
 
-@dataclass(frozen=True)
-class _Options:
-    """Hides the options from `torch.func`, which would take a dict apart."""
-
-    values: dict[str, Any]
-
-
-def _is_vectorized(tensor: Tensor) -> bool:
-    return tensor is not None and torch._C._functorch.is_legacy_batchedtensor(tensor)
-
-
-def is_recorded(*tensors: Tensor) -> bool:
-    """Whether a derivative or a transform may be following any of the tensors."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return True
-    if any(map(_is_vectorized, tensors)):
-        return True
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+# The copy lets a tangent that is only a bias's be changed in place.
+_LIBRARY = algebra.Library(apply, torch.movedim, lambda tensor, shape: tensor.expand(shape).clone())
 
 
 @untraced
-def _run(function: Callable[..., Any], tensors: Sequence[Tensor], options: dict[str, Any]) -> Any:
+def _run(op: Op, tensors: Sequence[Tensor]) -> Any:
+    if not is_on_host(tensors[0]):
+        return gpu.run(op, *tensors)
     arrays = [None if tensor is None else to_array(tensor) for tensor in tensors]
     with threads():
-        result = function(*arrays, **options)
-    return tuple(map(to_tensor, result)) if isinstance(result, tuple) else to_tensor(result)
+        result = dense.run(op, *arrays)
+    if isinstance(result, tuple):
+        return tuple([None if array is None else to_tensor(array) for array in result])
+    return to_tensor(result)
 
 
-def _recall(context: Any) -> Call:
-    *inputs, indices = context.saved_tensors
-    return Call(inputs, context.shapes, context.needs_input_grad[2:], context.options, indices)
+def _vectorized(op: Op, tensors: Sequence[Tensor]) -> Tensor:
+    """Map over the batch of `is_grads_batched` or `vectorize=True`, which `vmap` never sees."""
+    level = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
+    axes = [0 if tensor is not None and is_vectorized(tensor) else None for tensor in tensors]
+    bare = [
+        tensor if axis is None else torch._remove_batch_dim(tensor, level, 1, 0)
+        for tensor, axis in zip(tensors, axes, strict=True)
+    ]
+    if any(tensor is not None and is_vectorized(tensor) for tensor in bare):
+        raise NotImplementedError("batched gradients cannot be nested; use torch.func.vmap")
+    result, axis = algebra.mapped(_LIBRARY, op, bare, axes)
+    return torch._add_batch_dim(result.movedim(axis, 0).contiguous(), 0, level)
 
 
 class _Step(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        primitive, options, *tensors = arguments
-        return _run(primitive.function, tensors, options.values)
+        result = _run(arguments[0], arguments[1:])
+        # Autograd forbids changing in place a view that was made in here.
+        return result if is_on_host(arguments[1]) else result.detach()
 
     @staticmethod
     def setup_context(context: Any, arguments: tuple[Any, ...], result: Any) -> None:
-        primitive, options, *tensors = arguments
-        context.primitive, context.options = primitive, options.values
-        context.shapes = [None if tensor is None else tensor.shape for tensor in tensors]
-        saved = [tensor if k in primitive.saves else None for k, tensor in enumerate(tensors)]
-        indices = result[1] if isinstance(result, tuple) else None
-        if indices is not None:
-            context.mark_non_differentiable(indices)
+        op, *tensors = arguments
+        read = algebra.reads(op.kind)
+        saved = [tensor if place in read else None for place, tensor in enumerate(tensors)]
+        kept = result[1] if op.indices else result if op.kind is Kind.NORMS else None
+        if op.indices:
+            context.mark_non_differentiable(kept)
+        # That algorithm has no other pass, and a weight gradient's derivatives need both others.
+        context.op = op.but(algorithm="auto") if op.algorithm == EXAMPLES else op
+        # A missing tangent must not become zeros, which an infinite operand would turn into NaN.
         context.set_materialize_grads(False)
-        context.save_for_backward(*saved, indices)
-        context.save_for_forward(*saved, indices)
+        context.save_for_backward(*saved, kept)
+        context.save_for_forward(*saved, kept)
 
     @staticmethod
     @untraced
     def backward(context: Any, outer: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+        (*inputs, kept), needs = context.saved_tensors, context.needs_input_grad
         if outer is None:
-            return (None,) * len(context.needs_input_grad)
-        return None, None, *context.primitive.backward(outer, _recall(context))
+            return (None,) * len(needs)
+        return None, *algebra.adjoint(_LIBRARY, context.op, outer, inputs, needs[1:], kept)
 
     @staticmethod
-    def jvp(context: Any, _primitive: None, _options: None, *tangents: Tensor) -> Any:
-        call = _recall(context)
+    def jvp(context: Any, _op: None, *tangents: Tensor) -> Any:
         # PyTorch turns forward mode off here, which would make jvp(jvp(f)) silently zero.
         with forward_ad._set_fwd_grad_enabled(True):
-            primals = [t if t is None else forward_ad.unpack_dual(t).primal for t in call.inputs]
-            call = call._replace(inputs=primals)
-            result = context.primitive.tangent(context.primitive, tangents, call)
-        return result if call.indices is None else (result, None)
+            saved = context.saved_tensors
+            *inputs, kept = [t if t is None else forward_ad.unpack_dual(t).primal for t in saved]
+            result = algebra.tangent(_LIBRARY, context.op, inputs, tangents, kept)
+        return (result, None) if context.op.indices else result
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-        primitive, options, *tensors = arguments
-        return batching.mapped(
-            primitive, primitive.roles, info.batch_size, tensors, axes[2:], options.values
-        )
+    def vmap(info: Any, axes: Sequence[int | None], op: Op, *tensors: Tensor) -> tuple[Any, Any]:
+        result, axis = algebra.mapped(_LIBRARY, op, tensors, axes[1:])
+        return result, (axis, axis) if op.indices else axis
