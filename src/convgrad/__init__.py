@@ -31,6 +31,7 @@ from convgrad.ops import (
     max_pool_grad,
     min_pool,
     min_pool_grad,
+    prepare,
     set_num_threads,
 )
 
@@ -61,6 +62,7 @@ __all__ = [
     "min_pool",
     "min_pool_grad",
     "no_grad",
+    "prepare",
     "reference",
     "set_num_threads",
 ]

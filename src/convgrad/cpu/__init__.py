@@ -18,7 +18,7 @@ def plan(op: Op, *arrays: Array | None, kept: PackedWeight | None = None) -> Pla
     Only their types, shapes and strides are read. `run(*arrays)` fills the results for arrays of
     the same forms. Results are dense, with their axes in any order.
     """
-    if op.pools:
+    if op.kind.pools:
         from convgrad.cpu import pooling  # most programs never pool
 
         return pooling.plan(op, arrays)

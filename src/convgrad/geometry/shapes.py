@@ -22,7 +22,7 @@ from convgrad.geometry.sliding import Sliding
 from convgrad.geometry.window import Window
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     """All of a call that does not depend on the input's sizes. `weight` is (O, I, *space)."""
 
     weight: tuple[int, ...]
@@ -50,6 +50,18 @@ def describe(input_shape: Shape, weight_shape: Shape, **options: Unpack[Options]
         )
     windows = tuple(map(Sliding.window, layer.axes, sizes))
     return _assemble(layer, batch, windows)
+
+
+def describe_layer(weight_shape: tuple[int, ...], options: Options) -> Layer:
+    """Check a weight's shape and the options, before any input is known."""
+    if not 3 <= len(weight_shape) <= 6:
+        raise ValueError(
+            f"the weight must have 3 to 6 axes (outputs, inputs and 1 to 4 of the kernel), but its "
+            f"shape is {weight_shape}; add the first two to a bare kernel with [None, None]"
+        )
+    layer = _layer(*weight_shape, **options)
+    _check_groups(layer)
+    return layer
 
 
 def describe_transposed(
@@ -91,7 +103,7 @@ def pointwise(shape: tuple[int, ...], axes: Axes) -> Convolution:
     return Convolution(batch, 1, channels, 1, tuple(Window(n, 1) for n in sizes), axes, axes)
 
 
-def _parse(input_shape: Shape, weight_shape: Shape, options: Options) -> tuple[list[int], _Layer]:
+def _parse(input_shape: Shape, weight_shape: Shape, options: Options) -> tuple[list[int], Layer]:
     """Return the input's shape as (N, C, *space), and the layer."""
     data = parse_shape("input_shape", input_shape)
     weight = parse_shape("weight_shape", weight_shape)
@@ -118,7 +130,7 @@ def _layer(
     layout: str | None = None,
     weight_layout: str | None = None,
     **unknown: object,
-) -> _Layer:
+) -> Layer:
     if unknown:
         known = ", ".join(Options.__annotations__)
         raise TypeError(f"unknown option {next(iter(unknown))!r}; the options are {known}")
@@ -138,16 +150,20 @@ def _layer(
         parse_modes(padding_mode, rank),
     )
     groups = parse_int("groups", groups, 1)
-    return _Layer(weight, groups, layouts, list(axes), layouts.data_axes, layouts.weight_axes)
+    return Layer(weight, groups, layouts, list(axes), layouts.data_axes, layouts.weight_axes)
 
 
-def _assemble(layer: _Layer, batch: int, windows: tuple[Window, ...]) -> Convolution:
-    out_channels, group_channels = layer.weight[:2]
-    if out_channels % layer.groups:
+def _check_groups(layer: Layer) -> None:
+    if layer.weight[0] % layer.groups:
         raise ValueError(
-            f"groups={layer.groups} must divide the weight's {out_channels} output channels "
+            f"groups={layer.groups} must divide the weight's {layer.weight[0]} output channels "
             f"{_read_as(layer)}"
         )
+
+
+def _assemble(layer: Layer, batch: int, windows: tuple[Window, ...]) -> Convolution:
+    _check_groups(layer)
+    out_channels, group_channels = layer.weight[:2]
     conv = Convolution(
         batch=batch,
         in_channels=group_channels * layer.groups,
@@ -161,11 +177,11 @@ def _assemble(layer: _Layer, batch: int, windows: tuple[Window, ...]) -> Convolu
     return conv
 
 
-def _read_as(layer: _Layer) -> str:
+def _read_as(layer: Layer) -> str:
     return f"in layout {layer.layouts.data!r} and weight_layout {layer.layouts.weight!r}"
 
 
-def _layout_hint(layer: _Layer, data: list[int], expected: int) -> str:
+def _layout_hint(layer: Layer, data: list[int], expected: int) -> str:
     """Suggest the other common layout if it would find `expected` channels."""
     space = layer.layouts.space
     first, last = f"NC{space}", f"N{space}C"
@@ -179,7 +195,7 @@ def _layout_hint(layer: _Layer, data: list[int], expected: int) -> str:
     return ""
 
 
-def _channel_hint(layer: _Layer, data: list[int]) -> str:
+def _channel_hint(layer: Layer, data: list[int]) -> str:
     """Guess why the input's channels do not match the weight's."""
     weight, groups, layouts, *_ = layer
     space, channels = layouts.space, data[1]

@@ -20,6 +20,7 @@ from convgrad.ops.pooling import (
     min_pool,
     min_pool_grad,
 )
+from convgrad.ops.prepared import prepare
 from convgrad.ops.threads import get_num_threads, set_num_threads
 
 __all__ = [
@@ -41,5 +42,6 @@ __all__ = [
     "max_pool_grad",
     "min_pool",
     "min_pool_grad",
+    "prepare",
     "set_num_threads",
 ]

@@ -46,7 +46,7 @@ def fill(op: Op, *arrays: Array | None) -> None:
     (plans.get(key) or plans.add(key, plan(op, *arrays))).run(*arrays)
 
 
-def plan(op: Op, *arrays: Array | None) -> Any:
+def plan(op: Op, *arrays: Array | None, kept: Any = None) -> Any:
     """Return a new plan. Generated code checks nothing, so the arrays' shapes are checked here."""
     from convgrad import cpu
 
@@ -54,7 +54,7 @@ def plan(op: Op, *arrays: Array | None) -> Any:
     check_shapes(op, shapes)
     if (results := shapes[len(shapes) - len(op.shapes) :]) != op.shapes:
         raise ValueError(f"the results of {op.name} have shapes {op.shapes}, not {results}")
-    return cpu.plan(op, *arrays)
+    return cpu.plan(op, *arrays, kept=kept)
 
 
 def check_algorithm(op: Op) -> None:
@@ -70,8 +70,9 @@ def layouts_of(op: Op, arrays: Operands) -> Layouts:
     return [shape and (shape, dtype) for shape, dtype in zip(op.shapes, types, strict=False)]  # type: ignore[misc]
 
 
-def prepare(op: Op, arrays: Operands, out: Any) -> Call:
-    """Plan a call for operands with the shapes, strides and types of these."""
+def prepare(op: Op, arrays: Operands, out: Any, kept: Any = None) -> Call:
+    """Plan a call for operands with the shapes, strides and types of these, and the packed
+    weight that is `kept` for them, if any."""
     from convgrad.cpu import empty
 
     layouts: Any = layouts_of(op, arrays)
@@ -89,8 +90,8 @@ def prepare(op: Op, arrays: Operands, out: Any) -> Call:
 
     # Allocating first makes a size that cannot be allocated fail at once. Untouched pages are free.
     if out is None:
-        made = plan(op, *arrays, *[layout and empty(*layout) for layout in layouts])
+        made = plan(op, *arrays, *[layout and empty(*layout) for layout in layouts], kept=kept)
     else:
-        made = plan(op, *arrays, check_out(out, first[0], first[1], *arrays))
+        made = plan(op, *arrays, check_out(out, first[0], first[1], *arrays), kept=kept)
     kernel = made.run
     return Call(several if len(layouts) > 1 else single, made.nbytes)
