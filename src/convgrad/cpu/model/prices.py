@@ -43,6 +43,22 @@ _PRICES: dict[str, tuple[float, float]] = {
     "memory byte": (0.18, 0.18),
     "memory run": (17, 17),
     "memory run in place": (21, 21),
+    # Pooling: one element of a window, and one that is found by its index.
+    "window tap": (0.7, 0.7),
+    "lookup": (2.8, 2.8),
+    # A sparse operand's entry: sorted, read back, and written into a dense tile.
+    "sorted entry": (14, 14),
+    "entry": (20, 20),
+    "written entry": (6, 6),
+    # Each tap that an entry meets, and there a vector of adjacent channels or a single channel.
+    "entry tap": (3, 3),
+    "entry vector": (1.6, 1.6),
+    "entry scalar": (6, 6),
+    # Around those: a weight moved to or from a table, and the dense side's bytes.
+    "table weight": (1.5, 1.5),
+    "band byte": (0.225, 0.225),
+    "cleared byte": (0.06, 0.06),
+    "sparse call": (400_000, 400_000),  # the Python that a dense tile does without
 }
 
 
