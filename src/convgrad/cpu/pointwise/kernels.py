@@ -9,16 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from convgrad.cpu.runtime.driver import FRAME
+from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, TARGET_BLOCK
+from convgrad.cpu.runtime.program import argument
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, repeat
 from convgrad.jit.machine import vector
 from convgrad.jit.record import Record
 from convgrad.jit.values import F64, Pointer, Type, Value, Variable, minimum
 
-SWEEP = Record("size width channels rows_a_chunk")
-OUT, TABLE, FIRST_OPERAND = range(3)
+SWEEP = Record("rows width channels rows_a_chunk")
+"""The program's arguments are the result, the table and then the operands."""
 SUMS = 2
+CELLS_A_CHUNK = 1 << 15
 
 _STEPS_A_BLOCK = 16  # a lane adds this many terms before the total moves to float64
 
@@ -32,28 +34,30 @@ class Formula(NamedTuple):
 
 
 class _Chunk:
-    """The rows that one call of a kernel covers."""
+    """Some short rows, or a piece of a long one."""
 
     def __init__(
         self, arguments: Pointer, frame: Pointer, formula: Formula, scalar: Type, across: bool
     ) -> None:
         sweep, fields = SWEEP.read(arguments), FRAME.read(frame)
         self._formula, self._scalar, self._across = formula, scalar, across
-        self._size, self._rows = sweep.size, sweep.rows_a_chunk
-        self.width, self._channels, self.number = sweep.width, sweep.channels, fields.index[1]
+        self._rows, self._most = sweep.rows, sweep.rows_a_chunk
+        self.width, self._channels = sweep.width, sweep.channels
+        self.number, self.piece = fields.index[GROUP_BLOCK], fields.index[TARGET_BLOCK]
         self.out, self._table, *self._operands = (
-            Pointer.at(fields.buffers[slot], scalar)
-            for slot in range(FIRST_OPERAND + formula.operands)
+            Pointer.at(fields.buffers[argument(place).slot], scalar)
+            for place in range(2 + formula.operands)
         )
         # Two registers at a time hide the latency of additions; the narrower kinds finish a row.
         self.kinds = [scalar.times(lanes) for lanes in (2 * vector(scalar).lanes, 4, 1)]
 
     def rows(self) -> Iterator[Value]:
         """Visit each row, leaving `cell` at its start and `end` at its end."""
-        first, count = self.number * self._rows, (self._size + self.width - 1) // self.width
-        for row in loop(minimum(first + self._rows, count), start=first):
+        first, low = self.number * self._most, self.piece * CELLS_A_CHUNK
+        high = minimum(low + CELLS_A_CHUNK, self.width)
+        for row in loop(minimum(first + self._most, self._rows), start=first):
             self.start = row * self.width
-            self.cell, self.end = Variable(self.start), minimum(self.start + self.width, self._size)
+            self.cell, self.end = Variable(self.start + low), self.start + high
             if not self._across:
                 self._constants = self._coefficients(row % self._channels, self._scalar)
             yield row
@@ -92,14 +96,15 @@ def store(
 def total(
     arguments: Pointer, frame: Pointer, *, formula: Formula, scalar: Type, across: bool
 ) -> None:
-    """Write float64 sums as (rows, SUMS), or if `across` add to them as (chunks, SUMS, width)."""
+    """Write float64 sums as (pieces, rows, SUMS), or if `across` add to (chunks, SUMS, width)."""
     chunk = _Chunk(arguments, frame, formula, scalar, across)
+    first = chunk.piece * SWEEP.read(arguments).rows
     for row in chunk.rows():
         if across:
             _add_to_columns(chunk)
         else:
             for which, value in enumerate(_sum_row(chunk)):
-                (chunk.out + (row * SUMS + which) * F64.size).store(value)
+                (chunk.out + ((first + row) * SUMS + which) * F64.size).store(value)
 
 
 def _add_to_columns(chunk: _Chunk) -> None:

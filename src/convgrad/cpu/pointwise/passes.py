@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convgrad.cpu.parts.problem import Array
 from convgrad.cpu.pointwise.kernels import Formula
 from convgrad.cpu.pointwise.sweep import channel_sums, evaluate
+from convgrad.geometry import Array
 from convgrad.jit.values import Value, select
 
 _PIVOT_SAMPLES = 32

@@ -9,35 +9,33 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from convgrad.cpu import costs, tiles
-from convgrad.cpu.parts.problem import Array
+from convgrad.cpu.parts.problem import DType, scalar_of
 from convgrad.cpu.pointwise import kernels
-from convgrad.cpu.pointwise.kernels import SUMS, SWEEP, Formula
-from convgrad.cpu.runtime.memory import empty
+from convgrad.cpu.pointwise.kernels import CELLS_A_CHUNK, SUMS, SWEEP, Formula
+from convgrad.cpu.runtime.hosts import empty
+from convgrad.cpu.runtime.plan import Plan
 from convgrad.cpu.runtime.program import Cut, Program, Stage
+from convgrad.cpu.runtime.sizes import pieces
+from convgrad.geometry import Array
 from convgrad.jit import Kernel
-from convgrad.jit.pool import ARRAYS
 
-_CELLS_A_CHUNK = 1 << 15
 _SHORTEST_ROW = 16  # with less space than this in a channel, vectors run across the channels
 _FEWEST_ROWS_ACROSS = 16  # so that the chunks' column sums are much smaller than the array
 _NATIVE = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class _Rows(NamedTuple):
-    size: int
+    """The words of a `SWEEP`, and whether rows run across the channels."""
+
+    rows: int
     width: int
     channels: int
     rows_a_chunk: int
     across: bool
-
-    @property
-    def chunks(self) -> int:
-        return -(-self.size // (self.width * self.rows_a_chunk))
 
 
 def supports(x: object) -> bool:
@@ -47,24 +45,27 @@ def supports(x: object) -> bool:
 
 def _cut(x: Array, formula: Formula) -> _Rows:
     if not formula.coefficients:
-        return _Rows(x.size, _CELLS_A_CHUNK, 1, 1, across=False)
-    channels, space = x.shape[1], prod(x.shape[2:])
+        return _Rows(1, x.size, 1, 1, across=False)
+    batch, channels, space = len(x), x.shape[1], prod(x.shape[2:])
     if space >= _SHORTEST_ROW:
-        return _Rows(x.size, space, channels, max(_CELLS_A_CHUNK // space, 1), across=False)
+        return _Rows(batch * channels, space, channels, max(CELLS_A_CHUNK // space, 1), False)
     width = channels * space
-    return _Rows(x.size, width, width, max(_CELLS_A_CHUNK // width, _FEWEST_ROWS_ACROSS), True)
+    return _Rows(batch, width, width, max(CELLS_A_CHUNK // width, _FEWEST_ROWS_ACROSS), True)
+
+
+def _write(program: Program, layer: tuple[Kernel, Formula, DType, bool]) -> None:
+    kernel, formula, dtype, across = layer
+    rows, width, _, rows_a_chunk = words = program.sizes[0]
+    step = program.step(kernel, words, formula=formula, scalar=scalar_of(dtype), across=across)
+    bill = {"copied byte": rows * width * (dtype.itemsize * (formula.operands + 1))}
+    cuts = [Cut(pieces(rows, rows_a_chunk)), Cut(pieces(width, CELLS_A_CHUNK))]
+    program.add(Stage("sweep", cuts, [], program.machine.cycles(bill), lambda *_: [step]))
 
 
 @functools.lru_cache(maxsize=512)
-def _program(kernel: Kernel, formula: Formula, dtype: np.dtype[Any], rows: _Rows) -> Program:
-    program = Program(dtype, dry=False)
-    fields = rows._asdict()
-    across = fields.pop("across")
-    address = program.link(kernel, formula=formula, scalar=tiles.scalar_of(dtype), across=across)
-    op = program.op(address, SWEEP.pack(**fields))
-    seconds = rows.size * dtype.itemsize * (formula.operands + 1) * costs.MEMORY * costs.CYCLE
-    program.add(Stage([Cut(rows.chunks)], [], seconds, lambda blocks, box: [op]))
-    return program.finish()
+def _plan(kernel: Kernel, formula: Formula, dtype: DType, rows: _Rows) -> Plan:
+    layer = kernel, formula, dtype, rows.across
+    return Plan(_write, layer, [rows[: SWEEP.words]], 2 + formula.operands)
 
 
 def _check(formula: Formula, operands: Sequence[Array], table: Sequence[Array]) -> None:
@@ -89,11 +90,12 @@ def _run(
     out: Array,
 ) -> None:
     x = operands[0]
-    coefficients = np.array(table, x.dtype)
-    if rows.across:
-        coefficients = coefficients.repeat(rows.width // x.shape[1], axis=1)
-    arrays = [out, coefficients, *(np.ascontiguousarray(a, x.dtype) for a in operands)]
-    _program(kernel, formula, x.dtype, rows)(*arrays, *[out] * (ARRAYS - len(arrays)))
+    coefficients = None
+    if table:
+        coefficients = empty((len(table), x.shape[1], rows.channels // x.shape[1]), x.dtype)
+        coefficients.T[...] = np.array(table).T
+    cells = [np.ascontiguousarray(a, x.dtype) for a in operands]
+    _plan(kernel, formula, x.dtype, rows).run(out, coefficients, *cells)
 
 
 def evaluate(formula: Formula, operands: Sequence[Array], table: Sequence[Array] = ()) -> Array:
@@ -110,9 +112,11 @@ def channel_sums(formula: Formula, operands: Sequence[Array], table: Sequence[Ar
     _check(formula, operands, table)
     rows, (batch, channels) = _cut(operands[0], formula), operands[0].shape[:2]
     if rows.across:
-        parts = np.zeros((rows.chunks, SUMS, channels, rows.width // channels))
+        chunks = pieces(batch, rows.rows_a_chunk)
+        parts = empty((chunks, SUMS, channels, rows.width // channels), _NATIVE[1])
+        parts.fill(0)
     else:
-        parts = empty((batch, channels, SUMS), np.dtype(np.float64))
+        parts = empty((pieces(rows.width, CELLS_A_CHUNK) * batch, channels, SUMS), _NATIVE[1])
     _run(kernels.total, formula, rows, operands, table, parts)
     sums: Array = parts.sum((0, 3)) if rows.across else parts.sum(0).T
     return sums
