@@ -1,204 +1,137 @@
-"""Preparing each pooling call, with the cases that kernels leave to Python.
-
-Each function returns a plan whose `run` takes the same arrays, and fills the results.
-"""
+"""From a pooling's `Op` and arrays to a layer and its sizes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+from collections.abc import Sequence
+from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from convgrad.cpu.calls import arithmetic_type
-from convgrad.cpu.conv.passes import NOTHING, Prepared
-from convgrad.cpu.parts.problem import Array
-from convgrad.cpu.parts.tiles import scalar_of
+from convgrad.cpu.parts.problem import DType, arithmetic_type, scalar_of
 from convgrad.cpu.pooling import kernels
-from convgrad.cpu.pooling.kernels import Task
-from convgrad.cpu.pooling.tiling import Tiling, flat_stride
+from convgrad.cpu.pooling.kernels import LOOKUPS, Operation, Task
+from convgrad.cpu.pooling.tiling import Layer, Slide, write
 from convgrad.cpu.pooling.walk import DX, OUT, WINNERS, X
-from convgrad.geometry import Axes
-from convgrad.geometry.pooling import Pooling, PoolWindow, check_index_range
-from convgrad.jit.pool import ARRAYS
-
-DType = np.dtype[Any]
-Arrays = dict[int, Array]
-View = Callable[[int, Array], Array]
+from convgrad.cpu.runtime.plan import Plan
+from convgrad.geometry import Array, Kind, Op
+from convgrad.geometry.pooling import Pooling, check_index_range
+from convgrad.jit.values import F64, I32, I64
 
 _LONGEST_FLOAT32_SUM = 1024
 _MOST_COMPARED_TAPS = 9
-_SLAB_CELLS = 1 << 19
+
+# The operation, and the stream of each array.
+_KINDS: dict[Kind, tuple[Operation, tuple[int, ...]]] = {
+    Kind.EXTREME: (kernels.extreme, (X, OUT, WINNERS)),
+    Kind.EXTREME_GRAD: (kernels.extreme_grad, (OUT, X, WINNERS, DX)),
+    Kind.AVERAGE: (kernels.average, (X, OUT)),
+    Kind.AVERAGE_GRAD: (kernels.average_grad, (OUT, DX)),
+    Kind.IM2COL: (kernels.im2col, (X, OUT)),
+    Kind.COL2IM: (kernels.col2im, (OUT, DX)),
+    Kind.GATHER: (kernels.gather, (X, WINNERS, OUT)),
+    Kind.SCATTER: (kernels.scatter, (OUT, WINNERS, DX)),
+}
+
+# The windows that are unrolled. Few separate ones are, since adaptive pooling goes through all.
+_SEPARATE = {(2,), (3,), (4,), (2, 2), (1, 2, 2), (2, 2, 2)}
+_OVERLAPPING = _SEPARATE | {(3, 3), (5, 5), (1, 3, 3), (3, 3, 3)}
 
 
-class _StrayIndexError(ValueError):
-    """A kernel refused an index that is in range."""
+class _View(NamedTuple):
+    """An argument as (N, C, *space), or columns as (N, C, *taps, *positions)."""
+
+    place: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def flattened(self) -> _View:
+        """With one spatial axis, if the step from each cell to the next is always the same."""
+        axes = [(n, s) for n, s in zip(self.shape[2:], self.strides[2:], strict=True) if n != 1]
+        if any(axes[a][1] != prod(axes[a + 1]) for a in range(len(axes) - 1)):
+            return self
+        shape, step = (*self.shape[:2], prod(self.shape[2:])), axes[-1][1] if axes else 0
+        return _View(self.place, self.dtype, shape, (*self.strides[:2], step))
 
 
-def extreme(pool: Pooling, largest: bool, x: Array, *results: Array) -> Prepared:
-    """The results are the values, and then the indices if those are wanted."""
-    task = Task(kernels.any_or_all if x.dtype.kind == "b" else kernels.extreme, largest=largest)
-    return _windowed(task, pool, dict(zip((X, OUT, WINNERS), (x, *results), strict=False)))
+class _Lookup(Plan):
+    """Its kernels doubt an index that is out of range."""
+
+    def __init__(self, op: Op, operation: Operation, views: dict[int, _View], count: int) -> None:
+        flat = {stream: view.flattened() for stream, view in views.items()}
+        if flat[OUT].shape != flat[WINNERS].shape:
+            flat |= {OUT: views[OUT], WINNERS: views[WINNERS]}
+        # It walks over the indices as if each were a window of one tap. Any number of them may
+        # meet in a cell, but those of a pooling seldom do: float32 is enough.
+        slides = [Slide.over(size) for size in flat[OUT].shape[2:]]
+        super().__init__(write, *_describe(op, operation, flat, slides, overlap=2), count)
+        self._place, self._cells = views[WINNERS].place, prod(w.size for w in op.geometry.windows)
+
+    def run(self, *arrays: Any) -> bool:
+        if super().run(*arrays):
+            check_index_range(arrays[self._place], self._cells)
+            raise ValueError("indices changed while they were being read")
+        return False
 
 
-def extreme_grad(pool: Pooling, grad: Array, x: Array, dx: Array, largest: bool) -> Prepared:
-    return _windowed(Task(kernels.extreme_grad, largest=largest), pool, {OUT: grad, X: x, DX: dx})
-
-
-def indexed_grad(pool: Pooling, grad: Array, indices: Array, dx: Array) -> Prepared:
-    """In small, separate windows, comparing each tap with the index beats a scatter."""
-    overlapping = any(window.extent > window.stride for window in pool.windows)
-    if overlapping or prod(pool.kernel) > _MOST_COMPARED_TAPS or indices.dtype.kind == "u":
-        return scatter(grad, indices, dx, pool.data_axes)
-    plan = _windowed(Task(kernels.credit), pool, {OUT: grad, WINNERS: indices, DX: dx})
-
-    def run(grad: Array, indices: Array, dx: Array) -> None:
-        try:
-            plan.run(grad, indices, dx)
-        except _StrayIndexError:
-            scatter(grad, indices, dx, pool.data_axes).run(grad, indices, dx)
-
-    return Prepared(run, plan.nbytes)
-
-
-def average(pool: Pooling, x: Array, out: Array, count_padding: bool) -> Prepared:
-    sums = scalar_of(_sum_type(out.dtype, prod(pool.kernel)))
-    task = Task(kernels.average, sums=sums, count_padding=count_padding)
-    return _windowed(task, pool, {X: x, OUT: out})
-
-
-def average_grad(pool: Pooling, grad: Array, dx: Array, count_padding: bool) -> Prepared:
-    task = Task(kernels.average_grad, count_padding=count_padding)
-    return _windowed(task, pool, {OUT: grad, DX: dx})
-
-
-def im2col(pool: Pooling, x: Array, columns: Array) -> Prepared:
-    return _windowed(Task(kernels.im2col), pool, {X: x, OUT: columns})
-
-
-def col2im(pool: Pooling, columns: Array, dx: Array) -> Prepared:
-    return _windowed(Task(kernels.col2im), pool, {OUT: columns, DX: dx})
-
-
-def gather(x: Array, indices: Array, out: Array, axes: Axes) -> Prepared:
-    return _indexed(Task(kernels.gather), axes, {X: x, WINNERS: indices, OUT: out})
-
-
-def scatter(values: Array, indices: Array, dx: Array, axes: Axes) -> Prepared:
-    return _indexed(Task(kernels.scatter), axes, {OUT: values, WINNERS: indices, DX: dx})
-
-
-def _sum_type(dtype: DType, terms: int) -> DType:
-    return np.dtype(np.float64) if terms > _LONGEST_FLOAT32_SUM else arithmetic_type(dtype)
-
-
-def _windowed(task: Task, pool: Pooling, operands: Arrays) -> Prepared:
-    def view(slot: int, array: Array) -> Array:
-        if slot == OUT and task.operation in (kernels.im2col, kernels.col2im):
-            # Splitting axes never copies, whatever the strides.
-            return array.reshape(pool.batch, pool.channels, *pool.kernel, *pool.positions)
-        return array.transpose(pool.data_axes)
-
+def plan(op: Op, arrays: Sequence[Array | None]) -> Plan:
+    operation, streams = _KINDS[op.kind]
+    pool: Pooling = op.geometry
+    views, redo = {}, None
+    for place, (stream, array) in enumerate(zip(streams, arrays, strict=False)):
+        if array is not None:
+            if stream == OUT and op.kind in (Kind.IM2COL, Kind.COL2IM):
+                # Splitting axes never copies, whatever the strides.
+                view = array.reshape(pool.batch, pool.channels, *pool.kernel, *pool.positions)
+            else:
+                view = array.transpose(pool.data_axes)
+            views[stream] = _View(place, view.dtype, view.shape, view.strides)
     overlap = prod(min(-(-w.extent // w.stride), w.kernel, w.output_size) for w in pool.windows)
-    return _prepare(task, pool.windows, view, operands, overlap)
+    if WINNERS in views and DX in views:
+        views.pop(X, None)
+        operation, redo = kernels.credit, partial(_Lookup, op, kernels.scatter, views, len(arrays))
+        # In small, separate windows, comparing each tap with the index beats a scatter.
+        small = prod(pool.kernel) <= _MOST_COMPARED_TAPS and views[WINNERS].dtype.kind == "i"
+        if not small or any(w.extent > w.stride for w in pool.windows):
+            return redo()
+    elif operation is kernels.gather:
+        return _Lookup(op, operation, views, len(arrays))
+    elif operation is kernels.extreme and views[X].dtype.kind == "b":
+        operation = kernels.any_or_all
+    slides = [
+        Slide(n, w.kernel, w.stride, w.dilation, w.before, w.real_end, w.size + w.after)
+        for n, w in zip(pool.positions, pool.windows, strict=True)
+    ]
+    return Plan(write, *_describe(op, operation, views, slides, overlap), len(arrays), redo)
 
 
-def _indexed(task: Task, axes: Axes, operands: Arrays) -> Prepared:
-    """A lookup walks over the indices as if each were a window of one tap."""
-    walked = [operands[WINNERS], operands[OUT]]
-    sizes = operands[WINNERS].transpose(axes).shape[2:]
-    flat = all(flat_stride(array.transpose(axes)) is not None for array in walked)
-    if flat:
-        sizes = (prod(sizes),)
-
-    def view(slot: int, array: Array) -> Array:
-        array = array.transpose(axes)
-        return array.reshape(*array.shape[:2], *sizes) if slot in (OUT, WINNERS) else array
-
-    # Any number of indices may meet, but those of a pooling seldom do: float32 is enough.
-    return _prepare(task, [PoolWindow(size, 1) for size in sizes], view, operands, 2)
-
-
-def _prepare(
-    task: Task,
-    space: Sequence[PoolWindow],
-    view: View,
-    operands: Arrays,
-    overlap: int,
-) -> Prepared:
-    """`view` makes an array (N, C, ...). At most `overlap` terms add up in a cell of a gradient."""
-
-    def views(arrays: Arrays) -> Arrays:
-        return {slot: view(slot, array) for slot, array in arrays.items()}
-
-    sample = views(operands)
-    wide = None
-    if DX in operands:
-        sums = _sum_type(operands[DX].dtype, overlap)
-        task = task._replace(sums=scalar_of(sums))
-        if overlap > 1 and sums.itemsize > sample[DX].real.itemsize:
-            wide = sums
-    idle = not sample[OUT].size
-    whole = wide is None and all(array.dtype.kind != "c" for array in sample.values())
-    cells = prod(sample[X if X in sample else DX].shape[2:])
-
-    passes: dict[tuple[int, ...], _Pass] = {}
-    for piece, _ in () if idle else _pieces(sample, wide):
-        if piece[OUT].shape not in passes:
-            passes[piece[OUT].shape] = _Pass(Tiling(task, space, piece))
-    only = next(iter(passes.values()), None) if whole else None
-    slots = tuple(operands)
-
-    def run(*given: Array) -> None:
-        arrays = dict(zip(slots, given, strict=True))
-        refused = False
-        if only is not None:
-            refused = only(arrays)  # a view starts where its array does
-        elif not idle:
-            for piece, target in _pieces(views(arrays), wide):
-                refused |= passes[piece[OUT].shape](piece)
-                if target is not None:
-                    with np.errstate(over="ignore"):
-                        target[...] = piece[DX]
-        elif DX in arrays:
-            arrays[DX].fill(0)
-        if refused:
-            check_index_range(arrays[WINNERS], cells)
-            raise _StrayIndexError("indices changed while they were being read")
-
-    return Prepared(run, sum(one.program.nbytes for one in passes.values()))
-
-
-class _Pass:
-    """A program on real arrays. It returns whether it refused an index."""
-
-    def __init__(self, tiling: Tiling) -> None:
-        self.program = tiling.build()
-        self._fills = DX in tiling.arrays and not tiling.clears
-
-    def __call__(self, arrays: Arrays) -> bool:
-        if self._fills:
-            arrays[DX].fill(0)
-        return bool(self.program(*[arrays.get(slot, NOTHING) for slot in range(ARRAYS)]))
-
-
-def _pieces(arrays: Arrays, wide: DType | None) -> Iterator[tuple[Arrays, Array | None]]:
-    """The real arrays of each pass, and where its gradient is then to be rounded to.
-
-    Complex numbers take a pass for each part. A gradient that must be summed in a `wide` type
-    is made a few channels at a time.
-    """
-    split = [slot for slot, array in arrays.items() if array.dtype.kind == "c"]
-    for part in ("real", "imag") if split else ("real",):
-        real = arrays | {slot: getattr(arrays[slot], part) for slot in split}
-        if wide is None:
-            yield real, None
-            continue
-        batch, channels, *sizes = real[DX].shape
-        planes = max(_SLAB_CELLS // max(prod(sizes), 1), 1)
-        examples = max(planes // channels, 1)
-        for n, c in product(range(0, batch, examples), range(0, channels, planes)):
-            slab = {slot: array[n : n + examples, c : c + planes] for slot, array in real.items()}
-            yield slab | {DX: np.empty_like(slab[DX], wide)}, slab[DX]
+def _describe(
+    op: Op, operation: Operation, views: dict[int, _View], slides: list[Slide], overlap: int
+) -> tuple[Layer, list[Sequence[int]]]:
+    """At most `overlap` terms add up in a cell of a gradient."""
+    # A gradient is walked in its own order, so that no operand's strides decide that of a sum.
+    _, dtype, shape, strides = views[DX if DX in views else X]
+    kernel = tuple([slide.taps for slide in slides])
+    task, wide = Task(operation, largest=op.largest, count_padding=op.count_padding), False
+    if DX in views or operation is kernels.average:
+        terms, result = (overlap, dtype) if DX in views else (prod(kernel), views[OUT].dtype)
+        sums = F64 if terms > _LONGEST_FLOAT32_SUM else scalar_of(arithmetic_type(result))
+        task, item = task._replace(sums=sums), dtype.itemsize >> (dtype.kind == "c")
+        wide = DX in views and overlap > 1 and sums.size > item
+    compared = views[X].dtype if X in views else dtype
+    position = I64 if prod(shape[2:]) >= 2**31 or compared.itemsize == 8 else I32
+    lookup = operation in LOOKUPS
+    task = task._replace(position=position, lookup_rank=len(shape) - 2 if lookup else 1)
+    common = _SEPARATE if all(s.stride == s.taps for s in slides) else _OVERLAPPING
+    steps = [abs(stride) for n, stride in zip(shape, strides, strict=True) if n > 1]
+    # The stride of an axis of length 1 is arbitrary.
+    order = sorted(range(len(shape)), key=lambda a: (shape[a] > 1, -strides[a]))
+    layer = Layer(
+        task,
+        tuple([(stream, view.place, view.dtype) for stream, view in views.items()]),
+        kernel if lookup or kernel in common else (0,) * len(kernel),
+        shape[1] > 1 and abs(strides[1]) == min(steps),
+        tuple(order) if DX in views else (),
+        wide,
+    )
+    return layer, [shape, *[view.strides for view in views.values()], *slides]

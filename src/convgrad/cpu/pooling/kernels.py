@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.pooling.lanes import Lanes
-from convgrad.cpu.pooling.walk import CELL, DX, OUT, WINNERS, Offsets, Walk, Window, X, maximum
-from convgrad.cpu.runtime.driver import BOX_AXES, FRAME, INDICES, REF_WORDS, SHARED, resolve
+from convgrad.cpu.pooling.walk import CELL, DX, OUT, WINNERS, Offsets, Walk, Window, X
+from convgrad.cpu.runtime.driver import BOX_AXES, FRAME, INDICES, REF_WORDS, report_doubt, resolve
 from convgrad.jit import kernel
-from convgrad.jit.control import call, finish, when
+from convgrad.jit.control import call, finish, loop, when
 from convgrad.jit.record import Record
-from convgrad.jit.values import BOOL, F32, I32, I64, Pointer, Type, Value, Variable, select
+from convgrad.jit.values import BOOL, F32, I32, I64, Pointer, Type, Value, Variable, maximum, select
 
 
 class Task(NamedTuple):
@@ -25,10 +25,6 @@ class Task(NamedTuple):
     largest: bool = True
     count_padding: bool = False
     lookup_rank: int = 1  # the axes that an index is split into
-
-    def __repr__(self) -> str:
-        """The disk cache keys on this, and a function's own repr holds its address."""
-        return repr((self.operation.__name__, *self[1:]))
 
 
 class Run(NamedTuple):
@@ -177,6 +173,9 @@ def scatter(window: Window, run: Run) -> None:
     _look_up(window, run, lambda offset: window.ports[DX].add(window.offsets[DX] + offset, value))
 
 
+LOOKUPS = (gather, scatter)
+
+
 @kernel
 def slide(arguments: Pointer, frame: Pointer, *, task: Task, lanes: Lanes) -> None:
     """Do the task where the chunk's box meets the wanted outputs. `arguments` is a `WALK`."""
@@ -184,10 +183,6 @@ def slide(arguments: Pointer, frame: Pointer, *, task: Task, lanes: Lanes) -> No
     for axis in walk.axes:
         with when(axis.high <= axis.low):
             finish()
-    for a, axis in enumerate(walk.axes):
-        if lanes.along(a) > 1:
-            with when(axis.high - axis.low < lanes.along(a)):
-                finish(call(walk.fields.fallback, arguments, frame))
     fields, rank = walk.fields, range(task.lookup_rank)
     space = [fields.sizes[a] for a in rank], [fields.strides[a] for a in rank]
     run = Run(task, fields.cells, *space, Variable(I32.times(lanes.width)(0)))
@@ -199,18 +194,22 @@ def slide(arguments: Pointer, frame: Pointer, *, task: Task, lanes: Lanes) -> No
         for window in walk.windows():
             task.operation(window, run._replace(pair=pair))
     with when(run.refused.get().sum().differs(0)):
-        Pointer.at(FRAME.read(frame).buffers[SHARED])[0] = 1
+        report_doubt(frame)
 
 
-CLEAR = Record(f"clear planes:{REF_WORDS} lines:9")
+PLANES = Record(f"mover to:{REF_WORDS} source:{REF_WORDS} box:{BOX_AXES} lines:15")
+"""`mover` is `copy` or `clear`. It takes the last three of the five `Line`s."""
 
 
 @kernel
-def clear_planes(arguments: Pointer, frame: Pointer) -> None:
-    """At a block's first box, zero the channels that it adds to."""
-    fields, index = CLEAR.read(arguments), FRAME.read(frame).index
-    for axis in range(INDICES - BOX_AXES, INDICES):
-        with when(index[axis] > 0):
+def planes(arguments: Pointer, frame: Pointer) -> None:
+    """Clear or round the channels that a chunk adds to, if the chunk is at the given box."""
+    fields, index = PLANES.read(arguments), FRAME.read(frame).index
+    for axis in range(BOX_AXES):
+        with when(index[INDICES - BOX_AXES + axis].differs(fields.box[axis])):
             finish()
-    planes = resolve(fields.planes, frame)
-    call(fields.clear, planes, planes, fields.lines)
+    to, source, lines = resolve(fields.to, frame), resolve(fields.source, frame), fields.lines
+    for i in loop(lines[0]):
+        for j in loop(lines[3]):
+            offsets = (i * lines[side] + j * lines[3 + side] for side in (1, 2))
+            call(fields.mover, to + next(offsets), source + next(offsets), lines + 8 * 6)

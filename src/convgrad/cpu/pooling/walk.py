@@ -12,26 +12,43 @@ from typing import NamedTuple
 
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.pooling.lanes import Lanes, Port
-from convgrad.cpu.runtime.driver import FRAME, INDICES
+from convgrad.cpu.runtime.driver import (
+    FRAME,
+    GROUP_BLOCK,
+    INDICES,
+    REF_WORDS,
+    TARGET_BLOCK,
+    resolve,
+)
 from convgrad.jit.control import loop, when
 from convgrad.jit.record import Record
-from convgrad.jit.values import BOOL, I32, I64, Pointer, Type, Value, Variable, minimum, select
+from convgrad.jit.values import (
+    BOOL,
+    I32,
+    I64,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    maximum,
+    minimum,
+    select,
+)
 
 X, DX, OUT, WINNERS, CELL = STREAMS = range(5)
 """The input, its gradient, the output (or its gradient, or the columns), and the indices."""
 
 AXES = 6
-AXIS = Record("low high box taps stride dilation before real_end padded_end pitches:5 steps:5")
-"""Outputs `low` to `high` are wanted. Streams move by `pitches` an output and `steps` a tap."""
+AXIS = Record("low high box unit taps stride dilation before real_end padded_end pitches:5 steps:5")
+"""Outputs `low` to `high` are wanted, `box` at a time. Fewer than `unit` that are left over go with
+the box before them. Streams move by `pitches` an output and `steps` a tap."""
 
-WALK = Record(f"fallback origins:5 cells sizes:4 strides:4 axes:{AXES * AXIS.words}")
+WALK = Record(
+    f"arrays:{CELL * REF_WORDS} origins:5 cells sizes:4 strides:4 axes:{AXES * AXIS.words}"
+)
 """`cells`, `sizes` and `strides` describe the space that user-supplied indices point into."""
 
 Offsets = list[Value]
-
-
-def maximum(a: Value, b: Value | int) -> Value:
-    return select(a > b, a, b)
 
 
 class Axis:
@@ -39,8 +56,9 @@ class Axis:
 
     def __init__(self, record: Pointer, index: Value) -> None:
         fields = AXIS.read(record)
-        self.low = maximum(fields.low, index * fields.box)
-        self.high = minimum(fields.high, (index + 1) * fields.box)
+        low, end = fields.low + index * fields.box, fields.high
+        self.low = select((index > 0) & (low + fields.unit > end), end, low)
+        self.high = select(low + fields.box + fields.unit > end, end, low + fields.box)
         self.taps, self.stride, self.dilation = fields.taps, fields.stride, fields.dilation
         self.before, self.real_end = fields.before, fields.real_end
         self.padded_end = fields.padded_end
@@ -74,14 +92,14 @@ class Walk:
     ) -> None:
         self.fields, self.lanes = WALK.read(arguments), lanes
         place, count = FRAME.read(frame), len(lanes.taps)
-        indices = [1, 2, *range(INDICES - count + 2, INDICES)]
+        indices = [GROUP_BLOCK, TARGET_BLOCK, *range(INDICES - count + 2, INDICES)]
         self.axes = [
             Axis(self.fields.axes + 8 * AXIS.words * a, place.index[index])
             for a, index in enumerate(indices)
         ]
         self.ports = {
             slot: Port(
-                Pointer.at(place.buffers[slot]),
+                resolve(self.fields.arrays + 8 * REF_WORDS * slot, frame),
                 form,
                 lanes,
                 slot in lanes.dense,
