@@ -30,6 +30,10 @@ class Run(NamedTuple):
 ONCE = "--shrink 64 --rounds 1"
 MEAN = r"Geometric mean.*: \d+\.\d\d"
 RUNS = {
+    "benchmarks/against_checkout.py": Run(f"tiny --other '{ROOT}' {ONCE} --seconds 0", MEAN),
+    "benchmarks/changing_sizes.py": Run(f"FIR {ONCE}", MEAN),
+    "benchmarks/many_cores.py": Run(f"cifar-32 {ONCE}", r"Simulated.*64 cores \d"),
+    "benchmarks/prepared.py": Run(f"'64 on 56' 'FIR 32' {ONCE} --seconds 0", "lfilter"),
     "benchmarks/dask_scale.py": Run(f"'32 channels, by space' {ONCE} --workers 1", "Tasks per"),
     "benchmarks/jax_stencil.py": Run(f"'1-D, 1 field, 4096, width 9' {ONCE} --seconds 0", MEAN),
     "benchmarks/per_example.py": Run(f"pointwise {ONCE} --seconds 0", MEAN),
@@ -38,7 +42,7 @@ RUNS = {
     "benchmarks/startup.py": Run("tiny --rounds 1", r"tiny +\d.*s +\d"),
     "benchmarks/torch_models.py": Run(f"float64 {ONCE}", r"\| float64 \|.*\dx \| \d+%"),
     "benchmarks/training.py": Run(f"LeNet {ONCE} --seconds 0", r"LeNet \| PyTorch NHWC \| \d"),
-    "tools/fit_costs.py": Run("--layers 1 --seconds 0.01", r"\d"),
+    "tools/fit_costs.py": Run("--layers 1 --shrink 64 --seconds 0", r'"step": \d'),
     "tools/train_through_adapters.py": Run("", r"jax .*: loss \d"),
     "tools/check_install.py": Run("git --python empty-python", "(?s)LLVM.*passed: git"),
     # These get as far as their first download.
@@ -59,9 +63,8 @@ STAND_INS = {
 }
 # Importing PyTorch takes longer than these do, so they share the tests' own process.
 INSIDE = {
-    f"benchmarks/{name}.py" for name in ("per_example", "pooling", "torch_models", "training")
+    f"benchmarks/{name}.py" for name in ("changing_sizes", "per_example", "pooling", "torch_models", "training")
 }
-BROKEN = {"tools/fit_costs.py": pytest.mark.xfail(reason="it crashes")}
 
 
 @pytest.fixture
@@ -87,7 +90,7 @@ def run_inside(path, flags, monkeypatch):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("script", [pytest.param(s, marks=BROKEN.get(s, ())) for s in SCRIPTS])
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_runs(script, offline, tmp_path, monkeypatch, capsys):
     assert script in RUNS, "give the script a line in RUNS, with flags that make it quick"
     if script == "tools/check_install.py" and not (ROOT / ".git").exists():

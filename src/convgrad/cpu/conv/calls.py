@@ -78,7 +78,7 @@ def plan(op: Op, arrays: Sequence[Array | None], kept: PackedWeight | None = Non
 
 def write(program: Program, layer: Layer) -> list[Choice]:
     """Add the call's stages, and return what was chosen for them."""
-    call = _Call(program, layer)
+    call = Call(program, layer)
     match layer.kind, call.operands:
         case Kind.CONV | Kind.TRANSPOSE, (source, weight, bias, *rest, target):
             scale = rest[0] if layer.epilogue.scale else None
@@ -96,7 +96,7 @@ def write(program: Program, layer: Layer) -> list[Choice]:
     raise AssertionError(layer)
 
 
-class _Call:
+class Call:
     """A layer's problem and operands, with symbols for sizes."""
 
     def __init__(self, program: Program, layer: Layer) -> None:
@@ -142,7 +142,7 @@ class _Call:
         real = arithmetic_type(dtype)
         return Frame(self.program, problem or self.problem, real, self.layer.data_axes, request)
 
-    def _operands(
+    def for_apply(
         self, frame: Frame, source: Operand, weight: Operand, target: Operand, ending: Ending
     ) -> Operands:
         residual = ending.residual and frame.data(ending.residual)
@@ -168,7 +168,7 @@ class _Call:
         if not all(target.shape):
             return []
         frame = self.frame(target.dtype)
-        operands = self._operands(frame, source, weight, target, ending)
+        operands = self.for_apply(frame, source, weight, target, ending)
         assert operands.target and operands.weight
         if self.is_empty:
             passes.fill(frame, operands.target, operands.ending)
@@ -188,7 +188,7 @@ class _Call:
         way = frame.for_weight(results.step is not None, self.layer.strict, shares=is_real)
         also, choices = None, [way.choice]
         if dx and way.joint and dx.dtype.kind != "c" and arithmetic_type(dx.dtype) == frame.dtype:
-            also = self._operands(frame, grad, weight, dx, Ending())
+            also = self.for_apply(frame, grad, weight, dx, Ending())
             also = also._replace(weight=also.weight and also.weight.transposed())
         elif dx:
             choices[:0] = self.apply(grad, weight, dx, Ending(), True, True)

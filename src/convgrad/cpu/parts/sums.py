@@ -47,6 +47,8 @@ def count_parts(work: Work, blocks: int, boxes: Size, cycles: Size, a_part: floa
     `a_part` is the cycles that one more costs, and `boxes` and `cycles` are for all the batch.
     """
     results = work.problem.batch if work.per_example else 1
+    # Its copy goes out to a cache that all cores see, and comes back to be added up.
+    a_part += work.machine.cycles({"memory byte": work.problem.weights * work.item})
     afforded = cycles / results / a_part
     wanted = larger(whole(afforded * _OVERHEAD) + 1, where(afforded > 4, 2, 1) * (blocks == 1))
     room = max(_COPIES_BYTES // (work.problem.weights * work.item), 1)

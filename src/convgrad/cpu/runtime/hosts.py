@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -40,16 +40,23 @@ class Ready(NamedTuple):
 
 
 class Runtime:
-    """The process's own: reused blocks of memory, and the thread pool or a borrowed team."""
+    """The process's own: reused blocks of memory, and the thread pool or a borrowed team.
 
-    def __init__(self) -> None:
+    Programs are planned for `machine` if one is given, whose code this one must be able to run.
+    """
+
+    def __init__(self, machine: Machine | None = None) -> None:
+        self._machine = machine
+        self.ready: dict[Any, Ready] = {}
+        """Its programs for each plan. Those of `PROCESS` are kept by the plans themselves."""
         self.programs: Cache[Any] = Cache(max_entries=1024, max_bytes=32 << 20)
 
     @property
     def machine(self) -> Machine:
-        return this_machine()
+        return self._machine or this_machine()
 
     empty = staticmethod(memory.empty)
+    team = staticmethod(ready)
 
     def block(self, size: int) -> Array:
         """Bytes that start on a cache line."""
@@ -76,20 +83,28 @@ class Runtime:
 
     def run(self, program: Ready, arrays: tuple[Any, ...]) -> int:
         address, size, threads, cycles, _, _ = program
-        pool, threads = ready(threads) if threads > 1 else (0, 1)
+        pool, threads = self.team(threads) if threads > 1 else (0, 1)
         polls = cycles > _LONG_CYCLES and threading.current_thread() is threading.main_thread()
         scratch = memory.take_scratch(size)
         status = native.runner(polls)(address, arrays, pool, threads, scratch.address, size)
         memory.give_scratch(scratch)
         return status
 
+    @contextmanager
+    def hosting(self) -> Iterator[Self]:
+        """Serve this thread's calls for the length of a block."""
+        token = current.set(self)
+        try:
+            yield self
+        finally:
+            current.reset(token)
+
 
 class Guest(Runtime):
     """A runtime written in Python, for tests and measurements.
 
     `allocate(size)` gives the bytes of each result, table and buffer. `parallel_for(threads, work,
-    count)` calls `work(chunk, thread)` for each chunk, in place of the pool. Programs are planned
-    for `machine`, whose code this one must be able to run.
+    count)` calls `work(chunk, thread)` for each chunk, in place of the pool.
     """
 
     def __init__(
@@ -98,16 +113,11 @@ class Guest(Runtime):
         parallel_for: Callable[[int, Callable[[int, int], int], int], None] | None = None,
         machine: Machine | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(machine)
         self._allocate = allocate or super().block
-        self._parallel_for, self._machine = parallel_for, machine or this_machine()
-        self.ready: dict[Any, Ready] = {}
+        self._parallel_for = parallel_for
         self.doubts = 0
         """How many runs have ended in doubt."""
-
-    @property
-    def machine(self) -> Machine:
-        return self._machine
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:  # type: ignore[override]
         return np.ndarray(shape, dtype, self._allocate(prod(shape) * dtype.itemsize))
@@ -156,15 +166,6 @@ class Guest(Runtime):
         status = int(run(program.address, arguments.ctypes.data, runtime.ctypes.data))
         self.doubts += status == entry.IN_DOUBT
         return status
-
-    @contextmanager
-    def hosting(self) -> Iterator[Guest]:
-        """Serve this thread's calls for the length of a block."""
-        token = current.set(self)
-        try:
-            yield self
-        finally:
-            current.reset(token)
 
 
 def _function(parameters: int) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convgrad.cpu.runtime import entry, hosts, native
-from convgrad.cpu.runtime.hosts import PROCESS, Guest, Ready, Runtime
+from convgrad.cpu.runtime.hosts import PROCESS, Ready, Runtime
 from convgrad.cpu.runtime.program import Packing, Program, argument
 from convgrad.cpu.runtime.setup import set_up
 from convgrad.geometry import Array
@@ -116,7 +116,7 @@ class Plan:
         return self._second.run(*arrays)
 
     def _get(self, runtime: Runtime, threads: int) -> Ready:
-        if isinstance(runtime, Guest):
+        if runtime is not PROCESS:
             if (self, threads) not in runtime.ready:
                 runtime.ready[self, threads] = self._set_up(runtime, threads)
             return runtime.ready[self, threads]

@@ -37,7 +37,9 @@ def _weights(scheme: Scheme, forward: bool) -> Bill:
 
 def a_part(scheme: Scheme) -> Bill:
     """To begin and finish one partial sum of the whole gradient."""
-    return _weights(scheme, False)
+    work, problem = scheme.work, scheme.work.problem
+    sums = problem.groups * scheme.weight_bytes(problem.targets, problem.sources)
+    return _weights(scheme, False) | {"sum": sums / (work.vector * work.item)}
 
 
 def _tile_count(scheme: Scheme) -> Size:
