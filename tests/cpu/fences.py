@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import sys
 from collections import defaultdict
+from contextlib import contextmanager
 from math import prod
 
 import numpy as np
@@ -91,10 +92,17 @@ VIEWS = {
 """Ways to store the same values behind a fence."""
 
 
+@contextmanager
 def fenced_back_end(at_end, machine=None, parallel_for=None):
     """Within the block, fence each result, table and scratch buffer at its end, or its start.
 
     The block gets the `Guest`. Unless a `machine` is given, it plans for the one in force.
     """
     machine = machine or hosts.current.get().machine
-    return hosts.Guest(lambda size: fenced(size, np.uint8, at_end), parallel_for, machine).hosting()
+    guest = hosts.Guest(lambda size: fenced(size, np.uint8, at_end), parallel_for, machine)
+    try:
+        with guest.hosting():
+            yield guest
+    finally:  # a process may have only so many protected pages
+        guest.programs.clear()
+        guest.ready.clear()

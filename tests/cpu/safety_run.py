@@ -11,7 +11,6 @@ import time
 import traceback
 from collections import Counter
 
-from cpu.tester import planning_for, with_lanes
 from cpu.trials import ALGORITHMS, FAMILIES, run_trial
 
 from convgrad.jit import host
@@ -33,18 +32,17 @@ def work(cases, lanes, current, description, failures):
         description.value = text.encode()[: len(description) - 1]
 
     faulthandler.enable()
-    with planning_for(with_lanes(lanes)):
-        for case in cases:
-            current.value = case
-            try:
-                run_trial(*locate(case), announce)
-            except Exception:
-                traceback.print_exc()
-                report(case, description, failures)
-            if failures.value >= _MOST_FAILURES:
-                return
-            if (case + 1) % 1000 == 0:
-                print(f"case {case} done", flush=True)
+    for case in cases:
+        current.value = case
+        try:
+            run_trial(*locate(case), announce, lanes)
+        except Exception:
+            traceback.print_exc()
+            report(case, description, failures)
+        if failures.value >= _MOST_FAILURES:
+            return
+        if (case + 1) % 1000 == 0:
+            print(f"case {case} done", flush=True)
 
 
 def report(case, description, failures):

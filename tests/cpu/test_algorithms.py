@@ -4,6 +4,7 @@
 """
 
 import tracemalloc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,20 +12,24 @@ from cases import assert_close, assert_same, random_case
 from cpu.fences import VIEWS, fenced_back_end, fenced_copy
 from cpu.tester import (
     LAYERS,
+    TINY_CACHES,
     TOLERANCES,
     check,
     definition,
-    fuse_gradients,
     layer,
+    machine_with,
     planning_for,
     run_passes,
+    shuffled,
     solved,
 )
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu import ALGORITHM_NAMES, memory, planner, program
+from convgrad.cpu import ALGORITHM_NAMES
+from convgrad.cpu.conv import planner
 from convgrad.jit import Kernel
+from convgrad.jit.threads import borrowing
 
 LOCAL = {"direct", *(algorithm.name for algorithm in planner.ALGORITHMS if algorithm.local)}
 
@@ -38,26 +43,12 @@ STORAGE = {
 }
 
 
-@pytest.fixture(autouse=True)
-def fresh_state():
-    threads = cg.get_num_threads()
-    with planning_for():
-        yield
-    cg.set_num_threads(threads)
-
-
 @pytest.fixture
 def fences():
     with fenced_back_end(at_end=True):
         yield
 
 
-@pytest.fixture
-def fused(monkeypatch):
-    fuse_gradients(monkeypatch)
-
-
-@pytest.mark.usefixtures("fused")
 class TestInsideFences:
     @every_algorithm
     def test_complex_cases(self, algorithm):
@@ -76,13 +67,14 @@ class TestInsideFences:
         case, arrays, expected = solved(name, last)
         # Precisions alternate, so that each meets every layer and both layouts in half the time.
         dtype = list(TOLERANCES)[(list(LAYERS).index(name) + last) % 2]
-        cg.set_num_threads(1)
-        alone = check(case, arrays, expected, algorithm, dtype)
+        with borrowing(1):
+            alone = check(case, arrays, expected, algorithm, dtype)
         assert alone or (algorithm, name) == ("winograd", "pointwise")
         operands = [array.astype(dtype) for array in arrays]
-        for threads in (2, 3, 7):
-            cg.set_num_threads(threads)
-            shared = run_passes(case, operands, algorithm)
+        for threads in (2, 3, 7, 64):
+            team = planning_for(parallel_for=shuffled()) if threads == 64 else nullcontext()
+            with team, borrowing(threads):
+                shared = run_passes(case, operands, algorithm)
             assert [r.tobytes() for _, r in shared] == [r.tobytes() for _, r in alone]
 
     @every_algorithm
@@ -134,9 +126,9 @@ class TestInsideFences:
             assert check(far, operands, definition(near, operands), algorithm, "float32")
 
     @every_algorithm
-    def test_work_cut_into_rounds_and_slices(self, algorithm, monkeypatch):
-        monkeypatch.setattr(program, "_SLICE_SECONDS", 1e-5)
-        assert check(*solved("boxes", True), algorithm, "float32")
+    def test_work_cut_for_tiny_caches(self, algorithm):
+        with planning_for(machine_with(caches=TINY_CACHES)):
+            assert check(*solved("boxes", True), algorithm, "float32")
 
     @every_algorithm
     @both_types
@@ -219,7 +211,8 @@ def test_new_sizes_need_no_new_kernels(algorithm, last, monkeypatch):
     counts = []
     for batch, length in np.random.default_rng(0).integers(1, (5, 900), (24, 2)).tolist():
         case = layer((batch, 16, length), (24, 8, 3), {"padding": 1, "groups": 2}, last)
-        assert run_passes(case, case.arrays("float32"), algorithm)
+        with planning_for():  # which has no programs yet, so that each asks for its kernels
+            assert run_passes(case, case.arrays("float32"), algorithm)
         counts.append(len(used))
     # A late size may still tip the planner to another variant, but there are few of those.
     assert counts[-1] <= 30
@@ -231,32 +224,31 @@ def test_new_sizes_need_no_new_kernels(algorithm, last, monkeypatch):
 @pytest.mark.parametrize("name", ["boxes", "strided", "depthwise", "long", "mirrored"])
 def test_planned_scratch_is_bounded_at_any_size(name, last, algorithm):
     (batch, channels, *space), weight_shape, options = LAYERS[name]
-    cg.set_num_threads(2)
     for shape in [(1000 * batch, channels, *space), (batch, channels, *(100 * n for n in space))]:
         case = layer(shape, weight_shape, options, last)
-        plan = cg.explain(case.input_shape, case.weight_shape, algorithm=algorithm, **case.options)
+        with borrowing(2):
+            plan = cg.explain(case.input_shape, case.weight_shape, algorithm=algorithm, **case.options)
         for choice in (plan.forward, plan.grad_input, plan.grad_weight):
             assert choice.scratch_bytes < 64 << 20
 
 
 @every_algorithm
-def test_calls_allocate_no_more_than_explain_says(algorithm, monkeypatch):
+def test_calls_allocate_no_more_than_explain_says(algorithm):
     options = {"padding": 1, "groups": 2, "algorithm": algorithm}
     x, weight = np.ones((8, 8, 250, 250), "float32"), np.ones((8, 4, 3, 3), "float32")
     y, dw = np.empty_like(x), np.empty_like(weight)
     plan = cg.explain(x.shape, weight.shape, **options)
-    monkeypatch.setattr(program, "take_scratch", memory.Block)
-    monkeypatch.setattr(program, "give_scratch", lambda block: None)
     for choice, call in [
         (plan.forward, lambda: cg.conv(x, weight, out=y, **options)),
         (plan.grad_input, lambda: cg.conv_grad_input(x, weight, x.shape, out=y, **options)),
         (plan.grad_weight, lambda: cg.conv_grad_weight(y, x, dw.shape, out=dw, **options)),
     ]:
-        call()
-        tracemalloc.start()
-        try:
+        with planning_for():  # a guest keeps no scratch from one call for the next
             call()
-            _, peak = tracemalloc.get_traced_memory()
-        finally:
-            tracemalloc.stop()
+            tracemalloc.start()
+            try:
+                call()
+                _, peak = tracemalloc.get_traced_memory()
+            finally:
+                tracemalloc.stop()
         assert peak <= choice.scratch_bytes + (256 << 10)  # the allowance is for Python's objects

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from convgrad.cpu import memory
+from convgrad.cpu.runtime import memory
 
 FLOAT = np.dtype("float32")
 SHAPE = (64, 1024)

@@ -1,6 +1,5 @@
 """A quick sample of `make test-safety`, and proof that its fences catch what they should."""
 
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +8,9 @@ import numpy as np
 import pytest
 from cpu.fences import fenced_back_end
 from cpu.trials import ALGORITHMS, SEEDS_A_WINDOW, run_trial
+from faults.programs import linux_only
 
-from convgrad.cpu import memory
+from convgrad import cpu
 
 SEEDS = {
     **dict.fromkeys(ALGORITHMS, range(40)),
@@ -19,27 +19,7 @@ SEEDS = {
     "layers": range(12),
 }
 
-# Writes one byte next to the first of two scratch buffers, which is well inside their block.
-OVERRUN = """
-import ctypes
-import sys
-from cpu.fences import fenced_back_end
-from convgrad.cpu import program
-
-at_end = sys.argv[2] == "end"
-with fenced_back_end(at_end):
-    plan = program.Program(None, dry=False)
-    buffer, _ = (getattr(plan, sys.argv[1])(100) for _ in range(2))
-    base = plan.shared_bytes if sys.argv[1] == "private" else 0
-
-    def run(pool, job, threads, scratch):
-        ctypes.memset(scratch + base + buffer.offset, 0, 100)
-        print("inside", flush=True)
-        ctypes.memset(scratch + base + buffer.offset + (100 if at_end else -1), 0, 1)
-
-    program.runner = lambda: run
-    plan.finish()()
-"""
+FATAL = {"SIGSEGV", "SIGBUS"}
 
 
 @pytest.mark.parametrize("family", SEEDS)
@@ -51,15 +31,32 @@ def test_random_trials(family):
 @pytest.mark.parametrize("at_end", [False, True])
 def test_results_start_as_nan_even_in_reused_pages(at_end):
     with fenced_back_end(at_end):
-        memory.empty((3, 5), np.dtype("float32")).fill(0)
-        assert np.isnan(memory.empty((3, 5), np.dtype("float32"))).all()
+        cpu.empty((3, 5), np.dtype("float32")).fill(0)
+        assert np.isnan(cpu.empty((3, 5), np.dtype("float32"))).all()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="ctypes turns the fault into an exception")
-@pytest.mark.parametrize(("kind", "side"), [("shared", "start"), ("private", "end")])
-def test_one_byte_outside_a_scratch_buffer_ends_the_process(kind, side, tmp_path):
-    prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})"
-    command = [sys.executable, "-c", prelude + OVERRUN, kind, side]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert done.stdout == "inside\n", done.stderr
-    assert -done.returncode in (signal.SIGSEGV, signal.SIGBUS)
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """What became of each planted fault."""
+    tests, folder = str(Path(__file__).parents[1]), tmp_path_factory.mktemp("planted")
+    source = f"import sys; sys.path.insert(0, {tests!r}); from cpu import planted; planted.main()"
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return dict(line.split(": ", 1) for line in done.stdout.splitlines())
+
+
+@linux_only
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("kind", ["shared", "private", "constant", "record"])
+def test_one_word_outside_a_buffer_or_a_table_ends_the_process(kind, side, outcomes):
+    assert outcomes[f"{kind} inside"] == "passed"
+    assert outcomes[f"{kind} {side}"] in FATAL
+
+
+@linux_only
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_trials_notice_a_fault_planted_in_any_algorithm(algorithm, outcomes):
+    assert outcomes[f"{algorithm} sound"] == "passed"
+    for fault in ("reads_past_the_source", "writes_past_the_target", "overruns_its_scratch"):
+        assert outcomes[f"{algorithm} {fault}"] in FATAL, fault
+    assert outcomes[f"{algorithm} reads_stray_bytes"] == "AssertionError"

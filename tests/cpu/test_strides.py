@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cases import Case, assert_close, assert_same
 from cpu.fences import fenced_back_end
-from cpu.tester import definition, fuse_gradients, layer, planning_for, run_passes
+from cpu.tester import definition, layer, planning_for, run_passes
 
 import convgrad as cg
 from convgrad import reference
@@ -37,9 +37,9 @@ VIEWS = {
 def assert_passes(case, arrays, algorithm="direct", tolerance=0):
     """Compare every pass that the algorithm serves with the definition."""
     expected = definition(case, arrays)
-    with fenced_back_end(True):
+    with fenced_back_end(True) as guest:
         results = run_passes(case, arrays, algorithm)
-    assert results
+    assert results and not guest.doubts
     for name, result in results:
         assert_close(result, expected[name], tolerance)
 
@@ -61,8 +61,7 @@ def test_a_view_gives_the_bits_of_its_copy(algorithm, last):
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("view", VIEWS)
-def test_one_operand_with_other_strides(view, last, monkeypatch):
-    fuse_gradients(monkeypatch)
+def test_one_operand_with_other_strides(view, last):
     case = layer(*LAYERS["pointwise"], last)
     x, weight, bias, grad = case.arrays("float32", integers=True)
     odd_x, odd_grad = (VIEWS[view](array, 2 - last) for array in (x, grad))

@@ -1,7 +1,7 @@
 """Seeded random trials of every family of kernels, inside fences and against the reference.
 
 A trial is one geometry and, for a convolution, one pass. It runs twice: fenced at the start of
-every buffer, and then at the end.
+every buffer, and then at the end and with other threads.
 """
 
 from collections.abc import Callable
@@ -10,20 +10,19 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 from cases import assert_close, assert_same, lookup, random_array, random_case
 from cpu.fences import VIEWS, fenced_back_end
-from cpu.tester import TOLERANCES, fuse_gradients, layer, planning_for, served
+from cpu.tester import TINY_CACHES, TOLERANCES, layer, machine_with, served, shuffled
 from scipy.sparse import coo_array
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu import layers, planner
-from convgrad.cpu.sparse import passes as sparse_passes
-from convgrad.cpu.sparse import scheme, tiles
+from convgrad.cpu import layers
+from convgrad.cpu.conv import planner
 from convgrad.geometry import MODES, Kind
 from convgrad.jit.threads import borrowing
-from convgrad.ops import dense, sparse
+from convgrad.jit.topology import Caches
+from convgrad.ops import dense
 
 ALGORITHMS = tuple(algorithm.name for algorithm in planner.ALGORITHMS)
 FAMILIES = (*ALGORITHMS, "pooling", "sparse", "layers")
@@ -43,7 +42,6 @@ class Trial(NamedTuple):
     library: object = cg
     oracle: object = reference
     views: tuple = ("contiguous",)
-    prepare: Callable = lambda patch: None
 
 
 def pick(rng, *choices):
@@ -100,7 +98,7 @@ def _run_pass(name, library, x, weight, bias, grad, **options):
             return library.conv_grad_weight(grad, x, weight.shape, per_example=each, **options)
         case "norms":
             return library.conv_grad_weight_norms(grad, x, weight.shape, **options)
-        case "fused":
+        case "both":
             return library.conv_backward(grad, x, weight, wrt=("input", "weight"), **options)[:2]
     return library.conv_backward(grad, x, weight, **options)
 
@@ -112,7 +110,7 @@ def convolution_trial(algorithm, rng):
         case = random_case(int(rng.integers(2**32)), wide=rng.random() < 0.5)
     dtype = pick(rng, *["float32", "float64"] * 8, "complex64", "float16", "int16")
     name = pick(
-        rng, *["forward", "input", "weight", "fused", "per example"] * 3, "norms", "backward"
+        rng, *["forward", "input", "weight", "both", "per example"] * 3, "norms", "backward"
     )
     views = _views(rng, 4)
 
@@ -122,14 +120,8 @@ def convolution_trial(algorithm, rng):
 
     # Results in half precision are rounded once on each side, so they may be a last place apart.
     tolerance = {"complex64": 1e-5, "float16": 2**-10, "int16": 1e-13, **TOLERANCES}[dtype]
-    return Trial(
-        f"{name} {case} {dtype} {views=}",
-        case.arrays(dtype),
-        calls,
-        tolerance,
-        views=views,
-        prepare=fuse_gradients if name == "fused" else lambda patch: None,
-    )
+    description = f"{name} {case} {dtype} {views=}"
+    return Trial(description, case.arrays(dtype), calls, tolerance, views=views)
 
 
 def pooling_trial(shared, rng):
@@ -141,11 +133,11 @@ def pooling_trial(shared, rng):
 
     space = "TDHW"[-rank:]
     window = per_axis(*[(1, 2, 3, 4, 11), (1, 2, 2, 3, 3, 6), (1, 2, 3), (1, 2)][rank - 1])
-    shuffled = "".join(shared.permutation(list(f"NC{space}")))
+    mixed = "".join(shared.permutation(list(f"NC{space}")))
     options = {
         "stride": per_axis(1, 1, 2, 2, 2, 3),
         "dilation": per_axis(1, 1, 1, 1, 2),
-        "layout": pick(shared, f"NC{space}", f"NC{space}", f"N{space}C", f"N{space}C", shuffled),
+        "layout": pick(shared, f"NC{space}", f"NC{space}", f"N{space}C", f"N{space}C", mixed),
     }
     dtype = pick(shared, *["float32"] * 4, "float64", "float64", "float16", "uint8", "int64")
     views = _views(shared, 4)
@@ -304,12 +296,14 @@ def _draw(family, seed, rng):
     return {"pooling": pooling_trial, "sparse": sparse_trial}[family](shared, rng)
 
 
-def _run_fenced(trial, at_end):
+def _run_fenced(trial, at_end, machine, threads):
+    """Up to three threads are the pool's. More are acted out, in an order of their own."""
+    team = shuffled(threads) if threads > 3 else None
     views = [*trial.views, *["contiguous"] * len(trial.arrays)]
     operands = [VIEWS[view](a, at_end) for view, a in zip(views, trial.arrays, strict=False)]
-    with pytest.MonkeyPatch.context() as patch, fenced_back_end(at_end):
-        trial.prepare(patch)
+    with fenced_back_end(at_end, machine, team) as guest, borrowing(threads):
         results = trial.calls(trial.library, *operands)
+    assert not guest.doubts, "finite operands gave sums that were not, and a second run hid that"
     for operand, array in zip(operands, trial.arrays, strict=True):
         assert np.array_equal(operand, array), "an operand was changed"
     return {name: result for name, result in results.items() if result is not None}
@@ -324,23 +318,24 @@ def _compare(name, actual, expected, tolerance):
         assert actual.dtype == expected.dtype
         assert_close(actual, expected, tolerance) if tolerance else assert_same(actual, expected)
     except AssertionError as error:
-        raise AssertionError(f"{name} differs from the reference") from error
+        raise AssertionError(f"{name} differs") from error
 
 
-def run_trial(family, seed, announce=print):
+def run_trial(family, seed, announce=print, lanes=None):
     """Check the first geometry of this seed that the family serves. The seed alone fixes it."""
     rng = np.random.default_rng([seed, FAMILIES.index(family)])
-    cores, threads = pick(rng, 1, 2, 2, 8, 64), pick(rng, 1, 1, 2, 3)
-    with planning_for(cores=cores), borrowing(threads):
-        for _ in range(100):
-            trial = _draw(family, seed, rng)
-            announce(f"{family} seed {seed}: {trial.description} {cores=} {threads=}")
-            if first := _run_fenced(trial, at_end=False):
-                break
-        assert first, "no geometry was served"
-        second = _run_fenced(trial, at_end=True)
+    caches = pick(rng, TINY_CACHES, TINY_CACHES, Caches(), Caches(48 << 10, 2 << 20, 96 << 20))
+    skew, threads = pick(rng, None, seed, seed), rng.permutation([1, 2, 3, 7, 64])[:2].tolist()
+    machine = machine_with(lanes, caches, skew)
+    for _ in range(100):
+        trial = _draw(family, seed, rng)
+        announce(f"{family} seed {seed}: {trial.description} {caches} {skew=} {threads=}")
+        if first := _run_fenced(trial, False, machine, threads[0]):
+            break
+    assert first, "no geometry was served"
+    second = _run_fenced(trial, True, machine, threads[1])
     expected = trial.calls(trial.oracle, *trial.arrays)
-    for results in (first, second):
-        assert results.keys() == expected.keys()
-        for name, result in results.items():
-            _compare(name, result, expected[name], trial.tolerance)
+    assert first.keys() == second.keys() == expected.keys()
+    for name, result in first.items():
+        _compare(f"against the reference, {name}", result, expected[name], trial.tolerance)
+        _compare(f"between the two runs, {name}", second[name], result, 0)

@@ -41,7 +41,8 @@ PAST = {
 @pytest.mark.parametrize("name", PAST)
 def test_every_pass_refuses_before_it_plans(name, monkeypatch):
     input_shape, weight_shape, options, message = PAST[name]
-    monkeypatch.delattr(cpu.planner, "choose")
+    monkeypatch.delattr(cpu, "plan")
+    monkeypatch.delattr(cpu, "explain")
     x, weight, grad = ones(input_shape), ones(weight_shape), ones((1,) * len(input_shape))
     for function, *arguments in [
         (cg.conv, x, weight),

@@ -19,8 +19,8 @@ def test_a_failed_allocation_raises_and_the_next_call_works(tmp_path):
             "scratch": lambda: cg.conv(ones(1, 2048, 3, 3), ones(2048, 2048, 3, 3)),
         }
         step(), calls["scratch"]()  # compiled beforehand
-        from convgrad.cpu import memory
-        memory._shelf.clear()
+        from convgrad.cpu.runtime import memory
+        memory.release()
         allow(32)
         for name, call in calls.items():
             try:
@@ -58,10 +58,9 @@ def test_threads_that_cannot_start_are_done_without(tmp_path):
 
 
 def test_no_growth_over_ten_thousand_calls(tmp_path):
-    # Planning is slow, so most calls repeat a recent shape and the caches are made smaller.
+    # Most calls repeat a recent shape, and the cache of plans is made small enough to fill up.
     source = """
         import gc
-        from convgrad.cpu import tiles
         from convgrad.geometry import parsing
         from convgrad.ops import dense, dispatch
         dense.plans._max_entries = 48
@@ -72,7 +71,7 @@ def test_no_growth_over_ten_thousand_calls(tmp_path):
                 y = cg.conv(x, weight, algorithm="direct")
                 cg.conv_backward(y, x, weight, wrt="input", algorithm="direct")
                 cg.avg_pool(x, 2), cg.conv(x, weight, out=y, algorithm="direct")
-            for memory in (tiles._cover, dispatch._slot, parsing.interned):
+            for memory in (dispatch._slot, parsing.interned):
                 assert memory.cache_info().maxsize  # bounded too, but slow to fill
                 memory.cache_clear()
             gc.collect()

@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from cases import assert_close, assert_same, random_case
+from cases import assert_close, assert_same, random_array, random_case
 
 import convgrad as cg
 from convgrad import reference
@@ -74,3 +74,30 @@ def test_norms_hold_only_a_few_gradients():
 def test_per_example_must_be_a_boolean():
     with pytest.raises(TypeError, match="per_example"):
         cg.conv_grad_weight(np.ones((1, 1, 2)), np.ones((1, 1, 2)), (1, 1, 1), per_example="no")
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("size", [1e160, 1e-170, 1e300, 1e-300])
+def test_norms_whose_squares_are_out_of_range(size, dtype):
+    rng = np.random.default_rng(0)
+    x, grad = random_array(rng, (3, 5, 9), dtype), random_array(rng, (3, 7, 7), dtype)
+    sizes = np.array([size, 1, 0])  # each example is scaled on its own
+    norms = cg.conv_grad_weight_norms(grad * sizes[:, None, None], x, (7, 5, 3))
+    expected = reference.conv_grad_weight_norms(grad, x, (7, 5, 3)) * sizes
+    np.testing.assert_allclose(norms, expected, rtol=1e-13)
+
+
+@pytest.mark.parametrize("size", [1e25, 1e-30])
+def test_float32_norms_whose_squares_are_out_of_range(size):
+    x, grad = np.ones((1, 3, 4), "float32"), np.full((1, 3, 1), size, "float32")
+    np.testing.assert_allclose(cg.conv_grad_weight_norms(grad, x, (3, 3, 4)), 6 * size, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "complex64"])
+@pytest.mark.parametrize("algorithm", ["dense", "winograd"])
+def test_examples_that_come_in_rounds_stay_apart(algorithm, dtype):
+    rng, shape = np.random.default_rng(0), (96, 96, 3, 3)  # a round holds about a dozen of these
+    x, grad = random_array(rng, (29, 96, 4, 4), dtype), random_array(rng, (29, 96, 2, 2), dtype)
+    each = cg.conv_grad_weight(grad, x, shape, per_example=True, algorithm=algorithm)
+    expected = reference.conv_grad_weight(grad, x, shape, per_example=True)
+    assert_close(each, expected, 1e-3 if dtype == "float16" else 1e-5)
