@@ -25,7 +25,10 @@ def write(work: Work, scheme: Scheme, program: Program, operands: Operands) -> N
     cycles = work.machine.cycles(estimate.bill(work, scheme))
     if operands.gradient is None:
         work = work._replace(correlate=False)
-        _add(program, work, _for_threads(program, work, scheme, cycles), operands, cycles)
+        cut = _for_threads(program, work, scheme, cycles)
+        if operands.fold:  # the boxes decide the order in which copies of a cell are added
+            cut = cut._replace(box=scheme.box)
+        _add(program, work, cut, operands, cycles)
         return
     scheme = _in_chunks(work, scheme, sums.chunks_for(cycles))
     blocks, a_part = work.problem.blocks(scheme.blocks), estimate.a_part(work, scheme)
