@@ -17,7 +17,7 @@ from scipy.sparse import coo_array
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu import layers
+from convgrad.cpu import pointwise as layers
 from convgrad.cpu.conv import planner
 from convgrad.geometry import MODES, Kind
 from convgrad.jit.threads import borrowing
