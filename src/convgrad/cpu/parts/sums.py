@@ -76,7 +76,7 @@ def dealt(stage: Stage, partials: Partials) -> Stage:
     if partials.examples is None:
         return stage._replace(parts=partials.parts)
     span = partials.examples * prod(cut.pieces for cut in stage.boxes[1:])
-    return stage._replace(parts=partials.parts, span=span)
+    return stage._replace(parts=partials.parts, span=span, carries=False)
 
 
 def clear_step(program: Program, ref: Ref, size: Size) -> Step:

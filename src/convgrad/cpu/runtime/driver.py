@@ -26,7 +26,9 @@ FRAME = Record(f"buffers* job* again index:{INDICES}")
 REF_WORDS = 2 + INDICES
 """A buffer's slot, an offset, and the bytes to move for each step along each index."""
 
-STAGE = Record("counts:8 variant:8 scripts* blocks boxes parts span every_round threads box_cycles")
+STAGE = Record(
+    "counts:8 variant:8 scripts* blocks boxes parts span every_round carries threads box_cycles"
+)
 """`variant[a]` is added to the scripts' number where index a is at its last value. A round deals
 `span` boxes to `parts` parts."""
 
@@ -119,7 +121,7 @@ def drive(state: Pointer, chunk: Value, thread: Value) -> None:
     block = locate(chunk % stage.blocks, 0, BLOCK_AXES)
     start, stop = start_of(part), start_of(part + 1)
     for first in loop(stop, start=start, step=_LONGEST_SUM):
-        again = select((first > start) | (job.first > 0), 1, 0)
+        again = select((first > start) | (job.first * stage.carries > 0), 1, 0)
         buffers = job.buffers + 8 * thread * job.slots
         FRAME.write(frame, buffers=buffers.address, job=state.address, again=again)
         last = minimum(first + _LONGEST_SUM, stop) - 1
