@@ -52,7 +52,13 @@ def reads_stray_bytes(write, program, operands):
     write(program, operands._replace(source=stray) if source.dtype.kind == "f" else operands)
 
 
-FAULTS = sound, reads_past_the_source, writes_past_the_target, overruns_its_scratch, reads_stray_bytes
+FAULTS = (
+    sound,
+    reads_past_the_source,
+    writes_past_the_target,
+    overruns_its_scratch,
+    reads_stray_bytes,
+)
 
 
 def trials_with(fault, algorithm):

@@ -227,7 +227,9 @@ def test_planned_scratch_is_bounded_at_any_size(name, last, algorithm):
     for shape in [(1000 * batch, channels, *space), (batch, channels, *(100 * n for n in space))]:
         case = layer(shape, weight_shape, options, last)
         with borrowing(2):
-            plan = cg.explain(case.input_shape, case.weight_shape, algorithm=algorithm, **case.options)
+            plan = cg.explain(
+                case.input_shape, case.weight_shape, algorithm=algorithm, **case.options
+            )
         for choice in (plan.forward, plan.grad_input, plan.grad_weight):
             assert choice.scratch_bytes < 64 << 20
 

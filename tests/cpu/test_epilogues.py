@@ -32,7 +32,12 @@ def operands_for(case, op, dtype):
     bias, scale = random_array(rng, (2, *op.shape_of("bias")), dtype)
     residual = random_array(rng, op.shapes[0], dtype)
     extras = [scale] * op.epilogue.scale + [residual] * op.epilogue.residual
-    return [x if op.kind is Kind.CONV else grad, weight, bias if op.epilogue.bias else None, *extras]
+    return [
+        x if op.kind is Kind.CONV else grad,
+        weight,
+        bias if op.epilogue.bias else None,
+        *extras,
+    ]
 
 
 def definition(case, op, operands):

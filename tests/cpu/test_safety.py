@@ -40,7 +40,9 @@ def outcomes(tmp_path_factory):
     """What became of each planted fault."""
     tests, folder = str(Path(__file__).parents[1]), tmp_path_factory.mktemp("planted")
     source = f"import sys; sys.path.insert(0, {tests!r}); from cpu import planted; planted.main()"
-    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, cwd=folder)
+    done = subprocess.run(
+        [sys.executable, "-c", source], capture_output=True, text=True, cwd=folder
+    )
     assert done.returncode == 0, done.stderr
     return dict(line.split(": ", 1) for line in done.stdout.splitlines())
 
