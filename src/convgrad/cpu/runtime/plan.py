@@ -84,6 +84,8 @@ class Plan:
     one, `run` returns True.
     """
 
+    _compiles = True
+
     def __init__(
         self,
         write: Write,
@@ -125,14 +127,14 @@ class Plan:
         return ready
 
     def _set_up(self, runtime: Runtime, threads: int) -> Ready:
-        key, sizes = (self._write, self._layer, not self._kept), [threads, *chain(*self._sizes)]
+        key = self._write, self._layer, not self._kept, self._compiles
+        sizes = [threads, *chain(*self._sizes)]
         known = runtime.programs.get(key) or _Programs(())
         for written in known.each:
             if ready := written.set_up(runtime, sizes, self._kept):
                 return ready
-        program = Program(
-            runtime.machine, threads, self._sizes, self._arguments, runtime.keep, bool(self._kept)
-        )
+        keep, packed = runtime.keep if self._compiles else None, bool(self._kept)
+        program = Program(runtime.machine, threads, self._sizes, self._arguments, keep, packed)
         self._write(program, self._layer)
         written = _Written(program)
         runtime.programs.add(key, _Programs((written, *known.each[: _MOST_PROGRAMS - 1])))
@@ -140,6 +142,17 @@ class Plan:
         if ready is None:
             raise RuntimeError(f"internal error: the program for {self._layer} refuses its sizes")
         return ready
+
+
+class Estimate(Plan):
+    """The `cycles` of a plan on one thread. Nothing of it is compiled, and it cannot be run."""
+
+    _compiles = False
+
+    def __init__(self, write: Write, layer: Hashable, sizes: Sizes) -> None:
+        self._write, self._layer, self._sizes = write, layer, sizes
+        self._arguments, self._kept = native.MOST_ARGUMENTS, None
+        self.cycles = self._set_up(hosts.current.get(), 1).cycles
 
 
 def outline(write: Write, layer: Hashable, sizes: Sizes) -> tuple[Program, Any]:
