@@ -13,8 +13,8 @@ import scipy.sparse
 
 from convgrad import cpu, geometry
 from convgrad.cpu import sparse
-from convgrad.cpu.calls import arithmetic_type, is_empty
-from convgrad.cpu.sparse import Data, Entries
+from convgrad.cpu.parts.problem import arithmetic_type
+from convgrad.cpu.sparse import Data, Entries, is_empty
 from convgrad.geometry import Array, Axes, Convolution, Epilogue, Kind, Op, algebra
 from convgrad.geometry.dtypes import row_norms
 from convgrad.geometry.layout import inverse

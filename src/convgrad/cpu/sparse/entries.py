@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, NoReturn
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from convgrad.cpu import costs
-from convgrad.cpu.parts.problem import Array
-from convgrad.cpu.parts.tiles import scalar_of
-from convgrad.cpu.runtime.memory import empty
-from convgrad.cpu.sparse import sorting
-from convgrad.cpu.sparse.launch import launch
-from convgrad.jit.values import I32, I64
+from convgrad.cpu.parts.problem import scalar_of
+from convgrad.cpu.runtime.hosts import empty
+from convgrad.cpu.sparse import programs, sorting
+from convgrad.geometry import Array
+from convgrad.jit import Kernel
+from convgrad.jit.values import I32, I64, Type
 
-_ENTRIES_A_PART = 8192
+_WORD = np.dtype(np.int64)
 _BUCKETS_A_BAND = 3
 _MOST_BUCKETS = 1 << 18
 
@@ -26,13 +26,10 @@ def padded(words: Sequence[int]) -> list[int]:
     return [*words, *[0] * (sorting.AXES - len(words))]
 
 
-def _parts(tile: Array) -> int:
-    return max(1, min(len(tile), costs.CHUNKS, tile.size // (8 * _ENTRIES_A_PART)))
-
-
-def _target(tile: Array, first: int) -> dict[str, Any]:
-    strides = padded(tile.strides)
-    return {"first": first, "target": tile.ctypes.data, "strides": strides, "examples": len(tile)}
+def _words(numbers: Sequence[int] | Array) -> Array:
+    words = empty((len(numbers),), _WORD)
+    words[:] = numbers
+    return words
 
 
 class Sorted(NamedTuple):
@@ -106,16 +103,9 @@ class Entries:
         np.add.at(array.reshape(-1), places, self.values)
         return array
 
-    def _refuse(self) -> NoReturn:
-        self.check()
-        raise ValueError(f"the coordinates of {self.name} changed while they were being read")
-
-    def _raw(self) -> dict[str, Any]:
-        return {
-            "coords": padded([column.ctypes.data for column in self.coords]),
-            "sizes": padded(self.shape),
-            "values": self.values.ctypes.data,
-        }
+    def _raw(self) -> Array:
+        coords, sizes = padded([column.ctypes.data for column in self.coords]), padded(self.shape)
+        return _words(sorting.RAW.pack(coords=coords, sizes=sizes, values=self.values.ctypes.data))
 
     def sorted(self, rows: int) -> Sorted:
         """The entries by example and row. The first call says how many rows are read at a time.
@@ -131,37 +121,21 @@ class Entries:
         least = max(band_rows // _BUCKETS_A_BAND, batch * rows // _MOST_BUCKETS, 1)
         shift = least.bit_length() - 1
         buckets = ((rows - 1) >> shift) + 1
-        total = batch * buckets
-        parts = max(1, min(costs.CORES, len(self) // max(total, _ENTRIES_A_PART)))
-        cursors, ends = np.zeros((2, parts, total), np.int64)
-        starts = np.zeros(total + 1, np.int64)
+        starts = empty((batch * buckets + 1,), _WORD)
         records = empty((len(self) * (8 + self.dtype.itemsize),), np.dtype(np.uint8))
         bits = [(size - 1).bit_length() for size in self.shape[1:]]
-        table: dict[str, Any] = {
-            "records": records.ctypes.data,
-            "starts": starts.ctypes.data,
-            "buckets": buckets,
-            "shift": shift,
-            "fields": padded([0, *accumulate(bits)]),
-        }
-        job = sorting.SORT.pack(
-            **self._raw(),
-            **table,
-            count=len(self),
-            parts=parts,
-            cursors=cursors.ctypes.data,
-            ends=ends.ctypes.data,
-            table_bytes=8 * total,
+        table = sorting.SORTED.pack(
+            records=records.ctypes.data,
+            starts=starts.ctypes.data,
+            buckets=buckets,
+            shift=shift,
+            fields=padded([0, *accumulate(bits)]),
         )
-        if launch(sorting.count.address(index=self._index), job, parts):
-            self._refuse()
-        ends[...] = cursors.T.cumsum().reshape(total, parts).T
-        np.subtract(ends, cursors, out=cursors)
-        starts[1:] = ends[-1]
-        real, axes = scalar_of(self.dtype), len(self.shape)
-        if launch(sorting.place.address(index=self._index, real=real, axes=axes), job, parts):
-            self._refuse()
-        return Sorted(np.array(sorting.SORTED.pack(**table), np.int64), starts, records)
+        words, layer = _words(table), (self._index, scalar_of(self.dtype), len(self.shape))
+        if programs.run(programs.sort, layer, ((len(self), batch * buckets),), self._raw(), words):
+            self.check()
+            raise ValueError(f"the coordinates of {self.name} changed while they were being read")
+        return Sorted(words, starts, records)
 
     def write(self, tile: Array, first: int, low: int = 0) -> None:
         """Fill `tile`, a block of memory, with the examples from `first` and rows from `low`."""
@@ -173,34 +147,34 @@ class Entries:
     def write_rows(self, tile: Array, first: int, low: int) -> None:
         """The same for a tile with any strides."""
         tile.fill(0)
-        parts = _parts(tile)
-        job = sorting.GATHER.pack(
-            **_target(tile, first),
-            sorted=self.sorted(tile.shape[2]).words.ctypes.data,
-            low=low,
-            high=low + tile.shape[2],
-            parts=parts,
-        )
-        launch(sorting.gather.address(real=scalar_of(self.dtype), axes=tile.ndim), job, parts)
+        job = (first, len(tile), low, low + tile.shape[2], *padded(tile.strides))
+        self._write(sorting.gather, len(tile), job, self.sorted(tile.shape[2]).words, tile)
+
+    def _write(
+        self, kernel: Kernel, most: int, job: tuple[int, ...], *arrays: Array, **options: Type
+    ) -> bool:
+        """Run a kernel in `most` parts or fewer. Its record is their number, and then `job`."""
+        tile = arrays[1]
+        layer = kernel, (("real", scalar_of(self.dtype)), ("axes", tile.ndim), *options.items())
+        work = most, tile.nbytes, len(self) * tile.size // prod(self.shape)
+        return programs.run(programs.write_out, layer, (work, job), *arrays)
 
     def _spread(self, tile: Array, first: int) -> bool:
         """Try to do without sorting: entries usually come one example after another."""
-        batch, examples, parts = self.shape[0], len(tile), _parts(tile)
+        batch, examples = self.shape[0], len(tile)
         if self._bounds is None:
             # Out of order, these are arbitrary runs that still cover every entry once.
             found = self.coords[0].searchsorted(np.arange(1, batch, dtype=self.coords[0].dtype))
-            self._bounds = np.maximum.accumulate(np.concatenate([[0], found, [len(self)]]))
+            self._bounds = _words(np.maximum.accumulate(np.concatenate([[0], found, [len(self)]])))
             # A stray entry must be found before the tile that it belongs to is used.
             if examples < batch and (self.coords[0][1:] < self.coords[0][:-1]).any():
                 return False
-        example_bytes, ahead = tile.nbytes // examples, 1
-        if tile.strides[0] != example_bytes:  # the examples are interleaved
-            parts, ahead = 1, examples
-        real = scalar_of(self.dtype)
-        work = sorting.spread.address(index=self._index, real=real, axes=tile.ndim)
-        job = {**_target(tile, first), **self._raw(), "ahead": ahead}
-        job["bounds"] = self._bounds[first:].ctypes.data
+        example_bytes = tile.nbytes // examples
+        interleaved = tile.strides[0] != example_bytes
+        parts, ahead = (1, examples) if interleaved else (examples, 1)
+        job = (first, examples, example_bytes, ahead, *padded(tile.strides))
+        arrays = self._raw(), tile, self._bounds[first:]
         return any(
-            not launch(work, sorting.SPREAD.pack(**job, example_bytes=example_bytes, parts=n), n)
-            for n in dict.fromkeys((parts, 1))
+            not self._write(sorting.spread, most, job, *arrays, index=self._index)
+            for most in dict.fromkeys((parts, 1))
         )

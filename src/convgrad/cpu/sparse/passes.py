@@ -9,23 +9,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from math import prod
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from convgrad.cpu import costs
-from convgrad.cpu.conv.passes import Frame
-from convgrad.cpu.parts.problem import Array
-from convgrad.cpu.runtime.memory import empty
+from convgrad.cpu.conv import calls
+from convgrad.cpu.conv.report import _contiguous
+from convgrad.cpu.runtime import hosts
+from convgrad.cpu.runtime.hosts import empty
+from convgrad.cpu.runtime.plan import Estimate
 from convgrad.cpu.sparse import tiles
 from convgrad.cpu.sparse.entries import Entries
 from convgrad.cpu.sparse.scheme import Scheme, scheme_for
-from convgrad.geometry import Convolution
+from convgrad.geometry import Array, Convolution, Kind, Op
 
 Data: TypeAlias = Array | Entries
-
-# Cycles to write an operand out: for each byte of it, and for each entry.
-_CLEAR, _WRITE = 0.06, 6
 
 
 class DensePasses(Protocol):
@@ -44,19 +42,29 @@ class DensePasses(Protocol):
         """Gradients along a first axis: one for each example, or just their sum."""
 
 
+def is_empty(conv: Convolution) -> bool:
+    """Whether there is not one product to take."""
+    return 0 in (*conv.input_shape, *conv.weight_shape, *conv.output_shape)
+
+
 @functools.lru_cache(maxsize=256)
-def _dense_seconds(conv: Convolution, dtype: np.dtype[Any], algorithm: str, name: str) -> float:
-    return float(getattr(Frame(conv, dtype, algorithm), name)().offer.seconds)
+def _dense_cycles(scheme: Scheme, algorithm: str, _machine: object) -> int:
+    kind = Kind.CONV if scheme.from_input else Kind.GRAD_INPUT
+    op = Op(Kind.GRAD_WEIGHT if scheme.correlate else kind, scheme.conv, algorithm)
+    roles = op.kind.roles + op.kind.results
+    arrays = [None if r == "bias" else _contiguous(op.shape_of(r), scheme.dtype) for r in roles]
+    return Estimate(calls.write, *calls.describe(op, arrays)).cycles
 
 
 def by_entries(scheme: Scheme, algorithm: str, *sparse: Entries) -> bool:
     """Whether to multiply the first operand entry by entry. Only shapes and counts decide."""
     if algorithm not in ("auto", "direct"):
         return False
-    name = "grad_weight" if scheme.correlate else "forward" if scheme.from_input else "grad_input"
-    writing = sum(prod(a.shape) * a.dtype.itemsize * _CLEAR + len(a) * _WRITE for a in sparse)
-    dense = _dense_seconds(scheme.conv, scheme.dtype, algorithm, name)
-    return scheme.seconds(*map(len, sparse)) < dense + costs.elapsed(writing, costs.CHUNKS)
+    machine, counts = hosts.current.get().machine, [len(entries) for entries in sparse]
+    size = sum(prod(entries.shape) * entries.dtype.itemsize for entries in sparse)
+    writing: float = machine.cycles({"cleared byte": size, "written entry": sum(counts)})
+    dense = _dense_cycles(scheme, algorithm, (machine.target, machine.caches))
+    return scheme.cycles(*counts) < dense + writing
 
 
 def apply(
@@ -71,7 +79,7 @@ def apply(
     """Write the forward pass of `entries`, or its transpose, plus a contiguous `bias`."""
     scheme = scheme_for(conv, out.dtype, forward, False)
     if by_entries(scheme, dense.algorithm, entries):
-        scheme.apply(entries, weight, bias, out)
+        scheme.run(entries, out, range(conv.batch), weight[None], bias)
         return
     pieces = list(tiles.cut(conv, range(conv.batch), tiles.example_bytes(entries)))
     if len(pieces) > 1:
@@ -109,7 +117,7 @@ class _Correlation:
         self.dtype = sparse[0].dtype
         orders = [sparse, sparse[::-1]]
         offers = [(scheme_for(conv, self.dtype, order[0] is x, True), order) for order in orders]
-        self.scheme, sparse = min(offers, key=lambda pair: pair[0].seconds(*map(len, pair[1])))
+        self.scheme, sparse = min(offers, key=lambda pair: pair[0].cycles(*map(len, pair[1])))
         self.entries = sparse[0]
         # Both routes write a gradient for each example, so those cost neither of them more.
         self.by_entries = by_entries(self.scheme, dense.algorithm, *sparse)
@@ -130,7 +138,7 @@ class _Correlation:
                 part = other[some.start : some.stop].astype(self.dtype, copy=False)
             out = empty((len(some) if self.each else 1, *self.conv.weight_shape), self.dtype)
             out = by_example(out, self.conv)
-            self.scheme.weight_gradient(self.entries, part, some, out)
+            self.scheme.run(self.entries, part, some, out)
             yield out
 
     def total(self, examples: range) -> Array:

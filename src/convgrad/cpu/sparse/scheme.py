@@ -11,48 +11,28 @@ from typing import Any
 
 import numpy as np
 
-from convgrad.cpu import costs
-from convgrad.cpu.parts.problem import Array
-from convgrad.cpu.parts.tiles import scalar_of
-from convgrad.cpu.runtime.memory import LINE, empty, round_up
+from convgrad.cpu.model.machine import Machine
+from convgrad.cpu.parts.problem import scalar_of
+from convgrad.cpu.runtime import hosts
+from convgrad.cpu.runtime.memory import LINE
+from convgrad.cpu.runtime.sizes import even, pieces, round_up
+from convgrad.cpu.sparse import programs
 from convgrad.cpu.sparse.entries import Entries, padded
-from convgrad.cpu.sparse.launch import launch
 from convgrad.cpu.sparse.links import Link
-from convgrad.cpu.sparse.products import PRODUCTS, Form, products
-from convgrad.cpu.sparse.tables import MOVE, move
-from convgrad.geometry import Convolution, Window
-from convgrad.jit import host
+from convgrad.cpu.sparse.products import SHAPE, Form
+from convgrad.geometry import Array, Convolution
 
 _BAND_BYTES = 256 << 10
 _LARGEST_BAND_BYTES = 8 << 20  # a longer row is reached in place
 _BLOCK_BYTES = 256
 _TOTALS_BYTES = 8 << 20
-_MOVED_BYTES = 128 << 10
 _SHORTEST_SUM = 8192
-
-# Cycles, fitted to benchmarks/sparse_input.py.
-_SORT, _ENTRY, _TAP, _VECTOR, _SCALAR, _PACK, _TABLE = 14, 20, 3, 1.6, 6.0, 0.9, 1.5
-_CALL = 200_000  # more Python than on the dense route
+_PART_CYCLES = 100_000
+_MOST_CHUNKS = 256
 
 
-def _source_rows(window: Window, from_input: bool, low: Array, high: Array) -> Array:
-    """For each band of the other side, the first and the end row of entries that may reach it."""
-    reach, stride, spacing = window.extent - 1, window.stride, window.input_dilation
-    if from_input:
-        rows = window.size
-        first, last = low * stride - window.before, (high - 1) * stride + reach - window.before
-        folds = (first < 0) | (last >= rows)
-        first, last = -(-first // spacing), last // spacing
-    else:
-        rows = window.output_size
-        border = max(window.before, window.after) + 1
-        folds = (low < border) | (high > window.size - border)
-        first = -(-(low * spacing + window.before - reach) // stride)
-        last = ((high - 1) * spacing + window.before) // stride
-    spans = np.stack([first, last + 1], axis=1).clip(0, rows)
-    if window.mode != "zeros":
-        spans[folds] = 0, rows
-    return spans
+def _machine() -> Machine:
+    return hosts.current.get().machine
 
 
 class Scheme:
@@ -68,13 +48,17 @@ class Scheme:
             (conv.in_channels // groups, [w.size for w in windows]),
             (conv.out_channels // groups, [w.output_size for w in windows]),
         ]
-        (self.channels, own_lengths), (lanes, self.lengths) = sides if from_input else sides[::-1]
+        (channels, own_lengths), (lanes, self.lengths) = sides if from_input else sides[::-1]
         most = _BLOCK_BYTES // dtype.itemsize
         widths = [n for n in range(most // 2, 2 * most) if lanes % n == 0 and groups == 1]
         self.width = min(widths, key=lambda n: (n % 8 > 0, abs(n - most)), default=lanes)
         self.blocks = lanes // self.width
-        self.kernel = [w.kernel for w in windows]
-        self.table_size = groups * self.channels * prod(self.kernel) * self.width
+        links = tuple(
+            Link(w.kernel, w.stride, w.dilation, w.input_dilation, w.mode) for w in windows
+        )
+        real, taps = scalar_of(dtype), prod(link.taps for link in links)
+        self.form = Form(real, links, from_input, correlate, "", groups, channels, self.width)
+        self.table_size = groups * channels * taps * self.width
         self.table_bytes = round_up(self.table_size * dtype.itemsize, LINE)
 
         self.tile_strides = [0, dtype.itemsize] + [
@@ -82,29 +66,31 @@ class Scheme:
             for axis in range(len(windows))
         ]
         rows, row_bytes = self.lengths[0], self.tile_strides[2]
-        self.band_rows = -(-rows // -(-rows // max(1, _BAND_BYTES // row_bytes)))
+        self.band_rows = even(rows, _BAND_BYTES // row_bytes)
         self.tile_bytes = round_up(self.band_rows * row_bytes, LINE)
-        low = np.arange(0, rows, self.band_rows, dtype=np.int64)
-        high = np.minimum(low + self.band_rows, rows)
-        self.sources = _source_rows(windows[0], from_input, low, high)
-
+        self.bands, self._own_rows = pieces(rows, self.band_rows), own_lengths[0]
         self._entry_rows = self.band_rows * own_lengths[0] // rows
-        self._offsets: dict[tuple[int, ...], tuple[Array, bool]] = {}
         steps = (w.stride if from_input else w.input_dilation for w in windows)
-        self._taps_met = prod(self.kernel) / prod(steps)
-        self._other_size = conv.batch * groups * lanes * prod(self.lengths)
+        self._taps_met = taps / prod(steps)
+        self._other_bytes = conv.batch * groups * lanes * prod(self.lengths) * dtype.itemsize
 
     def _product_cycles(self, count: int, access: str) -> float:
-        lanes = host().vector_bytes // self.dtype.itemsize
-        vectors = self.width // lanes + (self.width % lanes).bit_count()
-        tap = _TAP + (self.width * _SCALAR if access == "scalars" else vectors * _VECTOR)
-        cycles = count * self.blocks * (_ENTRY + self._taps_met * tap)
+        machine, entries = _machine(), count * self.blocks
+        taps, (vectors, rest) = (
+            entries * self._taps_met,
+            divmod(self.width, machine.lanes(self.dtype)),
+        )
+        bill = {"entry": entries, "entry tap": taps}
+        if access == "scalars":
+            bill["entry scalar"] = taps * self.width
+        else:
+            bill["entry vector"] = taps * (vectors + rest.bit_count())
         # In place, a result is first filled with its bias, which is no quicker than unpacking.
         if access == "packed" or (access == "scalars" and not self.correlate):
-            cycles += self._other_size * _PACK * self.dtype.itemsize / 4
+            bill["band byte"] = self._other_bytes
         elif not self.correlate:
-            cycles += self._other_size * self.dtype.itemsize * costs.MEMORY
-        return cycles
+            bill["copied byte"] = self._other_bytes
+        return float(machine.cycles(bill))
 
     def _access(self, count: int, adjacent_channels: bool, adjacent_cells: bool) -> str:
         if adjacent_channels:
@@ -113,15 +99,13 @@ class Scheme:
             return min(("packed", "scalars"), key=lambda way: self._product_cycles(count, way))
         return "scalars"
 
-    def seconds(self, count: int, others: int | None = None) -> float:
-        """The estimated time for `count` entries, and `others` if the other side is sparse too."""
+    def cycles(self, count: int, others: int | None = None) -> float:
+        """The estimate for `count` entries, and `others` if the other side is sparse too."""
         axes = self.conv.data_axes
         access = self._access(count, axes[1] == len(axes) - 1 or others is not None, True)
-        cycles = count * _SORT + self._product_cycles(count, access)
-        cycles += (others or 0) * (_SORT + _ENTRY * self.blocks)
-        chunks = self.conv.batch * len(self.sources) * self.blocks
-        cycles += self.blocks * self.table_size * _TABLE
-        return costs.elapsed(cycles, chunks) + _CALL * costs.CYCLE
+        bill = {"sorted entry": count + (others or 0), "entry": (others or 0) * self.blocks}
+        bill |= {"table weight": self.blocks * self.table_size, "sparse call": 1}
+        return float(_machine().cycles(bill)) + self._product_cycles(count, access)
 
     def _access_to(self, other: Array | Entries, count: int) -> str:
         if isinstance(other, Entries):
@@ -131,48 +115,35 @@ class Scheme:
             adjacent_channels &= np.moveaxis(other[0], 0, -1).flags.c_contiguous
         return self._access(count, adjacent_channels, other[0, 0].flags.c_contiguous)
 
-    def _run(
+    def run(
         self,
         entries: Entries,
         other: Array | Entries,
-        access: str,
         examples: range,
-        parts: int,
-        table: Array,
-        bias: int = 0,
+        weights: Array,
+        bias: Array | None = None,
     ) -> None:
-        windows = self.conv.windows
-        links = tuple(
-            Link(w.kernel, w.stride, w.dilation, w.input_dilation, w.mode) for w in windows
-        )
-        form = Form(
-            scalar_of(self.dtype),
-            links,
-            self.from_input,
-            self.correlate,
-            access,
-            self.conv.groups,
-            self.channels,
-            self.width,
-        )
+        """Write `other`, from one weight and a contiguous `bias`; or write gradients.
+
+        `weights` are (number, out, in, *kernel). A lone gradient is the sum of the `examples`,
+        which are all that a dense `other` holds.
+        """
+        windows, form = self.conv.windows, self.form
+        words = entries.sorted(self._entry_rows).words  # bad coordinates are refused first
+        access, strides = self._access_to(other, len(entries)), []
         if isinstance(other, Entries):
-            address, strides = other.sorted(self.band_rows).words.ctypes.data, []
+            other = other.sorted(self.band_rows).words
         else:
-            address, strides = other.ctypes.data, list(other.strides)
-            if access == "vectors" and not self.correlate:
-                # NumPy leaves the stride of an axis of length 1 arbitrary.
-                strides[-1] = other.shape[1] * other.itemsize
-        tile_bytes = self.tile_bytes if access in ("packed", "entries") else 0
-        job = PRODUCTS.pack(
-            entries=entries.sorted(self._entry_rows).words.ctypes.data,
+            strides = list(other.strides)
+        if access == "vectors" and not self.correlate:
+            # NumPy leaves the stride of an axis of length 1 arbitrary.
+            strides[-1] = other.shape[1] * other.itemsize
+        elif access == "scalars" and not self.correlate:
+            np.moveaxis(other, 1, -1)[...] = bias
+        shape = SHAPE.pack(
             first=examples.start,
-            examples=len(examples),
-            parts=parts,
-            blocks=self.blocks,
-            bands=len(self.sources),
+            bands=self.bands,
             band_rows=self.band_rows,
-            sources=self.sources.ctypes.data,
-            other=address,
             strides=padded(strides),
             tile_strides=padded(self.tile_strides),
             lengths=padded(self.lengths),
@@ -180,84 +151,26 @@ class Scheme:
             befores=padded([w.before for w in windows]),
             padded=padded([w.padded_size for w in windows]),
             row_cells=prod(self.lengths[1:]),
-            tile_bytes=tile_bytes,
-            table=table.ctypes.data,
-            table_bytes=self.table_bytes,
-            bias=bias,
-            longest_sum=max(_SHORTEST_SUM, 16 * self.conv.groups * self.channels),
+            tile_bytes=self.tile_bytes if access in ("packed", "entries") else 0,
+            longest_sum=max(_SHORTEST_SUM, 16 * form.groups * form.channels),
         )
-        scratch = tile_bytes + (self.table_bytes if self.correlate else 0)
-        launch(products.address(form=form), job, parts * self.blocks, scratch)
-
-    def _tables(self, count: int) -> Array:
-        """Room for `count` sets of tables, on cache lines so that no vector straddles two."""
-        size = count * self.blocks * self.table_bytes
-        room = empty((size + LINE,), np.dtype(np.uint8))
-        return room[-room.ctypes.data % LINE :][:size].reshape(count, -1)
-
-    def _move(self, tables: Array, weights: Array, inward: bool) -> None:
-        """Copy between tables and (number, out, in, *kernel) weights, summing surplus tables."""
-        strides = weights.strides[1:]
-        if (offsets := self._offsets.get(strides)) is None:
-            group = strides[0] * (weights.shape[1] // self.conv.groups)
-            steps = (group, strides[1 if self.from_input else 0], *strides[2:])
-            places = np.indices(
-                (self.conv.groups, self.channels, *self.kernel), np.int64, sparse=True
-            )
-            rows = sum(map(np.multiply, places, steps), np.zeros(1, np.int64)).ravel()
-            offsets = rows, bool((np.diff(rows) == self.dtype.itemsize).all())
-            self._offsets = {strides: offsets}
-        rows, adjacent = offsets
-        count = len(weights) * self.blocks
-        parts = min(-(-costs.CHUNKS // count), 1 + tables.nbytes // count // _MOVED_BYTES)
-        job = MOVE.pack(
-            tables=tables.ctypes.data,
-            table_bytes=self.table_bytes,
-            terms=len(tables) // len(weights),
-            blocks=self.blocks,
-            rows=len(rows),
-            parts=parts,
-            weights=weights.ctypes.data,
-            weight_bytes=weights.strides[0],
-            offsets=rows.ctypes.data,
-            step=strides[0 if self.from_input else 1],
+        share = len(examples) / self.conv.batch
+        cycles = int(share * self._product_cycles(len(entries), access))
+        parts = len(weights) if len(weights) > 1 else self._parts(len(entries), len(examples))
+        work = len(examples), parts, len(weights), weights.strides[0], cycles
+        sizes = tuple(shape), (*work, self._own_rows, windows[0].after)
+        layer = programs.Product(
+            form._replace(access=access), self.blocks, self.table_bytes, weights.strides[1:]
         )
-        real = scalar_of(self.dtype)
-        work = move.address(real=real, width=self.width, inward=inward, adjacent_rows=adjacent)
-        launch(work, job, count * parts)
+        programs.run(programs.multiply, layer, sizes, words, other, weights, bias)
 
     def _parts(self, count: int, examples: int) -> int:
-        by_work = int(self._product_cycles(count, "vectors")) // (4 * costs.CHUNK_CYCLES)
-        return max(1, min(by_work, examples * len(self.sources), -(-costs.CHUNKS // self.blocks)))
-
-    def apply(self, entries: Entries, weight: Array, bias: Array, out: Array) -> None:
-        """Write the forward pass or its transpose. `bias` is contiguous."""
-        entries.sorted(self._entry_rows)  # bad coordinates are refused before anything is written
-        table = self._tables(1)
-        self._move(table, weight[None], inward=True)
-        access = self._access_to(out, len(entries))
-        if access == "scalars":
-            np.moveaxis(out, 1, -1)[...] = bias
-        parts = self._parts(len(entries), len(out))
-        self._run(entries, out, access, range(len(out)), parts, table, bias.ctypes.data)
-
-    def weight_gradient(
-        self, entries: Entries, other: Array | Entries, examples: range, out: Array
-    ) -> None:
-        """Write the examples' sum to `out[0]`, or each example's own if `out` has room for all.
-
-        A dense `other` holds just these examples.
-        """
-        parts = len(out)
-        if parts < len(examples) or len(examples) == 1:
-            # Each part has tables to clear and add up, which its products must pay for.
-            size = self.blocks * self.table_bytes
-            paid = int(self._product_cycles(len(entries), "vectors")) // (2 * size)
-            room = max(1, min(_TOTALS_BYTES // size, max(paid, costs.CORES // self.blocks)))
-            parts = min(self._parts(len(entries), len(examples)), room)
-        totals = self._tables(parts)
-        self._run(entries, other, self._access_to(other, len(entries)), examples, parts, totals)
-        self._move(totals, out, inward=False)
+        """Not by the access that is used, since that follows from an operand's strides."""
+        cycles = int(self._product_cycles(count, "packed")) * examples // self.conv.batch
+        most = min(cycles // _PART_CYCLES, examples * self.bands, _MOST_CHUNKS // self.blocks)
+        if self.correlate:  # each part has tables to clear and add up, which it must pay for
+            most = min(most, min(_TOTALS_BYTES, cycles // 8) // (self.blocks * self.table_bytes))
+        return max(most, 1)
 
 
 scheme_for = functools.lru_cache(maxsize=64)(Scheme)

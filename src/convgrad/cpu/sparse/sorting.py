@@ -12,26 +12,45 @@ import functools
 import operator
 from collections.abc import Iterator, Sequence
 
-from convgrad.cpu.sparse.launch import raise_flag
+from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, REF_WORDS, report_doubt, resolve
+from convgrad.cpu.runtime.program import argument
 from convgrad.cpu.sparse.vectors import clear
 from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
 from convgrad.jit.machine import prefetch
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import I32, I64, Pointer, Type, Value, Variable, minimum, select, stack
+from convgrad.jit.values import (
+    F64,
+    I32,
+    I64,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    minimum,
+    select,
+    stack,
+)
 
 AXES = 6
 LARGEST_SPREAD = 2**31 - 1  # `spread` has 32-bit offsets, and may have 32-bit sizes
 _BLOCK = 8
 _PREFETCH_BYTES = 1024
 
-_RAW = f"coords:{AXES} sizes:{AXES} values*"
-_SORTED = f"records* starts* buckets shift fields:{AXES}"
+# Programs take the entries as their first argument: one of these two records, made for each call.
+RAW = Record(f"coords:{AXES} sizes:{AXES} values*")
+SORTED = Record(f"records* starts* buckets shift fields:{AXES}")
 
-SORT = Record(f"{_RAW} {_SORTED} count parts cursors* ends* table_bytes")
-SPREAD = Record(f"{_RAW} bounds* first target* strides:{AXES} example_bytes examples parts ahead")
-SORTED = Record(_SORTED)
-GATHER = Record(f"sorted* first low high target* strides:{AXES} examples parts")
+SORT = Record(f"cursors:{REF_WORDS} ends:{REF_WORDS} parts count total")
+"""Each part has a cursor and an end in each of the `total` buckets. The result is a `SORTED`."""
+SPREAD = Record(f"parts first examples example_bytes ahead strides:{AXES}")
+"""The further arguments are the tile, and where each of its examples' entries start."""
+GATHER = Record(f"parts first examples low high strides:{AXES}")
+
+
+def given(frame: Pointer, place: int) -> Pointer:
+    """One of the program's arguments."""
+    return Pointer.at(FRAME.read(frame).buffers[argument(place).slot])
 
 
 def within(value: Value, low: Value | int, high: Value | int) -> Value:
@@ -45,60 +64,69 @@ def share(total: Value, parts: Value, part: Value) -> tuple[Value, Value]:
     return start + each + select(part < extra, 1, 0), start
 
 
+def _run(total: Value, job: Fields, frame: Pointer) -> tuple[Value, Value]:
+    return share(total, job.parts, FRAME.read(frame).index[GROUP_BLOCK])
+
+
 def _offset(place: Sequence[Value], strides: Sequence[Value]) -> Value:
     return sum((at * stride for at, stride in zip(place, strides, strict=True)), I64(0))
 
 
 def _checked(
-    job: Fields, buffers: Pointer, run: tuple[Value, Value], axes: Sequence[int], index: Type
+    frame: Pointer, run: tuple[Value, Value], axes: Sequence[int], index: Type
 ) -> Iterator[tuple[Value, list[Value]]]:
-    """Each entry's number and coordinates. One that is out of range ends the chunk."""
-    columns = [(Pointer.at(job.coords[axis], index), job.sizes[axis] - 1) for axis in axes]
+    """Each entry's number and coordinates. One that is out of range ends the run."""
+    raw = RAW.read(given(frame, 0))
+    columns = [(Pointer.at(raw.coords[axis], index), raw.sizes[axis] - 1) for axis in axes]
     for entry in loop(*run):
         place = [column[entry].to(I64) for column, _ in columns]
         # The sign bit is set if any coordinate is below 0 or above its last.
         signs = [at | (last - at) for at, (_, last) in zip(place, columns, strict=True)]
-        _give_up_if(functools.reduce(operator.or_, signs) < 0, buffers)
+        _give_up_if(functools.reduce(operator.or_, signs) < 0, frame)
         yield entry, place
 
 
-def _give_up_if(condition: Value, buffers: Pointer) -> None:
+def _give_up_if(condition: Value, frame: Pointer) -> None:
     with when(condition):
-        raise_flag(buffers)
+        report_doubt(frame)
         finish()
 
 
 @kernel
-def count(parameters: Pointer, buffers: Pointer, part: Value, _: Pointer, *, index: Type) -> None:
-    job = SORT.read(parameters)
-    counts, buckets, shift = job.cursors + part * job.table_bytes, job.buckets, job.shift
-    run = share(job.count, job.parts, part)
-    for _entry, (example, row) in _checked(job, buffers, run, (0, 2), index):
+def count(arguments: Pointer, frame: Pointer, *, index: Type) -> None:
+    job, table = SORT.read(arguments), SORTED.read(given(frame, 1))
+    counts, buckets, shift = resolve(job.cursors, frame), table.buckets, table.shift
+    clear(counts, 8 * job.total, F64)
+    for _entry, (example, row) in _checked(frame, _run(job.count, job, frame), (0, 2), index):
         bucket = example * buckets + (row >> shift)
         counts[bucket] = counts[bucket] + 1
 
 
 @kernel
-def place(
-    parameters: Pointer,
-    buffers: Pointer,
-    part: Value,
-    _: Pointer,
-    *,
-    index: Type,
-    real: Type,
-    axes: int,
-) -> None:
-    job = SORT.read(parameters)
-    cursors, ends = (table + part * job.table_bytes for table in (job.cursors, job.ends))
-    buckets, shift, records = job.buckets, job.shift, job.records
-    values = Pointer(job.values.name, real)
-    units = [I64(1) << job.fields[axis] for axis in range(axes - 1)]
-    run = share(job.count, job.parts, part)
-    for entry, at in _checked(job, buffers, run, range(axes), index):
+def allot(arguments: Pointer, frame: Pointer) -> None:
+    """Turn the counts into places."""
+    job, starts = SORT.read(arguments), SORTED.read(given(frame, 1)).starts
+    cursors, ends, taken = resolve(job.cursors, frame), resolve(job.ends, frame), Variable(0)
+    for bucket in loop(job.total):
+        starts[bucket] = taken
+        for at in loop(job.parts * job.total, bucket, job.total):
+            ends[at] = taken + cursors[at]
+            cursors[at] = taken
+            taken.set(ends[at])
+    starts[job.total] = taken
+
+
+@kernel
+def place(arguments: Pointer, frame: Pointer, *, index: Type, real: Type, axes: int) -> None:
+    job, table = SORT.read(arguments), SORTED.read(given(frame, 1))
+    cursors, ends = resolve(job.cursors, frame), resolve(job.ends, frame)
+    buckets, shift, records = table.buckets, table.shift, table.records
+    values = Pointer(RAW.read(given(frame, 0)).values.name, real)
+    units = [I64(1) << table.fields[axis] for axis in range(axes - 1)]
+    for entry, at in _checked(frame, _run(job.count, job, frame), range(axes), index):
         bucket = at[0] * buckets + (at[2] >> shift)
         cursor = cursors[bucket]
-        _give_up_if(cursor >= ends[bucket], buffers)
+        _give_up_if(cursor >= ends[bucket], frame)
         cursors[bucket] = cursor + 1
         record = records + cursor * (8 + real.size)
         record.store(_offset(at[1:], units))
@@ -106,41 +134,33 @@ def place(
 
 
 @kernel
-def spread(
-    parameters: Pointer,
-    buffers: Pointer,
-    part: Value,
-    _: Pointer,
-    *,
-    index: Type,
-    real: Type,
-    axes: int,
-) -> None:
+def spread(arguments: Pointer, frame: Pointer, *, index: Type, real: Type, axes: int) -> None:
     """Write whole examples from unsorted entries, giving up at one from another part's.
 
     Memory is cleared `ahead` examples at a time, so that it is in cache when it is written.
     """
-    job = SPREAD.read(parameters)
-    end, start = share(job.examples, job.parts, part)
+    job, raw = SPREAD.read(arguments), RAW.read(given(frame, 0))
+    target, bounds = given(frame, 1), given(frame, 2)
+    end, start = _run(job.examples, job, frame)
     size, cleared = job.example_bytes, Variable(start)
 
     def clear_up_to(example: Value) -> None:
-        clear(job.target + cleared * size, (example - cleared) * size, real)
+        clear(target + cleared * size, (example - cleared) * size, real)
         cleared.set(example)
 
     strides = [job.strides[axis] for axis in range(axes)]
-    origin = job.target + (0 - job.first * strides[0])
-    values = Pointer(job.values.name, real)
+    origin = target + (0 - job.first * strides[0])
+    values = Pointer(raw.values.name, real)
     first, ahead = job.first, job.ahead
-    stop, narrow = job.bounds[end], I32.times(_BLOCK)
-    columns = [Pointer.at(job.coords[axis]) for axis in range(axes)]
-    lasts = [job.sizes[axis] - 1 for axis in range(axes)]
-    target, offsets = job.target, stack(I32, _BLOCK)
+    stop, narrow = bounds[end], I32.times(_BLOCK)
+    columns = [Pointer.at(raw.coords[axis]) for axis in range(axes)]
+    lasts = [raw.sizes[axis] - 1 for axis in range(axes)]
+    offsets = stack(I32, _BLOCK)
 
     def add(cell: Pointer, entry: Value) -> None:
         cell.store(cell.load(real) + values[entry])
 
-    for block in loop(stop, job.bounds[start], _BLOCK):
+    for block in loop(stop, bounds[start], _BLOCK):
         done = Variable(block)
         # Most blocks lie in range and in cleared examples, which vectors can tell at once.
         with when(block + _BLOCK <= stop):
@@ -161,10 +181,10 @@ def spread(
                     add(target + offsets[lane].to(I64), block + lane)
                 done.add(_BLOCK)
         rest = minimum(block + _BLOCK, stop), done.get()
-        for entry, at in _checked(job, buffers, rest, range(axes), index):
+        for entry, at in _checked(frame, rest, range(axes), index):
             example = at[0] - first
             with when(~within(example, start, cleared)):
-                _give_up_if(~within(example, start, end), buffers)
+                _give_up_if(~within(example, start, end), frame)
                 clear_up_to(minimum(example + ahead, end))
             add(origin + _offset(at, strides), entry)
     clear_up_to(end)
@@ -206,15 +226,12 @@ def cells(
 
 
 @kernel
-def gather(
-    parameters: Pointer, buffers: Pointer, part: Value, _: Pointer, *, real: Type, axes: int
-) -> None:
+def gather(arguments: Pointer, frame: Pointer, *, real: Type, axes: int) -> None:
     """Add some rows of some examples to dense memory, from sorted entries."""
-    job = GATHER.read(parameters)
-    table = SORTED.read(job.sorted)
+    job, table = GATHER.read(arguments), SORTED.read(given(frame, 0))
     strides = [job.strides[axis] for axis in range(1, axes)]
     rows = job.low, job.high
-    for example in loop(*share(job.examples, job.parts, part)):
-        target = job.target + example * job.strides[0]
+    for example in loop(*_run(job.examples, job, frame)):
+        target = given(frame, 1) + example * job.strides[0]
         for _channel, cell, value in cells(table, job.first + example, rows, target, strides, real):
             cell.store(cell.load(real) + value)

@@ -5,35 +5,28 @@ A table has a *row* of adjacent lanes for each channel of the entries and each t
 
 from __future__ import annotations
 
-from convgrad.cpu.sparse.sorting import share
+from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, REF_WORDS, TARGET_BLOCK, resolve
+from convgrad.cpu.sparse.sorting import given, share
 from convgrad.cpu.sparse.vectors import add, exchange
 from convgrad.jit import kernel
 from convgrad.jit.control import loop
 from convgrad.jit.record import Record
-from convgrad.jit.values import Pointer, Type, Value
+from convgrad.jit.values import Pointer, Type
 
-MOVE = Record("tables* table_bytes terms blocks rows parts weights* weight_bytes offsets* step")
+MOVE = Record(f"tables:{REF_WORDS} table_bytes terms blocks rows parts weight_bytes offsets* step")
 """`offsets` has each row's place in a weight, where lanes are `step` bytes apart."""
 
 
 @kernel
 def move(
-    parameters: Pointer,
-    buffers: Pointer,
-    chunk: Value,
-    _: Pointer,
-    *,
-    real: Type,
-    width: int,
-    inward: bool,
-    adjacent_rows: bool,
+    arguments: Pointer, frame: Pointer, *, real: Type, width: int, inward: bool, adjacent_rows: bool
 ) -> None:
     """Fill some rows of a table from a weight, or write the sum of `terms` tables to a weight."""
-    job = MOVE.read(parameters)
-    number, pitch, step = chunk // job.parts, width * real.size, job.step
-    end, start = share(job.rows, job.parts, chunk % job.parts)
-    table = job.tables + number * job.table_bytes
-    weight = job.weights + (
+    job, index = MOVE.read(arguments), FRAME.read(frame).index
+    number, pitch, step = index[GROUP_BLOCK], width * real.size, job.step
+    end, start = share(job.rows, job.parts, index[TARGET_BLOCK])
+    table = resolve(job.tables, frame) + number * job.table_bytes
+    weight = given(frame, 2) + (
         number // job.blocks * job.weight_bytes + number % job.blocks * width * step
     )
     first = table + start * pitch

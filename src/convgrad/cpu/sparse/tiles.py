@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.parts.problem import Array
-from convgrad.cpu.runtime.memory import empty
+from convgrad.cpu.runtime.hosts import empty
 from convgrad.cpu.sparse.entries import Entries
-from convgrad.geometry import Convolution, Window
+from convgrad.geometry import Array, Convolution, Window
 
 TILE_BYTES = 16 << 20
 
