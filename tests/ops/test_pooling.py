@@ -6,8 +6,13 @@ from cases import lookup
 from numpy.testing import assert_allclose, assert_array_equal
 
 import convgrad as cg
-from convgrad import reference
-from convgrad.geometry import Kind
+from convgrad import nn, reference
+from convgrad.autograd import Tensor
+from convgrad.cpu.pooling import tiling
+from convgrad.cpu.runtime.hosts import Guest
+from convgrad.cpu.runtime.program import Program
+from convgrad.geometry import Kind, Op
+from convgrad.geometry.pooling import describe_pooling
 from convgrad.ops import dense
 
 BOTH = pytest.mark.parametrize("library", [cg, reference], ids=["kernels", "reference"])
@@ -315,3 +320,48 @@ def test_windows_and_strides_far_larger_than_the_input():
     assert cg.avg_pool(x, 2**40, **options).ravel().tolist() == [1, 4]
     dx = cg.max_pool_grad(np.ones((1, 2, 1)), x, 2**40, **options)
     assert dx.ravel().tolist() == [0, 0, 1, 0, 0, 1]
+
+
+def test_adaptive_pooling_shares_a_few_kernels_among_all_sizes(monkeypatch):
+    kernels, link = set(), Program.link
+
+    def counted(program, kernel, **options):
+        kernels.add(address := link(program, kernel, **options))
+        return address
+
+    monkeypatch.setattr(Program, "link", counted)
+    for layer in (nn.AdaptiveAvgPool2d(7), nn.AdaptiveAvgPool2d(1), nn.AdaptiveMaxPool2d(7)):
+        kernels.clear()
+        with Guest().hosting():  # it starts with no programs
+            for size in range(8, 108):
+                x = Tensor(np.ones((2, 8, size, size + size % 5), "f4"), requires_grad=True)
+                (y := layer(x)).sum().backward()
+                assert_allclose(np.asarray(x.grad).sum(dtype=float), y.size, 1e-5)
+        assert 2 <= len(kernels) <= 8, layer
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC", "HNWC"])
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_small_boxes_and_blocks_with_ragged_ends(monkeypatch, layout, dtype):
+    monkeypatch.setattr(tiling, "_BOX_TAPS", 150)
+    monkeypatch.setattr(tiling, "_WIDE_BYTES", 9 * 4 * 5 * 37)
+    rng = np.random.default_rng(8)
+    options = {"stride": 2, "padding": 1, "layout": layout}
+    with Guest().hosting():
+        for width in (33, 37, 49):
+            x = integers(rng, [{"N": 2, "C": 19, "H": 5, "W": width}[a] for a in layout], dtype)
+            check_average(rng, x, 3, 1e-3 if dtype == "f2" else 1e-6, **options)
+
+
+def test_a_gradient_may_have_any_stride_along_an_axis_of_length_one():
+    grad, shape = np.ones((2, 3, 2, 1), "f4"), (2, 3, 5, 1)
+    dx = np.lib.stride_tricks.as_strided(np.full(shape, np.nan, "f4"), shape, (60, 20, 4, 0))
+    dense.fill(Op(Kind.AVERAGE_GRAD, describe_pooling(shape, (2, 1))), grad, dx)
+    assert_array_equal(dx, reference.avg_pool_grad(grad, shape, (2, 1)))
+
+
+def test_the_strides_of_x_change_no_bit_of_its_gradient():
+    rng = np.random.default_rng(9)
+    x, grad = rng.standard_normal((2, 2, 8, 19, 19), "f4")
+    last = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+    same(*(cg.max_pool_grad(grad, each, 3, stride=1, padding=1) for each in (x, last)))

@@ -9,6 +9,8 @@ from scipy.sparse import coo_array, csr_array
 
 import convgrad as cg
 from convgrad import reference
+from convgrad.cpu.runtime.hosts import Guest
+from convgrad.cpu.runtime.program import Program
 from convgrad.cpu.sparse import passes, scheme, tiles
 from convgrad.geometry import MODES, describe
 from convgrad.ops import sparse
@@ -234,3 +236,23 @@ def test_arrays_too_large_to_write_out():
     tracemalloc.stop()
     same(dw[0, 0], np.array([[0.0, 0, 6], [0, 13, 0], [6, 0, 0]]))
     assert peak < 64 << 20
+
+
+@pytest.mark.parametrize("route", ["bands"], indirect=True)
+def test_a_chunk_of_very_many_bands(route, monkeypatch):
+    monkeypatch.setattr(scheme, "_MOST_CHUNKS", 1)
+    rng = np.random.default_rng(7)
+    x, grad = scattered(rng, (2, 2, 700)), scattered(rng, (2, 3, 698))
+    check_passes(x, integers(rng, (3, 2, 3), float), grad)
+
+
+def test_new_sizes_and_counts_write_few_programs(monkeypatch):
+    written, finish = [], Program.finish
+    monkeypatch.setattr(Program, "finish", lambda program: written.append(1) or finish(program))
+    rng = np.random.default_rng(8)
+    weight = integers(rng, (64, 32, 3, 3), "f4")
+    with Guest().hosting():
+        for side in range(100, 120):
+            x = scattered(rng, (1, 32, side, side), 1e-3, "f4")
+            cg.conv(x, weight)
+    assert 3 <= len(written) <= 6  # the sort, the products, and the dense route's estimate

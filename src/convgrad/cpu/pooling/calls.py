@@ -34,7 +34,7 @@ _KINDS: dict[Kind, tuple[Operation, tuple[int, ...]]] = {
 
 # The windows that are unrolled. Few separate ones are, since adaptive pooling goes through all.
 _SEPARATE = {(2,), (3,), (4,), (2, 2), (1, 2, 2), (2, 2, 2)}
-_OVERLAPPING = _SEPARATE | {(3, 3), (5, 5), (1, 3, 3), (3, 3, 3)}
+_OVERLAPPING = _SEPARATE | {(3, 3), (4, 4), (5, 5), (1, 3, 3), (3, 3, 3)}
 
 
 class _View(NamedTuple):
