@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from convgrad.cpu.conv import direct, winograd
+from convgrad.cpu.conv import direct, fft, winograd
 from convgrad.cpu.parts.problem import Offer, Work
 from convgrad.cpu.runtime.sizes import Size, cheapest, fixed, shown, smaller, where
 
@@ -31,6 +31,7 @@ ALGORITHMS = (
     Algorithm("depthwise", partial(direct.offers, lanes="groups")),
     Algorithm("rows", partial(direct.offers, lanes="width")),
     Algorithm("winograd", winograd.offers, local=False, folds=False),
+    Algorithm("fft", fft.offers, local=False),
 )
 ALGORITHM_NAMES = ("direct", *(algorithm.name for algorithm in ALGORITHMS))
 

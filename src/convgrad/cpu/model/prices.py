@@ -27,6 +27,11 @@ _PRICES: dict[str, tuple[float, float]] = {
     # A cycle of Winograd's transforms at their best.
     "transform": (0.84, 1.5),
     "weight transform": (2, 3),
+    # The FFT, on vectors of complex numbers, and the bytes that each needs from beyond the core.
+    "butterfly": (4.5, 7),
+    "spectrum product": (3, 6),
+    "far transform": (0.2, 0.2),
+    "far spectrum": (0.07, 0.07),
     # A weight packed, a gradient's element unpacked, and one whose lanes are added up first.
     "weight": (0.56, 0.56),
     "weight sum": (0.5, 0.5),

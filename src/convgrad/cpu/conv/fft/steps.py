@@ -1,0 +1,246 @@
+"""The steps of an FFT script. Each goes through a block of terms, of outputs, or of both.
+
+A *term* is one piece of a source channel, and an *output* is one phase of a target channel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convgrad.cpu.conv.fft.butterflies import Pair
+from convgrad.cpu.kernels import epilogue
+from convgrad.cpu.kernels.formats import Format
+from convgrad.cpu.runtime.driver import (
+    BOX_AXES,
+    FIRST_BOX_AXIS,
+    FRAME,
+    REF_WORDS,
+    SOURCE_BLOCK,
+    TARGET_BLOCK,
+    report_non_finite,
+    resolve,
+)
+from convgrad.geometry import Epilogue
+from convgrad.jit import kernel
+from convgrad.jit.control import call, loop, when
+from convgrad.jit.machine import vector
+from convgrad.jit.record import Fields, Record
+from convgrad.jit.values import BOOL, I64, Pointer, Type, Value, Variable, minimum, stack
+
+RANK = BOX_AXES - 1
+_TRANSFORMS = f"box:{REF_WORDS} spectra:{REF_WORDS} bytes pitch transform:2"
+
+DATA = Record(
+    f"{_TRANSFORMS} index items:3 origins* box_steps:{BOX_AXES} move:2 filled "
+    f"residual:2 bias:{REF_WORDS} scale:{REF_WORDS}"
+)
+"""Items are counted as (in a block, in all, in a channel), and their blocks by the frame's `index`.
+`move` is a transfer, whose frame has the channel at that index and the box's first cell for its
+place. It concerns the box's first `filled` bytes."""
+
+TAPS = Record(
+    f"{_TRANSFORMS} row outputs:3 terms:3 weight:{REF_WORDS} channel_strides:2 runs* "
+    f"tap_strides:{RANK} cell_steps:{RANK} cell_strides:{RANK}"
+)
+RUN = Record(f"offset cells:{RANK} counts:{RANK}")
+"""The taps that join one phase to one piece: where they start in the weight and in the box."""
+
+PRODUCTS = Record(
+    f"by_term:{REF_WORDS} by_output:{REF_WORDS} by_both:{REF_WORDS} bytes pitch row outputs:3 terms:3"
+)
+REPEAT = Record("index times script* length")
+
+
+class _Item(NamedTuple):
+    slot: Value  # within the block
+    channel: Value
+    part: Value  # its piece or phase
+
+
+def _count(items: Pointer, frame: Pointer, index: Value | int) -> Value:
+    return minimum(items[0], items[1] - FRAME.read(frame).index[index] * items[0])
+
+
+def _items(items: Pointer, frame: Pointer, index: Value | int) -> Iterator[_Item]:
+    first = FRAME.read(frame).index[index] * items[0]
+    for slot in loop(_count(items, frame, index)):
+        yield _Item(slot, (first + slot) // items[2], (first + slot) % items[2])
+
+
+def _boxes(args: Fields, frame: Pointer) -> Iterator[tuple[Pointer, Pointer]]:
+    """Each item's spectrum, and the frame for its transfers."""
+    own, spectra = stack(I64, FRAME.words), resolve(args.spectra, frame)
+    for word in range(FRAME.words):
+        own[word] = frame[word]
+    index, outer = FRAME.read(own).index, FRAME.read(frame).index
+    for item in _items(args.items, frame, args.index):
+        index[args.index] = item.channel
+        for a in range(BOX_AXES):
+            origin = args.origins[item.part * BOX_AXES + a]
+            index[FIRST_BOX_AXIS + a] = outer[FIRST_BOX_AXIS + a] * args.box_steps[a] + origin
+        yield spectra + item.slot * args.pitch, own
+
+
+def _clear(box: Pointer, start: Value | int, stop: Value, full: Type) -> None:
+    for at in loop(stop, start=start, step=full.size):
+        (box + at).store(full(0))
+
+
+def _transform(args: Fields, box: Pointer, spectrum: Pointer) -> None:
+    call(args.transform[0], box, spectrum, args.transform[1])
+
+
+def _shrinking(args: Fields, scalar: Type) -> Value:
+    """What undoes the growth in an inverse transform."""
+    return scalar(2 * scalar.size) / args.bytes.to(scalar)
+
+
+@kernel
+def to_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type) -> None:
+    args, full = DATA.read(arguments), vector(scalar)
+    box = resolve(args.box, frame)
+    for spectrum, own in _boxes(args, frame):
+        _clear(box, args.filled & -full.size, args.bytes, full)
+        call(args.move[0], args.move[1], own)
+        _transform(args, box, spectrum)
+
+
+@kernel
+def from_spectra(
+    arguments: Pointer,
+    frame: Pointer,
+    *,
+    scalar: Type,
+    final: Epilogue,
+    formats: tuple[Format, Format],
+    rounded: Format | None,
+) -> None:
+    """Finish and store the results. The residual is gathered over the first spectrum, once spent."""
+    args, full = DATA.read(arguments), vector(scalar)
+    box, residual = resolve(args.box, frame), resolve(args.spectra, frame)
+    seen, factor = Variable(full(0)), full(_shrinking(args, scalar))
+    for spectrum, own in _boxes(args, frame):
+        _transform(args, box, spectrum)
+        if final.residual:
+            call(args.residual[0], args.residual[1], own)
+        bias = formats[epilogue.BIAS].read(resolve(args.bias, own), scalar)
+        scale = formats[epilogue.SCALE].read(resolve(args.scale, own), scalar)
+        bias = rounded.decode(rounded.encode(bias), scalar) if rounded else bias
+        rows = {epilogue.BIAS: [full(bias)], epilogue.SCALE: [full(scale)]}
+        for at in loop(args.filled, step=full.size):
+            total = Variable((box + at).load(full) * factor)
+            seen.add(total)
+            stored = [(residual + at).load(full)] if final.residual else [full(0)]
+            epilogue.finish(final, [total], rows.__getitem__, stored.copy, BOOL(final.residual))
+            (box + at).store(total)
+        call(args.move[0], args.move[1], own)
+    report_non_finite(seen, frame)
+
+
+def _kernels(args: Fields, frame: Pointer) -> Iterator[tuple[Pointer, Pointer, Fields]]:
+    """For each output and term: its spectrum, its first tap and its run."""
+    spectra, weight = resolve(args.spectra, frame), resolve(args.weight, frame)
+    for output in _items(args.outputs, frame, TARGET_BLOCK):
+        for term in _items(args.terms, frame, SOURCE_BLOCK):
+            run = RUN.read(args.runs + (output.part * args.terms[2] + term.part) * (8 * RUN.words))
+            at = output.channel * args.channel_strides[0] + term.channel * args.channel_strides[1]
+            spectrum = spectra + output.slot * args.row + term.slot * args.pitch
+            yield spectrum, weight + (at + run.offset), run
+
+
+def _taps(
+    args: Fields, run: Fields, tap: Pointer, cell: Pointer, a: int = 0
+) -> Iterator[tuple[Pointer, Pointer]]:
+    if a == RANK:
+        yield tap, cell
+        return
+    first = cell + run.cells[a] * args.cell_strides[a]
+    tap_step, cell_step = args.tap_strides[a], args.cell_steps[a] * args.cell_strides[a]
+    for i in loop(run.counts[a]):
+        yield from _taps(args, run, tap + i * tap_step, first + i * cell_step, a + 1)
+
+
+@kernel
+def taps_to_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, read: Format) -> None:
+    args = TAPS.read(arguments)
+    box = resolve(args.box, frame)
+    for spectrum, first, run in _kernels(args, frame):
+        _clear(box, 0, args.bytes, vector(scalar))
+        for tap, cell in _taps(args, run, first, box):
+            cell.store(read.read(tap, scalar))
+        _transform(args, box, spectrum)
+
+
+@kernel
+def taps_from_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type) -> None:
+    args = TAPS.read(arguments)
+    box, adds = resolve(args.box, frame), FRAME.read(frame).again.equals(1)
+    seen, factor = Variable(scalar(0)), _shrinking(args, scalar)
+    for spectrum, first, run in _kernels(args, frame):
+        _transform(args, box, spectrum)
+        for tap, cell in _taps(args, run, first, box):
+            total = Variable(cell.load(scalar) * factor)
+            seen.add(total)
+            with when(adds):
+                total.add(tap.load(scalar))
+            tap.store(total)
+    report_non_finite(seen, frame)
+
+
+def _add_product(total: Pair, a: Pair, b: Pair) -> Pair:
+    """With the conjugate of `b`, which makes it a correlation."""
+    real = total.real + a.real * b.real + a.imag * b.imag
+    return Pair(real, total.imag + a.imag * b.real - a.real * b.imag)
+
+
+@kernel
+def multiply_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, correlate: bool) -> None:
+    """Sum over the terms into `by_output`, or with `correlate` add each product to `by_both`."""
+    args, full = PRODUCTS.read(arguments), vector(scalar)
+    cells, by_output, by_both = (
+        resolve(ref, frame) for ref in (args.by_term, args.by_output, args.by_both)
+    )
+    outputs, terms = _count(args.outputs, frame, TARGET_BLOCK), _count(args.terms, frame, SOURCE_BLOCK)
+    places, pitch = range(0, 8 * full.size, 2 * full.size), args.pitch
+    adds = FRAME.read(frame).index[SOURCE_BLOCK] > 0
+
+    def load(at: Pointer) -> list[Pair]:
+        return [Pair.load(at + place, full) for place in places]
+
+    def store(at: Pointer, pairs: list[Pair]) -> None:
+        for place, pair in zip(places, pairs, strict=True):
+            pair.store(at + place)
+
+    def replace(totals: list[tuple[Variable, Variable]], pairs: Iterator[Pair]) -> None:
+        for (real, imag), pair in zip(totals, pairs, strict=True):
+            real.set(pair.real)
+            imag.set(pair.imag)
+
+    for at in loop(args.bytes, step=places.stop):
+        for t in loop(outputs):
+            own, row = by_output + (at + t * pitch), by_both + (at + t * args.row)
+            if correlate:
+                paired = load(own)
+                for k in loop(terms):
+                    sums, source = row + k * pitch, cells + (at + k * pitch)
+                    store(sums, list(map(_add_product, load(sums), load(source), paired)))
+                continue
+            totals = [(Variable(full(0)), Variable(full(0))) for _ in places]
+            pairs = [Pair(*total) for total in totals]
+            for k in loop(terms):
+                factors = load(cells + (at + k * pitch)), load(row + k * pitch)
+                replace(totals, map(_add_product, pairs, *factors))
+            with when(adds):
+                replace(totals, map(Pair.plus, pairs, load(own)))
+            store(own, pairs)
+
+
+@kernel
+def repeat(arguments: Pointer, frame: Pointer) -> None:
+    """Run some steps for each value of an index that the stage's grid does not use."""
+    args = REPEAT.read(arguments)
+    for turn in loop(args.times):
+        FRAME.read(frame).index[args.index] = turn
+        for step in loop(args.length):
+            call(args.script[2 * step], args.script[2 * step + 1], frame)
