@@ -1,197 +1,189 @@
-"""The FFT algorithm against the defining sum."""
+"""The FFT algorithm, inside fences, against the definition or SciPy in float64."""
 
-from __future__ import annotations
-
-import threading
-import tracemalloc
-from collections.abc import Iterator
-from typing import Any
+import re
 
 import numpy as np
 import pytest
+from cases import Case, assert_close, assert_same, random_case
+from cpu import tester
+from cpu.fences import fenced_back_end
+from scipy import signal
 
-from convgrad.cpu.conv.fft import overlap_save as fft
-from convgrad.cpu.conv.fft import tasks as fft_tasks
-from convgrad.cpu.conv.fft.tasks import run_tasks
-from convgrad.cpu.parts.problem import Array, Axis, Problem
+import convgrad as cg
+from convgrad import cpu, reference
+from convgrad.cpu.conv.report import report
+from convgrad.geometry import Epilogue, Kind, Op
 
-pytestmark = pytest.mark.filterwarnings("error")
+DTYPES = [np.dtype("float32"), np.dtype("float64")]
+LONG = tester.layer((3, 4, 9000), (6, 2, 65), {"padding": 32, "groups": 2})
 
-MODES: dict[str, Any] = {
-    "zeros": "constant",
-    "circular": "wrap",
-    "reflect": "reflect",
-    "symmetric": "symmetric",
-    "replicate": "edge",
+# Input, weight and options.
+LAYERS = {
+    "rows that share their zeros": ((2, 1, 21, 19), (1, 1, 15, 17), {"padding": "same"}),
+    "uneven zeros": ((1, 1, 5, 9, 8), (2, 1, 7, 6, 11), {"padding": ((6, 2), (1, 9), (7, 7))}),
+    "many boxes": ((1, 1, 150, 170), (1, 1, 5, 7), {"padding": (4, 0)}),
+    "blocks of channels": ((2, 37, 150), (35, 37, 9), {}),
+    "spectra made by each chunk": ((3, 66, 700), (66, 2, 21), {"groups": 33}),
+    "spectra made for each box": ((2, 70, 40), (65, 70, 3), {}),
+    "phases": ((2, 2, 40, 50), (3, 2, 9, 11), {"stride": (3, 2), "input_dilation": (2, 5)}),
+    "taps on inserted zeros": ((2, 2, 99), (3, 2, 8), {"stride": 6, "input_dilation": 2}),
+    "folded phases": (
+        (2, 2, 40, 50),
+        (3, 2, 13, 13),
+        {"stride": (6, 7), "padding": 12, "padding_mode": ("reflect", "replicate")},
+    ),
+    "wide dilation": ((1, 1, 50), (2, 1, 3), {"dilation": 200_000, "padding": 200_000}),
 }
-LONG = Problem(3, 2, 2, 3, (Axis(9000, 9000, 65, before=32),))
 
 
-def definition(p: Problem, x: Array, w: Array, g: Array) -> tuple[Array, Array]:
-    """The results of `apply` and `correlate`, in float64."""
-    x, w, g = (array.astype(np.float64) for array in (x, w, g))
-    for i, a in enumerate(p.axes):
-        x = np.moveaxis(x, i + 2, 0)
-        spaced = np.zeros(((a.source - 1) * a.spacing + 1, *x.shape[1:]))
-        spaced[:: a.spacing] = x
-        span = (a.target - 1) * a.stride + a.reach + 1
-        widths = (max(a.before, 0), max(span - a.before - len(spaced), 0))
-        x = np.pad(spaced, [widths] + [(0, 0)] * (x.ndim - 1), MODES[a.mode])
-        x = np.moveaxis(x[max(-a.before, 0) :][:span], 0, i + 2)
-    rows = g.reshape(p.batch, p.groups, p.targets, -1)
-    y, dw = np.zeros(rows.shape), np.zeros(w.shape)
-    for tap in np.ndindex(*w.shape[3:]):
-        cells = [
-            slice(k * a.dilation, k * a.dilation + a.target * a.stride, a.stride)
-            for k, a in zip(tap, p.axes, strict=True)
-        ]
-        window = x[(slice(None), slice(None), *cells)].reshape(p.batch, p.groups, p.sources, -1)
-        y += np.einsum("gts,ngso->ngto", w[(..., *tap)], window)
-        dw[(..., *tap)] = np.einsum("ngto,ngso->gts", rows, window)
-    return y.reshape(g.shape), dw
+def outline(case, kind=Kind.CONV, dtype=DTYPES[0]):
+    return report(Op(kind, case.conv, "fft"), dtype)
 
 
-def operands(p: Problem, dtype: Any) -> tuple[Array, Array, Array]:
-    normal = np.random.default_rng(0).standard_normal
-    x = normal((p.batch, p.groups * p.sources, *[a.source for a in p.axes]))
-    w = normal((p.groups, p.targets, p.sources, *[a.taps for a in p.axes]))
-    g = normal((p.batch, p.groups * p.targets, *[a.target for a in p.axes]))
-    return x.astype(dtype), w.astype(dtype), g.astype(dtype)
+def check(case, dtype):
+    arrays = case.arrays("float32")
+    return tester.check(case, arrays, tester.definition(case, arrays), "fft", dtype)
 
 
-def both(p: Problem, x: Array, w: Array, g: Array, threads: int = 2) -> tuple[Array, Array]:
-    y, dw = np.full_like(g, np.nan, w.dtype), np.full_like(w, np.nan)
-    assert fft.decline(p) is None
-    assert fft.apply(p, w.dtype, x, w, None, y, False, threads)
-    assert fft.correlate(p, w.dtype, x, g, dw, threads)
-    return y, dw
+def test_random_layers_match_the_definition():
+    served = [len(check(random_case(seed), DTYPES[seed % 2])) == 6 for seed in range(40)]
+    assert sum(served) > 30
 
 
-def check(p: Problem, x: Array, w: Array, g: Array) -> None:
-    tolerance = 1e-5 if w.dtype == np.float32 else 1e-13
-    for got, expected in zip(both(p, x, w, g), definition(p, x, w, g), strict=True):
-        # The floor serves outputs that read nothing but zeros.
-        assert np.linalg.norm(got - expected) <= tolerance * (np.linalg.norm(expected) + 1)
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_way_to_cut_the_work(name):
+    assert len(check(tester.layer(*LAYERS[name]), DTYPES[1])) == 6
 
 
-def random_problem(seed: int) -> Problem:
-    rng = np.random.default_rng(seed)
-    rank = seed % 4 + 1
-    size, taps = [(300, 20), (30, 7), (9, 4), (5, 3)][rank - 1]
-
-    def up_to(most: int) -> int:
-        return int(rng.integers(1, most + 1))
-
-    def axis() -> Axis:
-        mode = str(rng.choice([*MODES, "zeros", "zeros", "zeros"]))
-        spacing = up_to(3) if mode == "zeros" else 1
-        source, before = up_to(size if up_to(4) > 1 else 3), up_to(2 * taps) - 4
-        return Axis(source, up_to(size), up_to(taps), up_to(3), up_to(2), spacing, before, mode)
-
-    return Problem(up_to(3), up_to(3), up_to(3), up_to(3), tuple(axis() for _ in range(rank)))
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_each_width_of_vector(lanes):
+    with tester.planning_for(tester.machine_with(lanes)):
+        for dtype in DTYPES:
+            assert len(check(tester.layer(*LAYERS["rows that share their zeros"]), dtype)) == 6
 
 
-@pytest.fixture(params=[None, 2048], ids=["usual", "tiny-tasks"])
-def budgets(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
-    """Tiny budgets make small problems split along every axis."""
-    if request.param:
-        monkeypatch.setattr(fft_tasks, "TASK_BYTES", request.param)
-        monkeypatch.setattr(fft_tasks, "SPECTRA_BYTES", request.param)
-        monkeypatch.setattr(fft_tasks, "_RATIOS", (3,))
-    fft_tasks.plan.cache_clear()
-    yield
-    fft_tasks.plan.cache_clear()
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("size", "taps"),
+    [((300_000,), (140_001,)), ((420, 90), (401, 333)), ((20, 30, 40), (41, 61, 61))],
+)
+def test_a_kernel_too_large_for_one_transform_goes_in_pieces(size, taps, dtype):
+    case = tester.layer((1, 1, *size), (1, 1, *taps), {"padding": "same"})
+    x, weight, _, grad = case.arrays("float32")
+    padded = np.pad(x[0, 0].astype("f8"), [(n // 2, n // 2) for n in taps])
+    y, dw = (signal.correlate(padded, a[0, 0].astype("f8"), "valid", "fft") for a in (weight, grad))
+    x, weight, grad = (array.astype(dtype) for array in (x, weight, grad))
+    options, tolerance = {**case.options, "algorithm": "fft"}, tester.TOLERANCES[dtype.name]
+    with fenced_back_end(True) as guest:
+        assert_close(cg.conv(x, weight, **options)[0, 0], y, tolerance)
+        assert_close(cg.conv_grad_weight(grad, x, weight.shape, **options)[0, 0], dw, tolerance)
+    assert not guest.doubts
+    assert "pieces" in outline(case, dtype=dtype).program
 
 
-@pytest.mark.usefixtures("budgets")
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_random_problems_match_the_definition(dtype: Any) -> None:
-    for seed in range(80):
-        p = random_problem(seed)
-        check(p, *operands(p, dtype))
+@pytest.mark.parametrize("stored", ["int16", "bool", "float16", ">f8", "complex64"])
+def test_any_type_and_strides(stored):
+    case = tester.layer((2, 4, 20, 30), (6, 2, 5, 7), {"padding": (2, 0), "groups": 2})
+    x, grad = (np.asfortranarray(a)[:, ::-1] for a in case.arrays(stored)[::3])
+    _, weight, bias, _ = case.arrays("complex64" if stored == "complex64" else "float32")
+    arrays = x, weight[..., ::-1], bias, grad
+    expected = tester.definition(case, arrays)
+    for name, result in tester.run_passes(case, arrays, "fft"):
+        assert_close(result, expected[name], 1e-3 if result.dtype == "float16" else 1e-5)
 
 
-@pytest.mark.parametrize("stored", ["int16", "bool", "float16", ">f8"])
-def test_any_type_and_strides(stored: str) -> None:
-    p = Problem(2, 2, 2, 3, (Axis(20, 20, 5, before=2), Axis(30, 24, 7)))
-    x, w, g = operands(p, np.float32)
-    x, g = (np.asfortranarray((3 * a).astype(stored))[:, ::-1] for a in (x, g))
-    check(p, x, w[..., ::-1], g)
+def test_the_whole_epilogue():
+    x, weight, bias, residual = LONG.arrays()
+    scale, out = np.linspace(-1, 1, 6), np.full_like(residual, np.nan)
+    op = Op(Kind.CONV, LONG.conv, "fft", epilogue=Epilogue(True, True, True, "relu6"))
+    arrays = x, weight, bias, scale, residual, out
+    cpu.plan(op, *arrays).run(*arrays)
+    sums = reference.conv(x, weight, **LONG.options)
+    assert_close(out, np.clip(sums * scale[:, None] + bias[:, None] + residual, 0, 6), 1e-13)
 
 
-@pytest.mark.usefixtures("budgets")
-def test_bias_and_accumulation() -> None:
-    p = Problem(2, 2, 2, 3, (Axis(200, 200, 17, before=8),))
-    x, w, g = operands(p, np.float64)
-    bias = np.arange(6.0)
-    expected = g + definition(p, x, w, g)[0] + bias[:, None]
-    assert fft.apply(p, w.dtype, x, w, bias, g, True, 2)
-    np.testing.assert_allclose(g, expected, atol=1e-12)
+def test_each_example_gets_its_own_gradient():
+    x, weight, _, grad = LONG.arrays()
+    options = {**LONG.options, "algorithm": "fft"}
+    each = cg.conv_grad_weight(grad, x, weight.shape, per_example=True, **options)
+    for n, found in enumerate(each):
+        one = slice(n, n + 1)
+        assert_close(
+            found,
+            reference.conv_grad_weight(grad[one], x[one], weight.shape, **LONG.options),
+            1e-13,
+        )
 
 
-def test_same_bits_for_every_thread_count() -> None:
-    p = Problem(12, 2, 2, 3, LONG.axes)
-    arrays = operands(p, np.float32)
-    results = {b"".join(a.tobytes() for a in both(p, *arrays, n)) for n in (1, 2, 3, 7)}
-    assert len(results) == 1
-
-
-def test_large_batches_stay_accurate() -> None:
-    p = Problem(100_000, 1, 1, 1, (Axis(6, 4, 3),))
-    check(p, *operands(p, np.float32))
-
-
-@pytest.mark.parametrize("value", [np.nan, np.inf, -3e38])
-@pytest.mark.parametrize("operand", range(3))
-def test_non_finite_results_are_reported(operand: int, value: float) -> None:
-    x, w, g = arrays = operands(LONG, np.float32)
-    arrays[operand][-1, -1, ..., -9:] = value
-    if operand != 1:
-        assert not fft.correlate(LONG, w.dtype, x, g, np.empty_like(w), 2)
-    if operand != 2:
-        y = g.copy()
-        assert not fft.apply(LONG, w.dtype, x, w, None, y, True, 2)
-        np.testing.assert_array_equal(y, g)
-        assert not fft.apply(LONG, w.dtype, x, w, None, y, False, 2)
+def test_kept_spectra_serve_every_size():
+    rng = np.random.default_rng(0)
+    weight = rng.standard_normal((3, 2, 9, 11))
+    blur = cg.prepare(weight, padding="same", algorithm="fft")
+    for size in ((5, 7), (30, 31), (31, 30), (140, 90), (3, 400)):
+        x = rng.standard_normal((1, 2, *size))
+        assert_close(blur(x), reference.conv(x, weight, padding="same"), 1e-13)
 
 
 @pytest.mark.parametrize(
-    "p",
+    "case", [LONG, tester.layer(*LAYERS["folded phases"])], ids=["long", "folded"]
+)
+def test_same_bits_for_any_threads_in_any_order(case):
+    arrays, results, threads = case.arrays("float32"), [], cg.get_num_threads()
+    try:
+        for count in (1, 3, 64):
+            cg.set_num_threads(count)
+            with tester.planning_for(parallel_for=tester.shuffled(count)):
+                results.append([result for _, result in tester.run_passes(case, arrays, "fft")])
+    finally:
+        cg.set_num_threads(threads)
+    for first, *others in zip(*results, strict=True):
+        for other in others:
+            assert_same(other, first)
+
+
+def test_large_batches_stay_accurate():
+    assert len(check(tester.layer((100_000, 1, 6), (1, 1, 3), {}), DTYPES[0])) == 6
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -3e38])
+@pytest.mark.parametrize("operand", [0, 1, 3])
+def test_sums_that_are_not_finite_are_redone_directly(operand, value):
+    arrays = LONG.arrays("float32")
+    arrays[operand][-1, -1, -9:] = value
+    pairs = zip(*(tester.run_passes(LONG, arrays, way) for way in ("fft", "direct")), strict=True)
+    for (_, found), (_, expected) in pairs:
+        assert_same(np.isfinite(found), np.isfinite(expected))
+
+
+@pytest.mark.parametrize("kind", [Kind.CONV, Kind.GRAD_WEIGHT])
+@pytest.mark.parametrize(
+    ("input_shape", "weight_shape"),
     [
-        Problem(4, 8, 1, 1, (Axis(100_000, 100_000, 2048),)),
-        Problem(2, 1, 16, 16, (Axis(20_000, 20_000, 512),)),
-        Problem(1, 2, 1, 1, (Axis(1000, 1000, 65),) * 2),
+        ((2, 256, 20_000), (256, 256, 512)),
+        ((1, 1, 4000, 4000), (1, 1, 301, 301)),
+        ((1, 512, 7, 7), (512, 512, 3, 3)),
     ],
 )
-def test_scratch_is_within_the_estimate(p: Problem) -> None:
-    x, w, g = operands(p, np.float32)
-    both(LONG, *operands(LONG, np.float32))  # Importing SciPy is not scratch.
-    for correlate in (False, True):
-        tracemalloc.start()
-        try:
-            if correlate:
-                fft.correlate(p, w.dtype, x, g, w, 1)
-            else:
-                fft.apply(p, w.dtype, x, w, None, g, False, 1)
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-        _, shared, private = fft.estimate(p, w.dtype, correlate)
-        assert peak <= shared + private < 64 << 20
+def test_scratch_is_bounded(input_shape, weight_shape, kind):
+    program = outline(Case(0, input_shape, weight_shape, {}), kind).program
+
+    def taken(owner):
+        lines = "".join(re.findall(f"{owner} bytes: .*", program))
+        return sum(int(n.replace(",", "")) for n in re.findall(r"\d[\d,]*", lines))
+
+    assert 0 < taken("each thread's") <= 2 << 20
+    assert taken("shared") <= max(13 << 20, 7 * 4 * np.prod(weight_shape))
 
 
-def test_declines_a_huge_block() -> None:
-    assert fft.decline(Problem(1, 1, 1, 1, (Axis(10, 10, 3, dilation=10**9),)))
+def test_declines_where_every_tap_meets_an_inserted_zero():
+    options = {"stride": 2, "input_dilation": 2, "dilation": 2, "padding": 1, "algorithm": "fft"}
+    with pytest.raises(ValueError, match="every tap meets an inserted zero"):
+        cg.conv(np.ones((1, 1, 40)), np.ones((1, 1, 5)), **options)
 
 
-@pytest.mark.parametrize("failing", [0, 1, 5])
-def test_an_interrupt_stops_and_joins_the_threads(failing: int) -> None:
-    def work(index: int) -> int:
-        if index == failing:
-            raise KeyboardInterrupt
-        return index
+def test_long_kernels_choose_it_and_short_ones_do_not():
+    def chosen(taps):
+        case = Case(0, (1, 1, 100_000), (1, 1, taps), {})
+        return report(Op(Kind.CONV, case.conv), DTYPES[0]).algorithm
 
-    before = set(threading.enumerate())
-    with pytest.raises(KeyboardInterrupt):
-        run_tasks(10**9, 3, work, lambda index, result: None)
-    assert set(threading.enumerate()) <= before
+    assert chosen(1024) == "fft" != chosen(3)

@@ -1,7 +1,7 @@
 """Overlap-save convolution through fast Fourier transforms, for long and large kernels.
 
-A box of any rank is laid out flat, row after row, and takes one transform of one dimension: a tap is
-then a fixed distance, and the results that are kept are those whose windows stay within the box.
+A box of any rank is laid out flat, row after row, and takes one transform of one dimension: a tap
+is then a fixed distance, and the results that are kept are those whose windows stay in the box.
 """
 
 from __future__ import annotations

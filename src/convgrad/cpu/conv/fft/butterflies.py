@@ -1,8 +1,8 @@
 """The transform of 2n real cells into n complex bins and back, for any n that is a power of two.
 
 The cells are a polynomial modulo z^2n + 1. Taking its upper half as the imaginary part makes it one
-modulo z^n - i, which is node 1 of a tree. A butterfly splits node k, modulo z^2m - r^2, into nodes 2k
-and 2k + 1, modulo z^m - r and z^m + r. The leaves are the bins, in an order that no product minds.
+modulo z^n - i, which is node 1 of a tree. A butterfly splits node k, modulo z^2m - r^2, into nodes
+2k and 2k + 1, modulo z^m - r and z^m + r. The leaves are the bins, whose order no product minds.
 
 A spectrum is a run of pairs: a vector of real parts, and then one of imaginary parts.
 """
@@ -89,7 +89,9 @@ def _transposed(rows: list[Value]) -> list[Value]:
     for bit in (1 << level for level in range(lanes.bit_length() - 1)):
         low = [j - bit + lanes if j & bit else j for j in range(lanes)]
         high = [j + bit for j in low]
-        rows = [shuffle(rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(lanes)]
+        rows = [
+            shuffle(rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(lanes)
+        ]
     return rows
 
 
@@ -130,14 +132,15 @@ def transform(
         sides = [(outer, select(top, full.size, size), select(top, tree.half, full.size))]
         sides.insert(0 if inverse else 1, (start, size, None))  # type: ignore[arg-type]
         (source, source_step, source_gap), (to, step, gap) = sides
-        roots = {
-            n: Pair(*map(full, Pair.load(tree.roots + _descendant(node, n) * 2 * scalar.size, scalar)))
-            for n in (1, *range(2, 1 << levels, 2))
-        }
+        roots = {}
+        for n in (1, *range(2, 1 << levels, 2)):
+            root = Pair.load(tree.roots + _descendant(node, n) * (2 * scalar.size), scalar)
+            roots[n] = Pair(full(root.real), full(root.imag))
         for i in loop(leg):
             read, write = source + i * source_step, to + i * step
             pairs = [
-                Pair.load(read + leg * source_step * j, full, source_gap) for j in range(1 << levels)
+                Pair.load(read + leg * source_step * j, full, source_gap)
+                for j in range(1 << levels)
             ]
             for j, pair in enumerate(_network(pairs, roots.__getitem__, inverse)):
                 pair.store(write + leg * step * j, gap)
@@ -157,7 +160,9 @@ def transform(
                     across(levels, start, sweep.node + n, leg)
 
 
-def _sweeps(first: int, node: int, nodes: int, pairs: int, lanes: int, near: int) -> Iterator[list[int]]:
+def _sweeps(
+    first: int, node: int, nodes: int, pairs: int, lanes: int, near: int
+) -> Iterator[list[int]]:
     """For nodes of so many pairs each. Large ones are finished one after the other."""
     if pairs == 1:
         yield _SWEEP.pack(first=first, nodes=nodes)

@@ -14,10 +14,21 @@ from convgrad.cpu.model.machine import Bill, total
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.boxes import ideal, skewed
 from convgrad.cpu.parts.problem import Work
-from convgrad.cpu.runtime.sizes import Size, even, larger, pieces, real, shown, smaller, where
+from convgrad.cpu.runtime.sizes import (
+    Size,
+    clipped,
+    even,
+    larger,
+    pieces,
+    real,
+    shown,
+    smaller,
+    where,
+)
+from convgrad.geometry import Array
 
-_SCRATCH_BYTES = 2000 << 10
-_LARGEST_BYTES = 512 << 10  # of one transform
+_SCRATCH_BYTES = 2 << 20
+_FEWEST_SLOTS = 4  # the box, and the spectra of a term, an output and their taps
 _SHARED_BYTES, _SHARED_GROWTH = 8 << 20, 6  # the weight's spectra may take either
 _BOX_BYTES = 256 << 20  # of spectra that one box multiplies, so that it ends soon
 _MOST_RUNS, _LONGEST_STEP = 1 << 16, 1 << 31
@@ -42,17 +53,18 @@ class Split:
         self.origins = np.full(len(keys), offsets.max())
         np.minimum.at(self.origins, piece, offsets)
         self._piece, self._cells = piece, (offsets - self.origins[piece]) // advance
+        self.taps = np.concatenate([phase.taps for phase in self.pattern.phases])
         self.halo = int(self._cells.max())
         common = gcd(axis.spacing * advance, axis.dilation)
         self.tap_step, self.cell_step = axis.spacing * advance // common, axis.dilation // common
 
-    def runs(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
+    def runs(self) -> Array:
         """The first tap, its cell and the number of taps, by phase and piece."""
         taps, width = [phase.taps for phase in self.pattern.phases], len(self.origins)
         keys = np.repeat(np.arange(len(taps)), list(map(len, taps))) * width + self._piece
         keys, first, counts = np.unique(keys, return_index=True, return_counts=True)
         runs = np.zeros((len(taps) * width, 3), np.int64)
-        runs[keys] = np.stack([np.concatenate(taps)[first], self._cells[first], counts], axis=1)
+        runs[keys] = np.stack([self.taps[first], self._cells[first], counts], axis=1)
         return runs.reshape(-1, width, 3)
 
 
@@ -62,7 +74,7 @@ _split = functools.lru_cache(maxsize=32)(Split)
 class Scheme:
     """Transforms of so many `cells`, each of a box of `extents` that gives results at `positions`.
 
-    A block has `held` (outputs, terms), or none if even one of each would not fit in scratch.
+    A thread works on a block of `held` (outputs, terms) at a time.
     """
 
     def __init__(self, work: Work, splits: tuple[Split, ...], cells: int) -> None:
@@ -78,19 +90,21 @@ class Scheme:
         if problem.groups >= _MANY_BLOCKS and not work.packed:
             self.shares &= self._held(False) != (self.outputs, self.terms)
         self.held = self._held(self.shares)
-        if all(self.held):
-            self.blocks = problem.groups, *map(pieces, (self.outputs, self.terms), self.held)
-            self._fit()
+        self.blocks = problem.groups, *map(pieces, (self.outputs, self.terms), self.held)
+        self._fit()
+
+    def taken_by(self, spectra: int) -> int:
+        return (spectra - 1) * self.pitch + self.bytes
 
     def _held(self, shares: bool) -> tuple[int, int]:
         if self.work.apply and self.outputs == self.terms == 1:
             return 1, 1  # the product takes the place of the source's spectrum
         wished = max(self.work.machine.room // self.pitch, 16)
-        slots = min(_SCRATCH_BYTES // self.pitch, wished) - 1
+        slots = clipped(_SCRATCH_BYTES // self.pitch, _FEWEST_SLOTS, wished) - 1
         terms = even(self.terms, min(slots // 3, 16) if shares else isqrt(slots + 1) - 1)
         most = (slots - terms) // (1 if shares else terms + 1)
         brief = max(_BOX_BYTES // (self.terms * self.bytes), 1)
-        return most and even(self.outputs, min(most, brief, 32)), terms
+        return even(self.outputs, min(most, brief, 32)), terms
 
     def _fit(self) -> None:
         axes, halos = self.work.problem.axes, [split.halo for split in self.splits]
@@ -130,7 +144,9 @@ class Scheme:
 
     @functools.cached_property
     def transform(self) -> Bill:
-        return transform_bill(self.work.machine.lanes(self.work.dtype), self.cells, self.far * self.bytes)
+        return transform_bill(
+            self.work.machine.lanes(self.work.dtype), self.cells, self.far * self.bytes
+        )
 
     @property
     def far(self) -> float:
@@ -145,8 +161,14 @@ class Scheme:
     def _moved(self, extents: list[Size], step: int, channels: int) -> Bill:
         work, cells = self.work, real(prod(extents))
         gap = step * (work.problem.groups * channels if work.channels_last else 1)
-        each = {"copied byte": work.item} if gap == 1 else {"element": 1, "byte": min(gap * work.item, 64)}
-        return total((cells, each), (prod(extents[:-1]), {"row": 2}), (prod(extents[:-2]), {"block": 3}))
+        each = (
+            {"copied byte": work.item}
+            if gap == 1
+            else {"element": 1, "byte": min(gap * work.item, 64)}
+        )
+        return total(
+            (cells, each), (prod(extents[:-1]), {"row": 2}), (prod(extents[:-2]), {"block": 3})
+        )
 
     @functools.cached_property
     def bill(self) -> Bill:
@@ -213,7 +235,7 @@ def schemes(work: Work) -> list[Scheme] | str:
     patterns = [phases.pattern_of(axis) for axis in axes]
     if any(not any(len(phase.taps) for phase in pattern.phases) for pattern in patterns):
         return "every tap meets an inserted zero, so its sums would be nothing but rounding error"
-    fewest, most = fewest_cells(work.vector), _LARGEST_BYTES // work.item
+    fewest, most = fewest_cells(work.vector), _SCRATCH_BYTES // _FEWEST_SLOTS // work.item
     found: list[Scheme] = []
     for number, (splits, volume) in enumerate(_partitions(patterns)):
         if prod(len(s.pattern.phases) * len(s.origins) for s in splits) > _MOST_RUNS:
@@ -222,7 +244,7 @@ def schemes(work: Work) -> list[Scheme] | str:
         low = max(volume * 5 // 4, most // 2 if number else fewest)
         high = max(volume * (32 if len(axes) == 1 else 128), low)
         lengths = [1 << n for n in range((low - 1).bit_length(), min(high, most).bit_length())]
-        found += [each for n in lengths if all((each := Scheme(work, splits, n)).held)]
+        found += [Scheme(work, splits, cells) for cells in lengths]
         if found and volume * 3 ** len(axes) * 2 <= most:
             break
     return found or f"its strides and dilations cut the kernel into over {_MOST_RUNS} pieces"

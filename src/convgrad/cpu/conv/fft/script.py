@@ -73,18 +73,26 @@ class Spectra(NamedTuple):
     def _runs(self) -> Any:
         rank, shape = len(self.splits), [len(split.pattern.phases) for split in self.splits]
         runs = np.zeros((*shape, *(len(s.origins) for s in self.splits), RUN.words), np.int64)
-        cells, counts = runs[..., 1 : 1 + RANK], runs[..., 1 + RANK :]
-        counts[...] = 1
+        cells, counts = runs[..., 1 : 1 + RANK], runs[..., 1 + RANK : -1]
+        counts[...] = runs.flat[RUN.words - 1] = 1
         for a, (split, stride) in enumerate(zip(self.splits, self.weight.strides[3:], strict=True)):
             along = np.expand_dims(split.runs(), [b for b in range(2 * rank) if b % rank != a])
             runs[..., 0] += along[..., 0] * stride
             cells[..., a - rank], counts[..., a - rank] = along[..., 1], along[..., 2]
         return runs
 
+    def _idle(self) -> Any:
+        if all(split.pattern.axis.spacing == 1 for split in self.splits):
+            return []
+        idle = np.ones(self.weight.shape[3:], bool)
+        idle[np.ix_(*(split.taps for split in self.splits))] = False
+        return np.argwhere(idle) @ self.weight.strides[3:]
+
     def step(self, program: Program, ref: Ref, row: int, held: tuple[int, int], back: bool) -> Step:
         """Make a block's spectra, or go `back` from them to the weight."""
         weight, (_, outputs, terms) = self.weight, self.counts
         tap_strides = [s.tap_step * n for s, n in zip(self.splits, weight.strides[3:], strict=True)]
+        idle = program.constant(self._idle() if back else [])
         words = TAPS.pack(
             **_transforms(program, self.dtype, self.cells, ref, back),
             row=row,
@@ -96,6 +104,8 @@ class Spectra(NamedTuple):
             tap_strides=_led(tap_strides, RANK),
             cell_steps=_led([split.cell_step for split in self.splits], RANK),
             cell_strides=_led(self.strides, RANK),
+            idle=idle.address,
+            idle_count=idle.length,
         )
         scalar = scalar_of(self.dtype)
         if back:
@@ -128,7 +138,7 @@ class _Script:
             self.by_output = self.room("target spectra", scheme.held[0])
 
     def room(self, name: str, spectra: int) -> Ref:
-        return self.program.private(name, spectra * self.scheme.pitch)
+        return self.program.private(name, self.scheme.taken_by(spectra))
 
     def spectra(self, weight: Operand) -> Spectra:
         scheme = self.scheme
@@ -140,7 +150,12 @@ class _Script:
         return ref.stepping(GROUP_BLOCK, channels * stride).stepping(index, stride)
 
     def _move(
-        self, operand: Operand, index: int, scratch: Ref, out: bool = False, fold: Fold | None = None
+        self,
+        operand: Operand,
+        index: int,
+        scratch: Ref,
+        out: bool = False,
+        fold: Fold | None = None,
     ) -> tuple[Size, ...]:
         """The transfer of one term or output, as a kernel and its arguments."""
         scheme, link, scalar = self.scheme, self.program.link, self.scalar
@@ -153,7 +168,9 @@ class _Script:
             size=operand.shape[0],
             array_stride=operand.strides[0],
         )
-        for a, (axis, pattern) in enumerate(zip(self.work.problem.axes, self.patterns, strict=True)):
+        for a, (axis, pattern) in enumerate(
+            zip(self.work.problem.axes, self.patterns, strict=True)
+        ):
             if index == SOURCE_BLOCK:
                 origin, mode = phases.shift_of(axis), axis.mode
                 extent, step = scheme.extents[a], pattern.advance
@@ -257,14 +274,17 @@ class _Script:
         name = f"{times} times ({', '.join(step.name for step in script)})"
         return [self.program.step(steps.repeat, words)._replace(name=name)]
 
-    def stage(self, operands: Operands, blocks: Sequence[int], cycles: Size, body: list[Step]) -> Stage:
+    def stage(
+        self, operands: Operands, blocks: Sequence[int], cycles: Size, body: list[Step]
+    ) -> Stage:
         cuts = [Cut(n) for n in blocks], [Cut(n) for n in self.scheme.boxes]
         return Stage(sums.title(operands), *cuts, cycles, lambda *_: body)
 
     def apply(self, operands: Operands, cycles: Size) -> Stage:
         assert operands.weight
         scheme, program, spectra = self.scheme, self.program, self.spectra(operands.weight)
-        (groups, output_blocks, term_blocks), before, parts = scheme.blocks, [], None
+        (groups, output_blocks, term_blocks), parts = scheme.blocks, None
+        before: list[Step] = []
         script = [self.gather(operands.source, SOURCE_BLOCK)]
         if scheme.shares:
             place = spectra.block(program.weights(spectra), scheme.held)
@@ -291,8 +311,11 @@ class _Script:
         parts = sums.count_parts(self.work, prod(scheme.blocks), prod(scheme.boxes), cycles, a_part)
         partials = operands.gradient(parts)
         place = self.room("running sums", count), scheme.held[1] * scheme.pitch
-        before = [sums.clear_step(program, place[0], count * scheme.pitch)]
-        script = [self.gather(operands.source, SOURCE_BLOCK), self.gather(operands.paired, TARGET_BLOCK)]
+        before = [sums.clear_step(program, place[0], scheme.taken_by(count))]
+        script = [
+            self.gather(operands.source, SOURCE_BLOCK),
+            self.gather(operands.paired, TARGET_BLOCK),
+        ]
         after = [self.spectra(partials.weight).step(program, *place, scheme.held, back=True)]
         stage = self.stage(operands, scheme.blocks, cycles, [*script, self.multiply(*place)])
         return sums.dealt(stage._replace(before=lambda _: before, after=lambda _: after), partials)

@@ -41,13 +41,17 @@ place. It concerns the box's first `filled` bytes."""
 
 TAPS = Record(
     f"{_TRANSFORMS} row outputs:3 terms:3 weight:{REF_WORDS} channel_strides:2 runs* "
-    f"tap_strides:{RANK} cell_steps:{RANK} cell_strides:{RANK}"
+    f"tap_strides:{RANK} cell_steps:{RANK} cell_strides:{RANK} idle* idle_count"
 )
-RUN = Record(f"offset cells:{RANK} counts:{RANK}")
-"""The taps that join one phase to one piece: where they start in the weight and in the box."""
+"""`idle` has the offsets of taps that meet only inserted zeros, and so are in no run."""
+RUN = Record(f"offset cells:{RANK} counts:{RANK} leads")
+"""The taps that join one phase to one piece: where they start in the weight and in the box.
+
+One run `leads`, and sees to the idle taps."""
 
 PRODUCTS = Record(
-    f"by_term:{REF_WORDS} by_output:{REF_WORDS} by_both:{REF_WORDS} bytes pitch row outputs:3 terms:3"
+    f"by_term:{REF_WORDS} by_output:{REF_WORDS} by_both:{REF_WORDS} "
+    "bytes pitch row outputs:3 terms:3"
 )
 REPEAT = Record("index times script* length")
 
@@ -93,7 +97,8 @@ def _transform(args: Fields, box: Pointer, spectrum: Pointer) -> None:
 
 def _shrinking(args: Fields, scalar: Type) -> Value:
     """What undoes the growth in an inverse transform."""
-    return scalar(2 * scalar.size) / args.bytes.to(scalar)
+    size: Value = args.bytes
+    return scalar(2 * scalar.size) / size.to(scalar)
 
 
 @kernel
@@ -116,7 +121,7 @@ def from_spectra(
     formats: tuple[Format, Format],
     rounded: Format | None,
 ) -> None:
-    """Finish and store the results. The residual is gathered over the first spectrum, once spent."""
+    """Finish and store the results. The residual goes where the first spectrum was."""
     args, full = DATA.read(arguments), vector(scalar)
     box, residual = resolve(args.box, frame), resolve(args.spectra, frame)
     seen, factor = Variable(full(0)), full(_shrinking(args, scalar))
@@ -185,6 +190,9 @@ def taps_from_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type) -> No
             with when(adds):
                 total.add(tap.load(scalar))
             tap.store(total)
+        with when(run.leads.equals(1)):
+            for i in loop(args.idle_count):
+                (first + (args.idle[i] - run.offset)).store(scalar(0))
     report_non_finite(seen, frame)
 
 
@@ -201,7 +209,10 @@ def multiply_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, correl
     cells, by_output, by_both = (
         resolve(ref, frame) for ref in (args.by_term, args.by_output, args.by_both)
     )
-    outputs, terms = _count(args.outputs, frame, TARGET_BLOCK), _count(args.terms, frame, SOURCE_BLOCK)
+    outputs, terms = (
+        _count(args.outputs, frame, TARGET_BLOCK),
+        _count(args.terms, frame, SOURCE_BLOCK),
+    )
     places, pitch = range(0, 8 * full.size, 2 * full.size), args.pitch
     adds = FRAME.read(frame).index[SOURCE_BLOCK] > 0
 
