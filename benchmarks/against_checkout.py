@@ -1,6 +1,6 @@
 """Time the suite's steps beside another checkout of convgrad, to see what a change has cost.
 
-Each side runs in its own process, and they take turns. A ratio over 1 means that this one is faster.
+Each side runs in its own process, and they take turns. A ratio over 1 means this one is faster.
 Run: python benchmarks/against_checkout.py --other PATH [LAYER ...]
 """
 

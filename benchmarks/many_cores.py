@@ -3,7 +3,8 @@
 Each step is cut as it would be for so many threads, and its chunks are timed one by one on this
 core. Those times are then replayed by the pool's rule, with a cost for starting and ending each
 loop. The speed-up is over the step as it is cut for one thread. It leaves out what cores take from
-each other: the bandwidth of memory and of the last cache, and clock speed.
+each other (the bandwidth of memory and of the last cache, and clock speed), and the Python before
+each program starts.
 Run: python benchmarks/many_cores.py [LAYER ...]
 """
 
@@ -22,14 +23,20 @@ from convgrad.bench.ours import Ours
 from convgrad.bench.reader import suite
 from convgrad.bench.table import draw
 from convgrad.cpu.runtime.hosts import Runtime
-from convgrad.jit.pool import POOL, address_of
+from convgrad.cpu.runtime.memory import Block
+from convgrad.cpu.runtime.native import runner
+from convgrad.jit import kernel
+from convgrad.jit.control import call, loop, when
+from convgrad.jit.pool import address_of
+from convgrad.jit.record import Record
 from convgrad.jit.threads import borrowing
+from convgrad.jit.values import I32, I64, Pointer, Value, stack
 
 CORES = (4, 8, 16, 32, 64)
 LARGE_FLOPS, LARGE_BYTES = 4e9, 1e8  # a step with either
 HOP_SECONDS = 1e-6  # for a loop to reach twice as many spinning threads, and to hear back from them
-WORK, LOOP = (ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + n)) for n in (3, 5))
-clock = time.perf_counter
+LOG = Record("run clock words* length")  # its first word is the loop, as a pool's is
+MOST_WORDS = 1 << 20
 
 
 def replay(times, threads):
@@ -49,34 +56,57 @@ def replay(times, threads):
     return end + HOP_SECONDS * math.log2(threads)
 
 
+@kernel
+def timed_loop(pool: Pointer, threads: Value, work: Value, job: Value, count: Value):
+    """Runs the chunks on this thread. It logs the threads, the count, and the time around each."""
+    log, now = LOG.read(pool), stack(I64, 2)
+
+    def write(word):
+        with when(log.length < MOST_WORDS):
+            log.words[log.length] = word
+        LOG.write(pool, length=log.length + 1)
+
+    def mark():
+        call(log.clock, I32(time.CLOCK_MONOTONIC), now)
+        write(now[0] * 10**9 + now[1])
+
+    write(threads)
+    write(count)
+    mark()
+    for chunk in loop(count):
+        call(work, job, chunk, I64(0))
+        mark()
+
+
 class Recorder(Runtime):
-    """The process's runtime, but for a parallel loop that times its chunks on this thread."""
+    """The process's runtime, with that loop in place of the pool's."""
 
     def __init__(self):
         super().__init__()
-        self.callback = LOOP(self.parallel_for)
-        self.pool = np.array(POOL.pack(parallel_for=address_of(self.callback)), np.int64)
+        self.scratch = Block(0)
+        self.words, self.log = np.ones(MOST_WORDS, np.int64), np.zeros(LOG.words, np.int64)
 
-    def team(self, threads):
-        return self.pool.ctypes.data, threads
-
-    def parallel_for(self, _pool, threads, address, job, count):
-        start, work = clock(), WORK(address)
-        marks = [clock()]
-        for chunk in range(count):
-            work(job, chunk, 0)
-            marks.append(clock())
-        self.loops.append((threads, np.diff(marks)))
-        self.looped += clock() - start
-        return 0
+    def run(self, program, arrays):
+        if self.scratch.size < program.scratch_bytes:
+            self.scratch = Block(program.scratch_bytes)
+        run, scratch, pool = runner(False), self.scratch, self.log.ctypes.data
+        start = time.perf_counter()
+        status = run(program.address, arrays, pool, program.threads, scratch.address, scratch.size)
+        self.seconds += time.perf_counter() - start
+        return status
 
     def step(self, ours):
-        """The time outside the loops, Python's included, and each loop's threads and chunk times."""
-        self.loops, self.looped = [], 0.0
+        """The programs' time outside loops, and each loop's threads and chunk times."""
+        clock = address_of(ctypes.CDLL(None).clock_gettime)
+        self.log[:] = LOG.pack(run=timed_loop.address(), clock=clock, words=self.words.ctypes.data)
+        self.seconds, loops, at = 0.0, [], 0
         with self.hosting():
-            start = clock()
             ours.step()
-            return clock() - start - self.looped, self.loops
+        while at < self.log[-1]:
+            threads, count = self.words[at : at + 2].tolist()
+            loops.append((threads, np.diff(self.words[at + 2 : at + 3 + count]) / 1e9))
+            at += 3 + count
+        return self.seconds - sum(times.sum() for _, times in loops), loops
 
 
 def simulate(ours, cores, rounds):
@@ -87,7 +117,7 @@ def simulate(ours, cores, rounds):
     total = min(serial)
     for runs in zip(*loops, strict=True):
         total += replay(np.min([times for _, times in runs], axis=0), runs[0][0])
-    return total, max(ready.scratch_bytes for ready in recorder.ready.values())
+    return total, recorder.scratch.size
 
 
 def main():

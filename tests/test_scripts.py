@@ -63,7 +63,8 @@ STAND_INS = {
 }
 # Importing PyTorch takes longer than these do, so they share the tests' own process.
 INSIDE = {
-    f"benchmarks/{name}.py" for name in ("changing_sizes", "per_example", "pooling", "torch_models", "training")
+    f"benchmarks/{name}.py"
+    for name in ("changing_sizes", "per_example", "pooling", "torch_models", "training")
 }
 
 

@@ -30,6 +30,10 @@ from convgrad.jit.threads import borrowing
 every_algorithm = pytest.mark.parametrize("algorithm", ["auto", *ALGORITHMS])
 
 
+def count_programs(written):
+    return 1 + sum(map(count_programs, written.others.values()))
+
+
 def bits(results):
     return [(name, result.tobytes()) for name, result in results]
 
@@ -76,7 +80,7 @@ def test_one_program_serves_many_sizes_whatever_came_before(name, algorithm):
             guest.ready.clear()
         assert not guest.doubts
         # The point of symbols: far fewer programs were written than there were calls.
-        written = sum(len(each.each) for each in guest.programs._entries.values())
+        written = sum(count_programs(tree.root) for tree in guest.programs._entries.values())
         print(written)
         assert written < 4 * len(earlier) * 3 // 4
     for case, seen in earlier[-4:]:

@@ -11,7 +11,7 @@ from cpu.fences import fenced_back_end
 
 from convgrad.cpu.runtime import entry, sizes
 from convgrad.cpu.runtime.program import Program
-from convgrad.cpu.runtime.setup import OTHER_SIZES, set_up
+from convgrad.cpu.runtime.setup import set_up
 from convgrad.cpu.runtime.sizes import Symbol, fixed, larger, real, smaller, where, whole
 
 
@@ -117,7 +117,7 @@ def test_guards_admit_only_sizes_that_went_the_same_way():
             statuses.append(status)
             if status == entry.DONE:
                 assert list(map(value, found)) == expressions(seed, inputs, branches=True)
-    assert min(statuses.count(entry.DONE), statuses.count(OTHER_SIZES)) > 40
+    assert min(statuses.count(entry.DONE), sum(status < 0 for status in statuses)) > 40
 
 
 def test_a_guard_is_no_narrower_than_its_question():
@@ -125,7 +125,8 @@ def test_a_guard_is_no_narrower_than_its_question():
     assert a < b and fixed(b // 8) == 1 and a
     for inputs in product(range(-2, 18), repeat=2):
         serves = 0 != inputs[0] < inputs[1] and 8 <= inputs[1] < 16
-        assert replay(program, inputs)[0] == (entry.DONE if serves else OTHER_SIZES)
+        status = replay(program, inputs)[0]
+        assert status == entry.DONE if serves else status < 0
 
 
 def test_products_wrap_as_in_a_register():

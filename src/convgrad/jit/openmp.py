@@ -17,7 +17,7 @@ class Team(NamedTuple):
     location: int = 0
 
 
-# Intel's `ident_t`: four 32-bit words, of which the flags say that C calls, and a place in a source.
+# Intel's `ident_t`: four 32-bit words, whose flags say that C calls, and a place in a source.
 _SOURCE = ctypes.create_string_buffer(b";convgrad;parallel_for;0;0;;")
 _LOCATION = (ctypes.c_int64 * 3)(2 << 32, 0, ctypes.addressof(_SOURCE))
 _FORKS = {"GOMP_parallel": 0, "__kmpc_fork_call": ctypes.addressof(_LOCATION)}

@@ -81,7 +81,8 @@ def explain(
     (8, 16, 16, 16)
 
     `forward`, `grad_input`, `grad_weight` and `backward` each have `algorithm`, `scratch_bytes`,
-    `program`, and `declined`, which says why the other algorithms were not chosen. The options are `conv`'s.
+    `program`, and `declined`, which says why the other algorithms were not chosen. The options are
+    `conv`'s.
     With `device="cuda"` the plans are those for a GPU, whether or not there is one.
     """
     if not isinstance(device, str):

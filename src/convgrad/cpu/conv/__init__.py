@@ -1,1 +1,1 @@
-"""Convolution and its gradients: from an `Op` to problems, the choice of algorithm, the algorithms."""
+"""Convolution and its gradients: from an `Op` to problems, and the algorithms that solve them."""

@@ -22,6 +22,7 @@ from convgrad.cpu.runtime.driver import (
 )
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, repeat, when
+from convgrad.jit.machine import prefetch
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
     BOOL,
@@ -38,7 +39,7 @@ from convgrad.jit.values import (
 
 ABSENT = -(2**62)
 """In a table: no such weight. It is packed as zero and never unpacked."""
-_ROWS = 64
+_ROWS, _AHEAD = 64, 24
 
 PANELS = Record(
     f"weight:{REF_WORDS} panels:{REF_WORDS} rows* row_count row_bytes columns* column_steps:2 "
@@ -121,6 +122,8 @@ def pack(arguments: Pointer, frame: Pointer, *, unit: Type, read: Format, rounde
             at, value = rows[row], Variable(unit(0))
             with when(at.differs(ABSENT)):
                 with when(adjacent):
+                    # Rows lie far apart, where the processor's own prefetcher does not look.
+                    prefetch(weight + rows[minimum(row + _AHEAD, args.row_count - 1)] + columns[0])
                     value.set(load(at + columns[0], unit))
                 with when(~adjacent):
                     value.set(concatenate([load(at + c, scalar) for c in columns]))

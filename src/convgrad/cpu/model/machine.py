@@ -20,7 +20,7 @@ class Machine(NamedTuple):
     target: Target
     caches: Caches
     prices: dict[str, float]
-    """In cycles of one core. Those of bytes from the outer cache and from memory are its bandwidth."""
+    """In cycles of one core. Those of a byte from each level of memory are its bandwidths."""
 
     @classmethod
     def of(cls, target: Target, caches: Caches) -> Machine:
@@ -31,14 +31,14 @@ class Machine(NamedTuple):
 
     @property
     def room(self) -> int:
-        """The bytes of its own cache that a thread plans for: no more than its scratch may take."""
+        """The bytes of its own cache that a thread plans for, within what its scratch may take."""
         return min(max(self.caches.core, 256 << 10), 1 << 20)
 
     def cycles(self, bill: Bill) -> Any:
         return sum(self.prices[thing] * count for thing, count in bill.items())
 
     def past_core(self, size: Any) -> Any:
-        """The share of `size` bytes, used over and over, that comes from beyond the core's cache."""
+        """The share of `size` bytes, used over and over, that comes from past the core's cache."""
         return spill(size, self.caches.core)
 
     def from_memory(self, size: Any) -> Any:

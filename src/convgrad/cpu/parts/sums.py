@@ -1,7 +1,7 @@
 """A weight gradient's partial sums: how many there are, where they lie, and adding them up.
 
 Their number follows from the call alone, so the order of every sum is the same for any number of
-threads. More threads than partial sums get smaller blocks of channels instead, which changes no sum.
+threads. More threads than partial sums get smaller blocks of channels instead, which is safe.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ class Sums:
         program: Program,
         dtype: DType,
         result: Operand,
-        planes: Sequence[tuple[int, int]],
+        planes: Sequence[Sequence[int]],
         examples: Size = None,
         step: Size = 0,
         norms: Operand | None = None,

@@ -55,7 +55,7 @@ def best_columns(machine: Machine, needed: int, load: float = 1) -> int:
 class Rows:
     """A tile's rows: the outer sum of `tables` of (x, out) offsets, in row-major order.
 
-    Copies of the last row fill up the last tile. They must share it, or each would add to the output.
+    Copies of the last row fill up the last tile. In another, they would add to its output again.
     """
 
     def __init__(self, program: Program, shape: Shape, tables: Sequence[Table]) -> None:

@@ -38,14 +38,14 @@ RUNTIME = Record("allocate release memory parallel_for team threads poll cancel"
 allocate(memory, bytes)    returns an address on a cache line, or 0
 release(memory)            takes back all that was allocated
 parallel_for(team, threads, work, job, count)
-                           calls `work(job, chunk, thread)` once for each chunk, or until that is not
-                           0. Thread 0 is the caller, which may pass chunk -1 while it waits
+                           calls `work(job, chunk, thread)` once for each chunk, or until that is
+                           not 0. Thread 0 is the caller, which may pass chunk -1 while it waits
 poll(runtime)              is called on thread 0 now and then, unless it is 0
 cancel                     may be set by anyone, to stop the run at each thread's next box
 """
 
 JOB = Record("runtime* stage* buffers* slots first boxes parts doubt:9 unpolled:16")
-"""A stage's round, on the caller's stack. Only the caller writes `unpolled`, on a line of its own."""
+"""A stage's round, on the caller's stack. Only the caller writes `unpolled`, which lies apart."""
 
 _POLL_CYCLES = 100_000_000
 _LONGEST_SUM = 512  # boxes; a longer running sum would lose accuracy
@@ -83,7 +83,8 @@ def _poll(state: Pointer, cycles: Value | int) -> None:
 
 def is_stopped(state: Pointer) -> Value:
     job = JOB.read(state)
-    return (job.doubt[0] | RUNTIME.read(job.runtime).cancel).differs(0)
+    word: Value = job.doubt[0] | RUNTIME.read(job.runtime).cancel
+    return word.differs(0)
 
 
 @kernel
@@ -114,12 +115,10 @@ def drive(state: Pointer, chunk: Value, thread: Value) -> None:
         for step in loop(script[0]):
             call(script[1 + 2 * step], script[2 + 2 * step], frame)
 
-    def start_of(part: Value) -> Value:
-        return part * (job.boxes // job.parts) + part * (job.boxes % job.parts) // job.parts
-
     index[PART] = part = chunk // stage.blocks
     block = locate(chunk % stage.blocks, 0, BLOCK_AXES)
-    start, stop = start_of(part), start_of(part + 1)
+    each, extra = job.boxes // job.parts, job.boxes % job.parts
+    start, stop = (n * each + n * extra // job.parts for n in (part, part + 1))
     for first in loop(stop, start=start, step=_LONGEST_SUM):
         again = select((first > start) | (job.first * stage.carries > 0), 1, 0)
         buffers = job.buffers + 8 * thread * job.slots

@@ -56,7 +56,6 @@ class Runtime:
         return self._machine or this_machine()
 
     empty = staticmethod(memory.empty)
-    team = staticmethod(ready)
 
     def block(self, size: int) -> Array:
         """Bytes that start on a cache line."""
@@ -83,11 +82,11 @@ class Runtime:
 
     def run(self, program: Ready, arrays: tuple[Any, ...]) -> int:
         address, size, threads, cycles, _, _ = program
-        pool, threads = self.team(threads) if threads > 1 else (0, 1)
+        pool, threads = ready(threads) if threads > 1 else (0, 1)
         polls = cycles > _LONG_CYCLES and threading.current_thread() is threading.main_thread()
         scratch = memory.take_scratch(size)
         status = native.runner(polls)(address, arrays, pool, threads, scratch.address, size)
-        memory.give_scratch(scratch)
+        memory.give_scratch(scratch, program.threads)
         return status
 
     @contextmanager
@@ -119,7 +118,7 @@ class Guest(Runtime):
         self.doubts = 0
         """How many runs have ended in doubt."""
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:  # type: ignore[override]
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.ndarray(shape, dtype, self._allocate(prod(shape) * dtype.itemsize))
 
     def block(self, size: int) -> Array:
@@ -148,10 +147,14 @@ class Guest(Runtime):
             self._parallel_for(threads, functools.partial(_function(3)(work), job), count)
             return 0
 
+        def release(_memory: int) -> int:
+            blocks.clear()
+            return 0
+
         blocks: list[Array] = []
         callbacks = {
             "allocate": self._allocator(blocks),
-            "release": _function(1)(lambda _memory: blocks.clear() or 0),
+            "release": _function(1)(release),
             "parallel_for": _function(5)(loop),
         }
         fields = {name: address_of(each) for name, each in callbacks.items()}

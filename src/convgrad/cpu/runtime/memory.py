@@ -21,7 +21,7 @@ IDLE_LIMIT_BYTES = 128 << 20
 _SLOT_BYTES = 2 << 20
 _KEPT_BYTES = 16 << 20
 _SMALL_BYTES = 64 << 10
-_IDLE_SCRATCH, _SCRATCH_LIMIT_BYTES = 4, 16 << 20
+_IDLE_SCRATCH, _SCRATCH_BYTES, _THREAD_BYTES = 4, 16 << 20, 2 << 20
 
 
 class Block:
@@ -124,8 +124,6 @@ _scratch: list[Block] = []
 
 def take_scratch(size: int) -> Block:
     """A block for one call's use, to be handed back to `give_scratch`."""
-    if size > _SCRATCH_LIMIT_BYTES:
-        return _reuse(size) or Block(size)
     try:
         if (block := _scratch.pop()).size >= size:
             return block
@@ -135,11 +133,11 @@ def take_scratch(size: int) -> Block:
     return Block(_roomy(size))
 
 
-def give_scratch(block: Block) -> None:
-    if block.size <= _SCRATCH_LIMIT_BYTES and len(_scratch) < _IDLE_SCRATCH:
+def give_scratch(block: Block, threads: int = 1) -> None:
+    """One large block is kept, and small ones for a few more callers."""
+    most = _SCRATCH_BYTES if _scratch else 3 * _SCRATCH_BYTES + threads * _THREAD_BYTES
+    if block.size <= most and len(_scratch) < _IDLE_SCRATCH:
         _scratch.append(block)
-    else:
-        _shelver(block)()
 
 
 def release() -> None:

@@ -23,13 +23,17 @@ from convgrad.jit import get_num_threads
 
 Sizes = Sequence[Sequence[int]]
 Write = Callable[[Program, Any], Any]
-"""`write(program, layer)` adds the stages. All that it may know is the layer and `program.sizes`."""
+"""`write(program, layer)` adds the stages. It may know only the layer and `program.sizes`."""
 
-_MOST_PROGRAMS = 48  # of one layer
+_LAYER_BYTES = 16 << 20  # past this, a layer's programs are dropped and begun again
 
 
 class _Written:
-    """A finished program, in the form that native code replays."""
+    """A finished program, in the form that native code replays.
+
+    A layer's programs agree up to the first guard that went another way for them. So they form a
+    tree: `others` has the program to try next for each guard's position and value.
+    """
 
     def __init__(self, program: Program) -> None:
         tape = program.tape
@@ -38,12 +42,13 @@ class _Written:
         self._address = self._code.ctypes.data
         self._registers = np.array(tape.registers, np.int64)
         self._packings = {form: at.register for form, at in program.packings.items()}
+        self.others: dict[tuple[int, int], _Written] = {}
         self._tables, self._guess = program.tables, 1 << 14
         self._table_bytes = sum(table.nbytes + 128 for table in self._tables)
         self.nbytes = self._table_bytes + self._code.nbytes + self._registers.nbytes
 
-    def set_up(self, runtime: Runtime, sizes: list[int], kept: PackedWeight | None) -> Ready | None:
-        """The program for these sizes, or None if it does not serve them."""
+    def set_up(self, runtime: Runtime, sizes: list[int], kept: PackedWeight | None) -> Any:
+        """The program `Ready` for these sizes, or else the guard that failed and its value."""
         registers = self._registers.copy()
         registers[: len(sizes)] = sizes
         forms = {form: kept.forms.get(form) for form in self._packings} if kept else {}
@@ -51,8 +56,10 @@ class _Written:
             registers[self._packings[form]] = 0 if array is None else array.ctypes.data
         replay = functools.partial(_replay(), self._address, self._length, registers.ctypes.data)
         status, blocks = runtime.set_up(replay, self._guess)
+        if status < 0:
+            return status, registers.item(self._code[~status + 2])
         if status != entry.DONE:
-            return None
+            raise MemoryError("the runtime has no memory for the program's tables")
         if kept and (missing := [form for form, array in forms.items() if array is None]):
             kept.make(missing)
             return self.set_up(runtime, sizes, kept)
@@ -67,14 +74,9 @@ def _replay() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)(set_up.address())
 
 
-class _Programs(NamedTuple):
-    """Those of one layer, newest first. No two serve the same sizes."""
-
-    each: tuple[_Written, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(written.nbytes for written in self.each)
+class _Tree(NamedTuple):
+    root: _Written
+    nbytes: int
 
 
 class Plan:
@@ -129,19 +131,24 @@ class Plan:
     def _set_up(self, runtime: Runtime, threads: int) -> Ready:
         key = self._write, self._layer, not self._kept, self._compiles
         sizes = [threads, *chain(*self._sizes)]
-        known = runtime.programs.get(key) or _Programs(())
-        for written in known.each:
-            if ready := written.set_up(runtime, sizes, self._kept):
-                return ready
+        tree = runtime.programs.get(key)
+        parent, written, outcome = None, tree and tree.root, None
+        while written:
+            if type(outcome := written.set_up(runtime, sizes, self._kept)) is Ready:
+                return outcome
+            parent, written = written, written.others.get(outcome)
         keep, packed = runtime.keep if self._compiles else None, bool(self._kept)
         program = Program(runtime.machine, threads, self._sizes, self._arguments, keep, packed)
         self._write(program, self._layer)
         written = _Written(program)
-        runtime.programs.add(key, _Programs((written, *known.each[: _MOST_PROGRAMS - 1])))
-        ready = written.set_up(runtime, sizes, self._kept)
-        if ready is None:
+        if tree and parent and outcome and tree.nbytes < _LAYER_BYTES:
+            parent.others[outcome] = written
+            runtime.programs.add(key, tree._replace(nbytes=tree.nbytes + written.nbytes))
+        else:
+            runtime.programs.add(key, _Tree(written, written.nbytes))
+        if type(outcome := written.set_up(runtime, sizes, self._kept)) is not Ready:
             raise RuntimeError(f"internal error: the program for {self._layer} refuses its sizes")
-        return ready
+        return outcome
 
 
 class Estimate(Plan):

@@ -132,8 +132,8 @@ class Stage(NamedTuple):
     carries: bool = True  # a part's sums go on from one round to the next
 
 
-class Packing(Protocol):
-    """A form of the weight. It is hashable, and it holds nothing that depends on a call's sizes."""
+class Packing(Hashable, Protocol):
+    """A form of the weight. It holds nothing that depends on a call's sizes."""
 
     @property
     def nbytes(self) -> int: ...

@@ -10,9 +10,6 @@ from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, loop, repeat, switch, when
 from convgrad.jit.values import F64, I32, I64, Pointer, Value, Variable, maximum, minimum, select
 
-OTHER_SIZES = -1
-"""A guard failed: the program was built for sizes that went another way."""
-
 
 def _floor_divide(a: Value, b: Value) -> Value:
     b = maximum(b, 1)
@@ -58,7 +55,10 @@ def _outer(out: Pointer, operands: list[Value]) -> None:
 def set_up(
     tape: Pointer, length: Value, registers: Pointer, allocate: Value, memory: Value
 ) -> None:
-    """Run `length` numbers of instructions, which the tape's lists follow."""
+    """Run `length` numbers of instructions, which the tape's lists follow.
+
+    If the guard at some position fails, the result is `~position`, which is negative.
+    """
     numbers, at = Pointer(tape.name, I32), Variable(0)
 
     def read(position: Value) -> Value:
@@ -77,7 +77,7 @@ def set_up(
                     result.store(select(a.differs(0), b, c))
                 case ("GUARD", *_):
                     with when(a.differs(b)):
-                        finish(OTHER_SIZES)
+                        finish(~here)
                 case ("RESERVE", *_):
                     result.store(call(allocate, memory, 8 * a))
                     with when(result[0].equals(0)):

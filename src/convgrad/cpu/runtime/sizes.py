@@ -1,6 +1,6 @@
 """Sizes that are only known when a program is set up.
 
-A program is built once for a layer, by ordinary Python in which each size of the call is a `Symbol`.
+A program is built once for a layer, by ordinary Python in which each size of a call is a `Symbol`.
 Arithmetic on symbols is recorded on a `Tape`, and native code replays that for every later size.
 Python's `if` also works on them, and leaves a *guard*: sizes that would have gone the other way get
 a program of their own. So `smaller`, `larger` and `where` are for choices that should not.
@@ -23,14 +23,14 @@ Size: TypeAlias = Any
 
 LARGEST = 2**62
 
-Code = IntEnum(  # type: ignore[misc]
+Code = IntEnum(
     "Code",
     "ADD SUB MUL DIV MIN MAX LESS EQUAL AND OR "
     "REAL_ADD REAL_SUB REAL_MUL REAL_DIV REAL_MIN REAL_MAX REAL_LESS "
     "ROOT TO_REAL TO_WHOLE WHERE LOAD GUARD RESERVE FILL LOOP NEXT OUTER",
     start=0,
 )
-_CODES: dict[str, int] = {code.name: code.value for code in Code}  # type: ignore[attr-defined]
+_CODES: dict[str, int] = {code.name: code.value for code in Code}
 
 
 def wrapped(number: int) -> int:
@@ -50,7 +50,7 @@ def _arithmetic(
             a, b = b, a
         if type(b) is not Symbol:
             if b == unit and (a.real or not isinstance(b, float)):
-                return a  # type: ignore[no-any-return]
+                return a
             if name == "MUL" and b == 0:
                 return b
         tape = a.tape if type(a) is Symbol else b.tape
@@ -96,7 +96,7 @@ class Symbol:
     __and__ = __rand__ = _and
     __or__ = __ror__ = _or
     __sub__, __floordiv__, __lt__ = _sub, _div, _less
-    __eq__ = _equal  # type: ignore[assignment]
+    __eq__ = _equal
 
     def __rsub__(self, other: Size) -> Size:
         return _sub(other, self)
@@ -164,11 +164,10 @@ class Tape:
         is_real = isinstance(size, float)
         key = (size,) if is_real else size
         if (found := self._constants.get(key)) is None:
-            value = float(size) if is_real else wrapped(operator.index(size))
+            value: Any = float(size) if is_real else wrapped(operator.index(size))
             found = self._constants[key] = Symbol(self, len(self.registers), value, is_real)
-            self.registers.append(
-                struct.unpack("q", struct.pack("d", size))[0] if is_real else value
-            )  # type: ignore[arg-type]
+            bits = struct.unpack("q", struct.pack("d", value))[0] if is_real else value
+            self.registers.append(bits)
         return found
 
     def compute(self, code: int, value: Any, real: bool, a: Symbol, *rest: Symbol) -> Symbol:

@@ -1,4 +1,4 @@
-"""The schemes worth weighing for a direct convolution. Which they are depends on the layer alone."""
+"""The schemes worth weighing for a direct convolution. They depend on the layer alone."""
 
 from __future__ import annotations
 

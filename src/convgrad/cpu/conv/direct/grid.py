@@ -85,9 +85,9 @@ class Grid:
         origins = list(map(phases.shift_of, work.problem.all_axes))
         side = Side.source(work, operands.source, scheme.blocks, scheme.box, advances, origins)
         box = InPlace(side)
-        if not self._adds_twice and self._reads_inside(side) and self._has_vectors(box, True):
-            if not (operands.gradient and strays(work, scheme.lanes, box.pitches[-1])):
-                return box
+        stays = not self._adds_twice and self._reads_inside(side) and self._has_vectors(box, True)
+        if stays and not (operands.gradient and strays(work, scheme.lanes, box.pitches[-1])):
+            return box
         room = round_up(scheme.blocks[0], scheme.unit), scheme.blocks[2]
         layout = scheme.source_spreads, scheme.source_order, room, self._overrun
         return Packed(self.program, "source box", work.dtype, side, *layout)

@@ -73,7 +73,7 @@ def _in_chunks(work: Work, scheme: Scheme, chunks: Size) -> Scheme:
 
 
 def _for_threads(program: Program, work: Work, scheme: Scheme, cycles: Size) -> Scheme:
-    """A few chunks for each thread. A weight larger than the data is split first, to be read once."""
+    """A few chunks for each thread. A large weight is split before the data, to be read once."""
     problem, threads = work.problem, program.threads_for(cycles)
     chunks = clipped(cycles / sums.CHUNK_CYCLES, 1, 4 * threads - 3 * (threads == 1))
     heavy = problem.weights > 1 << 16 and problem.target_cells < problem.targets * problem.taps / 4

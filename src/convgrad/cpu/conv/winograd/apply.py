@@ -1,4 +1,4 @@
-"""A Winograd pass that applies the weight: for each strip, multiply at the points and change back."""
+"""A Winograd pass that applies the weight: multiply at the points, and change back."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@
     results       [point][tile][panel, phase][column], for one strip
     paired tiles  [point][panel, phase][tile][column], for one strip
 
-Shared tiles have these for each box of the round and each group, and the paired ones for each strip.
+Shared tiles have these for each box of a round and each group; paired ones for each strip too.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class Grid:
         self.slab_room = round_up(scheme.slab, work.vector)
         spreads = [tiling.source for tiling in tilings]
         self.source = Packed(
-            program, "source box", work.dtype, side, spreads, "channels", (1, self.slab_room)
+            program, "box", work.dtype, side, spreads, "channels", (1, self.slab_room)
         )
         self.point_bytes = skewed(self.most_tiles * scheme.source_pitch)
         self.slab_bytes = tilings.points * self.point_bytes
@@ -82,7 +82,7 @@ class Grid:
         origins = [axis.before % axis.spacing for axis in work.problem.all_axes]
         side = Side.target(work, operand, scheme.blocks, scheme.box, periods, origins)
         spreads, room = [t.target for t in self.tilings], (1, round_up(scheme.strip, work.vector))
-        return Packed(self.program, "target box", work.dtype, side, spreads, "channels", room)
+        return Packed(self.program, "box", work.dtype, side, spreads, "channels", room)
 
     def whole_tiles(self, box: Spans) -> list[Size]:
         return [round_up(span.size, t.unit) for span, t in zip(box, self.tilings, strict=True)]

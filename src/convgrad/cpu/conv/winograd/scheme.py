@@ -14,7 +14,7 @@ from convgrad.cpu.conv.winograd import tiling
 from convgrad.cpu.conv.winograd.tiling import Tiling, Tilings
 from convgrad.cpu.parts import boxes, phases, tiles
 from convgrad.cpu.parts.problem import Work
-from convgrad.cpu.runtime.sizes import Size, clipped, even, pieces, round_up
+from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, round_up
 
 DEPTH = 256
 """The most products that one register sums before it is added to memory."""
@@ -26,7 +26,7 @@ _MOST_PIECES = 256
 
 _THREAD_BYTES = (2 << 20) - (32 << 10)
 _SUMS_BYTES = 960 << 10
-_WEIGHTS_BYTES, _ROUND_BYTES = 16 << 20, (4 << 20, 16 << 20)
+_WEIGHTS_BYTES, _ROUND_BYTES = 16 << 20, (12 << 20, 20 << 20)
 # The tiles that a box needs to be worth a sweep over weights or sums, from the core's cache or not.
 _NEAR_TILES, _FAR_TILES, _SUMMED_TILES = 18, 36, 54
 
@@ -94,9 +94,13 @@ class Scheme(NamedTuple):
         strips = work.apply or not self.shares_tiles
         size = tilings.points * (slabs * self.source_pitch + strips * self.result_pitch)
         size *= tilings.tile_count(box)
-        for side, channels in (("source", self.slab), ("target", self.strip)):
-            cells = prod(getattr(t, side).extent(n) for t, n in zip(tilings, box, strict=True))
-            size += cells * boxes.row_pitch(round_up(channels, work.vector) * work.item)
+        # Both sides pass through one box.
+        source, target = (
+            prod(getattr(t, side).extent(n) for t, n in zip(tilings, box, strict=True))
+            * boxes.row_pitch(round_up(channels, work.vector) * work.item)
+            for side, channels in (("source", self.slab), ("target", self.strip))
+        )
+        size += larger(source, target)
         staged = self.weight_bytes(self.width, self.slab) // tilings.phases // tilings.points
         size += staged * prod(t.taps for t in tilings) + 256 * tilings.points * (slabs + 2)
         if work.correlate:

@@ -1,6 +1,6 @@
 """The program of a Winograd convolution.
 
-For each box: gather it, transform its tiles, multiply at every point of the transform, and transform
+For each box: gather it, transform its tiles, multiply at every point of the transform, and change
 back. When both gradients are wanted, the source is the output gradient, and one transform of it
 serves them both. Shared tiles are made by stages of their own, a round of boxes at a time.
 
@@ -17,7 +17,7 @@ from convgrad.cpu.conv.winograd.scheme import Scheme
 from convgrad.cpu.parts import sums
 from convgrad.cpu.parts.problem import Operands
 from convgrad.cpu.runtime.program import Cut, Program, Spans, Stage, Step
-from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, whole
+from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, whole
 
 _FEWEST_TILES = 9
 _THREAD_ROUND_BYTES = 256 << 10
@@ -55,9 +55,9 @@ def _write_apply(program: Program, scheme: Scheme, operands: Operands, cycles: S
         chunks = threads
     else:
         chunks = clipped(cycles / sums.CHUNK_CYCLES, 1, 3 * threads - 2 * (threads == 1))
-        most = real(scheme.tilings.tile_count(scheme.positions)) / _FEWEST_TILES
-        while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * most < threads:
-            scheme = halved
+    smallest = scheme.boxed(_FEWEST_TILES).boxes
+    while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * smallest < threads:
+        scheme = halved
     scheme = _in_chunks(scheme, chunks, _FEWEST_TILES)
     if scheme.shares_tiles:
         program.section()

@@ -35,7 +35,7 @@ def dense_taps(axis: Axis) -> int:
 
 
 class Tiling(NamedTuple):
-    """F(results, taps) along an axis that has no sizes. `results` and `taps` of 1 change nothing."""
+    """F(results, taps) along an axis that has no sizes. F(1, 1) changes nothing."""
 
     axis: Axis
     results: int = 1

@@ -82,7 +82,7 @@ class Weights(NamedTuple):
 
     def fill(self, program: Program, ref: Ref) -> None:
         groups, targets, sources = self.weight.shape[:3]
-        slab = even(sources, max(32 // self.tilings.pieces, 1))
+        slab = even(sources, max(16 // self.tilings.pieces, 1))
         place = self.whole(ref, self.width, slab)
 
         def body(blocks: Spans, box: Spans) -> list[Step]:
@@ -94,7 +94,7 @@ class Weights(NamedTuple):
         program.add(Stage("transform the weight", cuts, [], cycles, body))
 
     def _tap_offsets(self, phase: tuple[int, ...]) -> Array:
-        """For each (piece, tap of the transform), where it is in the kernel; `ABSENT` past its end."""
+        """For each (piece, tap of the transform), its place in the kernel, or `ABSENT`."""
         offsets, beyond = [], []
         for tiling, residue, stride in zip(
             self.tilings[1:], phase, self.weight.strides[3:], strict=True
@@ -140,20 +140,20 @@ class Weights(NamedTuple):
         staged = program.private("staged taps", count * taps * self.row_bytes)
         rows = np.arange(count) * self.row_bytes
         tap_rows, row_rows = (count, 1) if self.taps_first else (1, taps)
-        order = slice(None, None, 1 if forward else -1)
-        tiles = program.constant(records(*(rows * row_rows, rows)[order]), 2)
+        order = 1 if forward else -1
+        tiles = program.constant(records(*(rows * row_rows, rows)[::order]), 2)
         across = np.arange(0, self.row_bytes, self.vector.size)
         vectors = program.constant(records(across, across, 0), 3)
         matrices = [t.matrices.weights for t in tilings.changed]
         matrices = matrices if forward else list(map(transposed, matrices))
 
         def step(panel: int) -> Step:
-            ends = (
+            ends = [
                 End(staged, tilings.strides("taps", tap_rows * self.row_bytes)),
                 End(place.moved(panel, 0).ref, tilings.strides("products", place.point_bytes)),
-            )
+            ]
             return transform_step(
-                program, self.vector.times(1), matrices, ends[order], tiles, vectors
+                program, self.vector.times(1), matrices, ends[::order], tiles, vectors
             )
 
         return staged, step
