@@ -22,7 +22,7 @@ class Report(NamedTuple):
     """The estimate, for one core."""
 
 
-def _contiguous(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def contiguous(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An array's shape and strides, with no memory behind them."""
     strides = [prod(shape[a + 1 :]) * dtype.itemsize for a in range(len(shape))]
     return np.lib.stride_tricks.as_strided(np.empty(0, dtype), shape, strides, writeable=False)
@@ -31,7 +31,7 @@ def _contiguous(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 def report(op: Op, dtype: np.dtype[Any]) -> Report:
     """For contiguous arrays of one type, and no bias."""
     shapes = [None if role == "bias" else op.shape_of(role) for role in op.kind.roles]
-    arrays = [shape and _contiguous(shape, dtype) for shape in (*shapes, *op.shapes)]
+    arrays = [shape and contiguous(shape, dtype) for shape in (*shapes, *op.shapes)]
     program, choices = outline(calls.write, *calls.describe(op, arrays))  # type: ignore[arg-type]
     names = " and ".join(dict.fromkeys(choice.algorithm.name for choice in choices)) or "direct"
     ways = [f"{choice.algorithm.name}: {choice.offer.name}" for choice in choices]

@@ -14,7 +14,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from convgrad.cpu.conv import calls
-from convgrad.cpu.conv.report import _contiguous
+from convgrad.cpu.conv.report import contiguous
 from convgrad.cpu.runtime import hosts
 from convgrad.cpu.runtime.hosts import empty
 from convgrad.cpu.runtime.plan import Estimate
@@ -52,7 +52,7 @@ def _dense_cycles(scheme: Scheme, algorithm: str, _machine: object) -> int:
     kind = Kind.CONV if scheme.from_input else Kind.GRAD_INPUT
     op = Op(Kind.GRAD_WEIGHT if scheme.correlate else kind, scheme.conv, algorithm)
     roles = op.kind.roles + op.kind.results
-    arrays = [None if r == "bias" else _contiguous(op.shape_of(r), scheme.dtype) for r in roles]
+    arrays = [None if r == "bias" else contiguous(op.shape_of(r), scheme.dtype) for r in roles]
     return Estimate(calls.write, *calls.describe(op, arrays)).cycles
 
 

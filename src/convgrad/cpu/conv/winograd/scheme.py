@@ -26,7 +26,7 @@ _MOST_PIECES = 256
 
 _THREAD_BYTES = (2 << 20) - (32 << 10)
 _SUMS_BYTES = 960 << 10
-_WEIGHTS_BYTES, _ROUND_BYTES = 16 << 20, (12 << 20, 20 << 20)
+_WEIGHTS_BYTES, _ROUND_BYTES = 16 << 20, 20 << 20
 # The tiles that a box needs to be worth a sweep over weights or sums, from the core's cache or not.
 _NEAR_TILES, _FAR_TILES, _SUMMED_TILES = 18, 36, 54
 
@@ -82,10 +82,11 @@ class Scheme(NamedTuple):
 
     @property
     def round_bytes(self) -> int:
-        """Of shared tiles: about what sharing the weights would take."""
+        """Of shared tiles: what stays in the last cache, or what sharing the weights would take."""
         problem = self.work.problem
         weights = problem.groups * self.weight_bytes(problem.targets, problem.sources)
-        return int(clipped(weights, *_ROUND_BYTES))
+        least = min(self.work.machine.caches.shared, 32 << 20) * 3 // 8
+        return int(clipped(weights, least, _ROUND_BYTES))
 
     def thread_bytes(self, box: list[Size]) -> Size:
         """The scratch that a thread needs."""
@@ -112,7 +113,7 @@ class Scheme(NamedTuple):
     @property
     def fits(self) -> Size:
         shared = self.tilings.tile_count(self.box) * (self.round_tile_bytes * self.shares_tiles)
-        return (self.thread_bytes(self.box) <= _THREAD_BYTES) & (shared <= _ROUND_BYTES[1])
+        return (self.thread_bytes(self.box) <= _THREAD_BYTES) & (shared <= _ROUND_BYTES)
 
     def _wanted_tiles(self) -> int:
         work, tilings = self.work, self.tilings
