@@ -187,3 +187,13 @@ def test_long_kernels_choose_it_and_short_ones_do_not():
         return report(Op(Kind.CONV, case.conv), DTYPES[0]).algorithm
 
     assert chosen(1024) == "fft" != chosen(3)
+
+
+def test_norms_of_more_examples_than_are_held_at_once():
+    case = tester.layer((70, 4, 5000), (4, 4, 4096), {})
+    x, weight, _, grad = case.arrays("float32")
+    norms = cg.conv_grad_weight_norms(grad, x, weight.shape, algorithm="fft")
+    for n in (0, 69):
+        pairs = ((a.astype("f8"), b.astype("f8")) for a in x[n] for b in grad[n])
+        expected = np.linalg.norm([np.correlate(a, b) for a, b in pairs])
+        assert norms[n] == pytest.approx(expected, rel=1e-5)

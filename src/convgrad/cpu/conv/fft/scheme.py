@@ -6,14 +6,17 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import gcd, isqrt, prod
+from typing import NamedTuple
 
 import numpy as np
 
 from convgrad.cpu.conv.fft.butterflies import fewest_cells
-from convgrad.cpu.model.machine import Bill, total
+from convgrad.cpu.model.machine import Bill, Machine, total
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.boxes import ideal, skewed
-from convgrad.cpu.parts.problem import Work
+from convgrad.cpu.parts.problem import DType, Work
+from convgrad.cpu.runtime.driver import SOURCE_BLOCK, TARGET_BLOCK
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.sizes import (
     Size,
     clipped,
@@ -29,6 +32,7 @@ from convgrad.geometry import Array
 
 _SCRATCH_BYTES = 2 << 20
 _FEWEST_SLOTS = 4  # the box, and the spectra of a term, an output and their taps
+_LARGEST_BYTES = _SCRATCH_BYTES // _FEWEST_SLOTS
 _SHARED_BYTES, _SHARED_GROWTH = 8 << 20, 6  # the weight's spectra may take either
 _BOX_BYTES = 256 << 20  # of spectra that one box multiplies, so that it ends soon
 _MOST_RUNS, _LONGEST_STEP = 1 << 16, 1 << 31
@@ -71,44 +75,88 @@ class Split:
 _split = functools.lru_cache(maxsize=32)(Split)
 
 
-class Scheme:
-    """Transforms of so many `cells`, each of a box of `extents` that gives results at `positions`.
+class Transforms(NamedTuple):
+    """What is transformed, whatever the call's sizes.
 
-    A thread works on a block of `held` (outputs, terms) at a time.
+    A *term* is one piece of a source channel, and an *output* is one phase of a target channel. A
+    thread works on a block of `held` (outputs, terms) at a time.
     """
 
+    dtype: DType  # of the arithmetic
+    cells: int
+    splits: tuple[Split, ...]
+    channels: tuple[int, int, int]  # groups, targets and sources
+
+    @property
+    def bytes(self) -> int:
+        return self.cells * self.dtype.itemsize
+
+    @property
+    def pitch(self) -> int:
+        return int(skewed(self.bytes))
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """Of groups, and of each one's outputs and terms."""
+        groups, targets, sources = self.channels
+        outputs = targets * prod(len(split.pattern.phases) for split in self.splits)
+        return groups, outputs, sources * prod(len(split.origins) for split in self.splits)
+
+    def blocks(self, held: tuple[int, int]) -> list[int]:
+        return list(map(pieces, self.counts, (1, *held)))
+
+    def items(self, index: int, held: tuple[int, int]) -> tuple[int, int, int]:
+        """How many outputs or terms, by the grid's index, are in a block, a group and a channel."""
+        side = 1 + (index == SOURCE_BLOCK)
+        return held[side - 1], self.counts[side], self.counts[side] // self.channels[side]
+
+    def steps(self, index: int) -> list[int]:
+        """How many of the target's or the source's cells lie from one of a box's to the next."""
+        patterns = (split.pattern for split in self.splits)
+        return [each.advance if index == SOURCE_BLOCK else each.period for each in patterns]
+
+    def bill(self, machine: Machine) -> Bill:
+        """For one transform."""
+        levels, far = self.cells.bit_length() - 2, machine.past_core(4 * self.bytes)
+        butterflies = self.cells // machine.lanes(self.dtype) // 4 * levels
+        return {"butterfly": butterflies, "far transform": far * self.bytes, "step": 4}
+
+    def weight_bill(self, machine: Machine) -> Bill:
+        """For taking the whole weight to its spectra, or back."""
+        weights = prod(self.channels) * prod(len(split.taps) for split in self.splits)
+        return total((prod(self.counts), self.bill(machine)), (weights, {"element": 1}))
+
+
+class Scheme:
+    """Each transform is of a box of `extents`, which gives results at so many `positions`."""
+
     def __init__(self, work: Work, splits: tuple[Split, ...], cells: int) -> None:
-        self.work, self.splits, self.cells, problem = work, splits, cells, work.problem
-        self.bytes = cells * work.item
-        self.pitch: int = skewed(self.bytes)
-        self.outputs = problem.targets * prod(len(s.pattern.phases) for s in splits)
-        self.terms = problem.sources * prod(len(s.origins) for s in splits)
-        self.kernels = problem.groups * self.outputs * self.terms
+        self.work, problem = work, work.problem
+        channels = problem.groups, problem.targets, problem.sources
+        self.form = form = Transforms(work.dtype, cells, splits, channels)
         bound = max(_SHARED_BYTES, _SHARED_GROWTH * problem.weights * work.item)
-        self.shares = work.apply and self.kernels * self.bytes <= bound
+        self.shares = work.apply and prod(form.counts) * form.bytes <= bound
         """Whether the weight's spectra are made once for all, rather than by each chunk."""
         if problem.groups >= _MANY_BLOCKS and not work.packed:
-            self.shares &= self._held(False) != (self.outputs, self.terms)
+            self.shares &= self._held(False) != form.counts[1:]
         self.held = self._held(self.shares)
-        self.blocks = problem.groups, *map(pieces, (self.outputs, self.terms), self.held)
+        self.blocks = form.blocks(self.held)
         self._fit()
 
-    def taken_by(self, spectra: int) -> int:
-        return (spectra - 1) * self.pitch + self.bytes
-
     def _held(self, shares: bool) -> tuple[int, int]:
-        if self.work.apply and self.outputs == self.terms == 1:
-            return 1, 1  # the product takes the place of the source's spectrum
-        wished = max(self.work.machine.room // self.pitch, 16)
-        slots = clipped(_SCRATCH_BYTES // self.pitch, _FEWEST_SLOTS, wished) - 1
-        terms = even(self.terms, min(slots // 3, 16) if shares else isqrt(slots + 1) - 1)
-        most = (slots - terms) // (1 if shares else terms + 1)
-        brief = max(_BOX_BYTES // (self.terms * self.bytes), 1)
-        return even(self.outputs, min(most, brief, 32)), terms
+        """Unless it `shares`, a thread also holds a spectrum for each output and term."""
+        (_, outputs, terms), pitch = self.form.counts, self.form.pitch
+        wished = max(self.work.machine.room // pitch, 16)
+        slots = clipped(_SCRATCH_BYTES // pitch, _FEWEST_SLOTS, wished) - 1
+        square = max(isqrt(slots + 1) - 1, (slots - outputs) // (outputs + 1))
+        held = even(terms, min(slots // 3, 16) if shares else square)
+        most = (slots - held) // (1 if shares else held + 1)
+        return even(outputs, min(most, _BOX_BYTES // (terms * pitch), 32)), held
 
     def _fit(self) -> None:
-        axes, halos = self.work.problem.axes, [split.halo for split in self.splits]
-        pairs = list(zip(axes, self.splits, strict=True))
+        axes, halos = self.work.problem.axes, [split.halo for split in self.form.splits]
+        pairs = list(zip(axes, self.form.splits, strict=True))
+        cells = min(self.form.cells, (_LARGEST_BYTES - LINE) // self.work.item)  # boxes are skewed
         totals = [phases.positions_of(axis, split.pattern) for axis, split in pairs]
         whole = [count + halo for count, halo in zip(totals, halos, strict=True)]
         for a, (axis, split) in enumerate(pairs):
@@ -116,7 +164,7 @@ class Scheme:
                 # A window may run over the end of a row, into the zeros that start the next.
                 both = smaller(axis.before, whole[a] - axis.before - axis.source)
                 whole[a] -= larger(smaller(both, smaller(totals[a] - 1, halos[a])), 0)
-        wished = _wished(tuple(halos), self.cells)
+        wished = _wished(tuple(halos), cells)
         self.positions: list[Size] = [max(wish // 2, 1) for wish in wished]
         self.extents = [n + halo for n, halo in zip(self.positions, halos, strict=True)]
 
@@ -126,7 +174,7 @@ class Scheme:
             self.extents[a] = where(fits, whole[a], self.positions[a] + halos[a])
 
         def room(a: int) -> Size:
-            return self.cells // prod(self.extents[:a] + self.extents[a + 1 :])
+            return cells // prod(self.extents[:a] + self.extents[a + 1 :])
 
         for a in reversed(range(1, len(axes))):
             if self.work.packed:  # kept spectra serve only one length of rows
@@ -137,73 +185,45 @@ class Scheme:
         for a in range(1 if self.work.packed else len(axes)):
             take(a, room(a))
         self.boxes = [self.work.problem.batch, *map(pieces, totals, self.positions)]
+        self.strides = tuple(self.work.item * prod(self.extents[a + 1 :]) for a in range(len(axes)))
 
-    @property
-    def strides(self) -> tuple[Size, ...]:
-        return tuple(self.work.item * prod(self.extents[a + 1 :]) for a in range(len(self.splits)))
-
-    @functools.cached_property
-    def transform(self) -> Bill:
-        return transform_bill(
-            self.work.machine.lanes(self.work.dtype), self.cells, self.far * self.bytes
-        )
-
-    @property
-    def far(self) -> float:
-        """The share of a thread's spectra that come from beyond its core's cache."""
-        return float(self.work.machine.past_core((sum(self.held) + 2) * self.bytes))
-
-    @property
-    def kernel(self) -> Bill:
-        """For taking one output's and term's taps to their spectrum, or back."""
-        return {**self.transform, "element": self.work.problem.weights / self.kernels}
-
-    def _moved(self, extents: list[Size], step: int, channels: int) -> Bill:
+    def _moved(self, extents: list[Size], index: int, channels: int) -> Bill:
         work, cells = self.work, real(prod(extents))
-        gap = step * (work.problem.groups * channels if work.channels_last else 1)
-        each = (
-            {"copied byte": work.item}
-            if gap == 1
-            else {"element": 1, "byte": min(gap * work.item, 64)}
-        )
-        return total(
-            (cells, each), (prod(extents[:-1]), {"row": 2}), (prod(extents[:-2]), {"block": 3})
-        )
+        gap = self.form.steps(index)[-1] * (channels if work.channels_last else 1)
+        apart = {"element": 1, "byte": min(gap * work.item, LINE)}
+        calls = (prod(extents[:-1]), {"row": 2}), (prod(extents[:-2]), {"block": 3})
+        return total((cells, apart if gap > 1 else {"copied byte": work.item}), *calls)
 
     @functools.cached_property
     def bill(self) -> Bill:
-        work, problem, last = self.work, self.work.problem, self.splits[-1].pattern
-        (groups, output_blocks, term_blocks), boxes = self.blocks, prod(map(real, self.boxes))
-        sources = boxes * (groups * self.terms * output_blocks)
-        targets = boxes * (groups * self.outputs * (term_blocks if work.correlate else 1))
+        work, form, problem, machine = self.work, self.form, self.work.problem, self.work.machine
+        (groups, outputs, terms), (_, output_blocks, term_blocks) = form.counts, self.blocks
+        boxes, kernels = prod(map(real, self.boxes)), groups * outputs * terms
+        sources = boxes * (groups * terms * output_blocks)
+        targets = boxes * (groups * outputs * (term_blocks if work.correlate else 1))
         made: Size = problem.batch if work.per_example else int(not (self.shares and work.packed))
         if work.apply and not self.shares and term_blocks > 1:
             made = boxes
-        far = work.machine.past_core(self.kernels * self.bytes) if self.shares else self.far
+        spectra = kernels if self.shares else prod(self.held) + sum(self.held)
         product = {
-            "spectrum product": self.cells / work.vector / 2 * (1 + work.correlate),
-            "far spectrum": far * self.bytes * (1 + work.correlate),
+            "spectrum product": form.cells / work.vector / 2,
+            "far spectrum": machine.past_core(spectra * form.bytes) * form.bytes,
         }
         elements = problem.source_cells * problem.sources + problem.target_cells * problem.targets
         return total(
-            (sources + targets, self.transform),
-            (sources, self._moved(self.extents, last.advance, problem.sources)),
-            (targets, self._moved(self.positions, last.period, problem.targets)),
-            (boxes * self.kernels, product),
-            (made * real(self.kernels), self.kernel),
+            (sources + targets, form.bill(machine)),
+            (sources, self._moved(self.extents, SOURCE_BLOCK, groups * problem.sources)),
+            (targets, self._moved(self.positions, TARGET_BLOCK, groups * problem.targets)),
+            (boxes * (kernels * (1 + work.correlate)), product),
+            (made, form.weight_bill(machine)),
             (work.memory_share * elements, {"memory byte": groups * work.item}),
         )
 
     def __str__(self) -> str:
         box, kept = ("x".join(str(shown(n)) for n in ns) for ns in (self.extents, self.positions))
-        count = self.terms // self.work.problem.sources
+        count = self.form.items(SOURCE_BLOCK, self.held)[2]
         parts = f", with the kernel in {count} pieces" * (count > 1)
-        return f"transforms of {self.cells} cells, from boxes of {box} to {kept}{parts}"
-
-
-def transform_bill(lanes: int, cells: int, far_bytes: float) -> Bill:
-    butterflies = cells // lanes // 4 * (cells.bit_length() - 2)
-    return {"butterfly": butterflies, "far transform": far_bytes, "step": 4}
+        return f"transforms of {self.form.cells} cells, from boxes of {box} to {kept}{parts}"
 
 
 @functools.lru_cache(maxsize=256)
@@ -235,7 +255,7 @@ def schemes(work: Work) -> list[Scheme] | str:
     patterns = [phases.pattern_of(axis) for axis in axes]
     if any(not any(len(phase.taps) for phase in pattern.phases) for pattern in patterns):
         return "every tap meets an inserted zero, so its sums would be nothing but rounding error"
-    fewest, most = fewest_cells(work.vector), _SCRATCH_BYTES // _FEWEST_SLOTS // work.item
+    fewest, most = fewest_cells(work.vector), _LARGEST_BYTES // work.item
     found: list[Scheme] = []
     for number, (splits, volume) in enumerate(_partitions(patterns)):
         if prod(len(s.pattern.phases) * len(s.origins) for s in splits) > _MOST_RUNS:

@@ -1,7 +1,4 @@
-"""The steps of an FFT script. Each goes through a block of terms, of outputs, or of both.
-
-A *term* is one piece of a source channel, and an *output* is one phase of a target channel.
-"""
+"""The steps of an FFT script. Each goes through a block of terms, of outputs, or of both."""
 
 from __future__ import annotations
 
