@@ -92,6 +92,17 @@ VIEWS = {
 """Ways to store the same values behind a fence."""
 
 
+class FencedGuest(hosts.Guest):
+    def __init__(self, at_end, parallel_for, machine):
+        super().__init__(lambda size: fenced(size, np.uint8, self.at_end), parallel_for, machine)
+        self.at_end = at_end
+
+    def turn(self):
+        """Fence the other side from now on. Programs are kept, and with them their constants."""
+        self.at_end = not self.at_end
+        self.ready.clear()
+
+
 @contextmanager
 def fenced_back_end(at_end, machine=None, parallel_for=None):
     """Within the block, fence each result, table and scratch buffer at its end, or its start.
@@ -99,7 +110,7 @@ def fenced_back_end(at_end, machine=None, parallel_for=None):
     The block gets the `Guest`. Unless a `machine` is given, it plans for the one in force.
     """
     machine = machine or hosts.current.get().machine
-    guest = hosts.Guest(lambda size: fenced(size, np.uint8, at_end), parallel_for, machine)
+    guest = FencedGuest(at_end, parallel_for, machine)
     try:
         with guest.hosting():
             yield guest

@@ -62,7 +62,7 @@ FAULTS = (
 
 
 def trials_with(fault, algorithm):
-    """Run trials of the algorithm. Only a fence can stop them, unless the fault jumps the fences."""
+    """Run trials of the algorithm. Only a fence stops them, unless the fault jumps fences."""
 
     def offers(work):
         found = algorithm.offers(work)

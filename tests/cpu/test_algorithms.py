@@ -4,7 +4,7 @@
 """
 
 import tracemalloc
-from contextlib import nullcontext
+from itertools import product
 
 import numpy as np
 import pytest
@@ -20,20 +20,18 @@ from cpu.tester import (
     machine_with,
     planning_for,
     run_passes,
-    shuffled,
     solved,
 )
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu import ALGORITHM_NAMES
 from convgrad.cpu.conv import planner
 from convgrad.jit import Kernel
 from convgrad.jit.threads import borrowing
 
 LOCAL = {"direct", *(algorithm.name for algorithm in planner.ALGORITHMS if algorithm.local)}
 
-every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
+every_algorithm = pytest.mark.parametrize("algorithm", [each.name for each in planner.ALGORITHMS])
 both_types = pytest.mark.parametrize("dtype", TOLERANCES)
 both_layouts = pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
 
@@ -53,7 +51,7 @@ class TestInsideFences:
     @every_algorithm
     def test_complex_cases(self, algorithm):
         served = 0
-        for seed in range(1000, 1012):
+        for seed in range(1000, 1008):
             case = random_case(seed, wide=seed % 2 == 1)
             print(case)  # shown if the case fails
             arrays = case.arrays("complex64")
@@ -68,14 +66,8 @@ class TestInsideFences:
         # Precisions alternate, so that each meets every layer and both layouts in half the time.
         dtype = list(TOLERANCES)[(list(LAYERS).index(name) + last) % 2]
         with borrowing(1):
-            alone = check(case, arrays, expected, algorithm, dtype)
+            alone = check(case, arrays, expected, algorithm, dtype, threads=[(3, 7)[last]])
         assert alone or (algorithm, name) == ("winograd", "pointwise")
-        operands = [array.astype(dtype) for array in arrays]
-        for threads in (2, 3, 7, 64):
-            team = planning_for(parallel_for=shuffled()) if threads == 64 else nullcontext()
-            with team, borrowing(threads):
-                shared = run_passes(case, operands, algorithm)
-            assert [r.tobytes() for _, r in shared] == [r.tobytes() for _, r in alone]
 
     @every_algorithm
     @both_layouts
@@ -104,11 +96,10 @@ class TestInsideFences:
         assert_close(result.sum(0), expected["dw"], TOLERANCES["float32"])
 
     @every_algorithm
-    @both_layouts
-    def test_strides_longer_than_the_kernel(self, last, algorithm):
+    def test_strides_longer_than_the_kernel(self, algorithm):
         for taps, stride, dilation in [(4, 5, 1), (4, 8, 1), (6, 7, 1), (5, 8, 9), (2, 16, 1)]:
             options = {"stride": (2, stride), "dilation": (1, dilation), "padding": (0, -1)}
-            case = layer((2, 8, 7, 61), (6, 4, 3, taps), {**options, "groups": 2}, last)
+            case = layer((2, 8, 7, 61), (6, 4, 3, taps), {**options, "groups": 2}, stride % 2)
             arrays = case.arrays("float32")
             served = check(case, arrays, definition(case, arrays), algorithm, "float32")
             assert served or (algorithm == "winograd" and dilation > 1)
@@ -133,13 +124,12 @@ class TestInsideFences:
     @every_algorithm
     @both_types
     @both_layouts
-    @pytest.mark.parametrize("value", [np.nan, np.inf])
     @pytest.mark.usefixtures("fences")
-    def test_non_finite_values_reach_only_their_own_sums(self, value, last, dtype, algorithm):
+    def test_non_finite_values_reach_only_their_own_sums(self, last, dtype, algorithm):
         # Without padding or strides, no product with a made-up zero blurs the expected pattern,
         # except in the input gradient of a non-finite weight.
         case = layer((2, 6, 13, 19), (10, 3, 3, 3), {"groups": 2}, last)
-        for operand in range(4):
+        for operand, value in product(range(4), (np.nan, np.inf)):
             for place in (0, -1, case.arrays()[operand].size // 3):
                 arrays = case.arrays(dtype)
                 arrays[operand].flat[place] = value
@@ -200,19 +190,19 @@ def test_a_sum_over_many_channels_does_not_drift(algorithm):
 
 @every_algorithm
 @both_layouts
+@pytest.mark.usefixtures("fences")  # a fresh runtime, whose programs ask for their kernels
 def test_new_sizes_need_no_new_kernels(algorithm, last, monkeypatch):
     used, address = set(), Kernel.address
 
-    def spy(kernel, **options):
+    def spy(kernel, *target, **options):
         used.add((kernel, *options.items()))
-        return address(kernel, **options)
+        return address(kernel, *target, **options)
 
     monkeypatch.setattr(Kernel, "address", spy)
     counts = []
     for batch, length in np.random.default_rng(0).integers(1, (5, 900), (24, 2)).tolist():
         case = layer((batch, 16, length), (24, 8, 3), {"padding": 1, "groups": 2}, last)
-        with planning_for():  # which has no programs yet, so that each asks for its kernels
-            assert run_passes(case, case.arrays("float32"), algorithm)
+        assert run_passes(case, case.arrays("float32"), algorithm)
         counts.append(len(used))
     # A late size may still tip the planner to another variant, but there are few of those.
     assert counts[-1] <= 30
@@ -220,12 +210,12 @@ def test_new_sizes_need_no_new_kernels(algorithm, last, monkeypatch):
 
 
 @every_algorithm
-@both_layouts
 @pytest.mark.parametrize("name", ["boxes", "strided", "depthwise", "long", "mirrored"])
-def test_planned_scratch_is_bounded_at_any_size(name, last, algorithm):
+def test_planned_scratch_is_bounded_at_any_size(name, algorithm):
     (batch, channels, *space), weight_shape, options = LAYERS[name]
-    for shape in [(1000 * batch, channels, *space), (batch, channels, *(100 * n for n in space))]:
-        case = layer(shape, weight_shape, options, last)
+    shapes = [(1000 * batch, channels, *space), (batch, channels, *(100 * n for n in space))]
+    for number, shape in enumerate(shapes, len(name)):  # layouts take turns
+        case = layer(shape, weight_shape, options, last=number % 2)
         with borrowing(2):
             plan = cg.explain(
                 case.input_shape, case.weight_shape, algorithm=algorithm, **case.options

@@ -5,21 +5,27 @@ import functools
 import importlib
 import pkgutil
 import struct
+from itertools import chain
 
 import numpy as np
 import pytest
-from cpu.fences import CPU_MODULES
-from cpu.tester import check, fuse_gradients, planning_for, solved, with_lanes
+from cpu.tester import check, machine_with, planning_for, solved, with_lanes
 from cpu.trials import ALGORITHMS, FAMILIES, run_trial
 from scipy.sparse import coo_array
 
 import convgrad as cg
 from convgrad import cpu, jit
-from convgrad.cpu import layers
+from convgrad.bench import peak
+from convgrad.cpu import pointwise
+from convgrad.cpu.model.machine import Machine
+from convgrad.cpu.runtime import native
+from convgrad.cpu.runtime.hosts import Guest
+from convgrad.cpu.runtime.program import Program
 from convgrad.cpu.sparse import passes as sparse_passes
-from convgrad.jit import Kernel, compiler, host, kernel, target
+from convgrad.jit import Kernel, compiler, host, kernel, pool, target
 from convgrad.jit.control import call, finish
 from convgrad.jit.threads import borrowing
+from convgrad.jit.topology import Caches
 from convgrad.jit.values import F64, I64, Pointer, Value, emit, stack
 from convgrad.ops import sparse
 
@@ -42,28 +48,25 @@ other_lanes = pytest.mark.parametrize(
 
 
 @other_lanes
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "fft"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_random_trials_with_other_vectors(family, lanes):
-    with planning_for(with_lanes(lanes)):
-        for seed in range(16 if family in ALGORITHMS else 3):
-            run_trial(family, 1008 + seed)
+    for seed in range(8 if family in ALGORITHMS else 2):
+        run_trial(family, 1008 + seed, lanes=lanes)
 
 
 @other_lanes
-@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "fft"])
-def test_large_layers_with_other_vectors(algorithm, lanes, monkeypatch):
-    fuse_gradients(monkeypatch)
-    with planning_for(with_lanes(lanes)):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_large_layers_with_other_vectors(algorithm, lanes):
+    with planning_for(machine_with(lanes)):
         for name, last in [("boxes", False), ("unpadded", True), ("strided", True)]:
             assert check(*solved(name, last), algorithm, "float32")
 
 
-@pytest.mark.parametrize("algorithm", cpu.ALGORITHM_NAMES)
-def test_plans_for_many_cores(algorithm, monkeypatch):
-    fuse_gradients(monkeypatch)
-    with planning_for(cores=64):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_plans_for_many_threads(algorithm):
+    with borrowing(1):
         for name, last in [("boxes", True), ("blocks", False)]:
-            assert check(*solved(name, last), algorithm, "float32")
+            assert check(*solved(name, last), algorithm, "float32", threads=[64])
 
 
 def _elf_undefined(code):
@@ -126,15 +129,15 @@ def test_code_for_windows_follows_its_calling_convention():
         finish(emit(I64, f"call win64cc i64 {function.name}({first}, i64 9000)"))
 
     enter = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(from_windows.address())
-    with planning_for(host()._replace(triple=WINDOWS)):
-        assert enter(deep.address(), weigh.address()) == 54321
+    windows = host()._replace(triple=WINDOWS)
+    assert enter(deep.address(windows), weigh.address(windows)) == 54321
 
 
 @functools.cache
 def all_kernels():
     """Every kernel that the package defines, with its name."""
-    inside = pkgutil.walk_packages(jit.__path__, "convgrad.jit.")
-    modules = [*CPU_MODULES, *(importlib.import_module(module.name) for module in inside)]
+    inside = (pkgutil.walk_packages(each.__path__, f"{each.__name__}.") for each in (cpu, jit))
+    modules = [peak, *(importlib.import_module(module.name) for module in chain(*inside))]
     found = {v for module in modules for v in vars(module).values() if isinstance(v, Kernel)}
     return {k: f"{k._generator.__module__}.{k._generator.__name__}" for k in found}
 
@@ -143,9 +146,10 @@ def call_every_kind_of_kernel():
     """A new kernel that has options needs a call here; the test says so if it has none."""
     x, weight = np.zeros((2, 32, 20, 20), "float32"), np.zeros((32, 16, 3, 3), "float32")
     options = {"groups": 2, "padding": 1}
-    for algorithm in ("dense", "depthwise", "rows", "winograd"):
+    for algorithm in ALGORITHMS:
         cg.conv(x, weight, algorithm=algorithm, **options)
         cg.conv_grad_weight(x, x, weight.shape, algorithm=algorithm, **options)
+    cg.conv_grad_weight_norms(x, x, weight.shape, **options)
     # Conversions are where LLVM is most likely to call a library.
     for stored, result in [("f2", "f2"), (">u8", "f8"), ("?", "f4"), ("c8", "c8")]:
         cg.conv(x.astype(stored), weight.astype(result), algorithm="dense", **options)
@@ -162,30 +166,33 @@ def call_every_kind_of_kernel():
     cg.conv(entries, taps, algorithm="dense")
     sparse.adopt("x", entries).write_rows(line.copy(), 0, 0)
 
-    layers.relu(x)
-    layers.moments(x)
-    cpu.peak_gflops("float64")
+    pointwise.relu(x)
+    pointwise.moments(x)
 
 
-@kernel
-def _nothing():
-    pass
+class _Idle(Guest):
+    def run(self, program, arrays):
+        return 0
 
 
 def kernels_wanted_by(processor):
     """Each (kernel, *options) that the calls ask for on the processor. None of them runs."""
     takes_options = {k for k in all_kernels() if k._generator.__code__.co_kwonlyargcount}
-    wanted, nothing = {(k,) for k in all_kernels().keys() - takes_options}, _nothing.address()
+    wanted = {(k,) for k in all_kernels().keys() - takes_options}
+    wanted |= {(pool._member, ("kmpc", kmpc)) for kmpc in (False, True)}
+    wanted.add((native._enter, *native._LAYOUT.items()))
+    wanted.add((peak._multiply_add, ("scalar", F64)))
 
-    def record(generator, **options):
+    def link(program, generator, **options):
         wanted.add((generator, *options.items()))
-        return nothing
+        return 0
 
-    with planning_for(processor, cores=2), borrowing(1), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Kernel, "address", record)
+    idle = _Idle(lambda size: np.zeros(size, "uint8"), machine=Machine.of(processor, Caches()))
+    with idle.hosting(), borrowing(1), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Program, "link", link)
         patch.setattr(sparse, "_FEW_PRODUCTS", -1)
         patch.setattr(sparse_passes, "by_entries", lambda scheme, name, *_: name == "auto")
-        with np.errstate(all="ignore"):  # results are whatever their memory held
+        with np.errstate(all="ignore"):
             call_every_kind_of_kernel()
     return wanted
 

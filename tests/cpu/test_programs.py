@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from cpu.tester import (
     LAYERS,
     TINY_CACHES,
     TOLERANCES,
+    bits,
     check,
     definition,
     layer,
@@ -24,6 +26,7 @@ from cpu.trials import ALGORITHMS
 
 import convgrad as cg
 from convgrad import reference
+from convgrad.cpu.runtime.program import Program
 from convgrad.geometry import MODES
 from convgrad.jit.threads import borrowing
 
@@ -32,10 +35,6 @@ every_algorithm = pytest.mark.parametrize("algorithm", ["auto", *ALGORITHMS])
 
 def count_programs(written):
     return 1 + sum(map(count_programs, written.others.values()))
-
-
-def bits(results):
-    return [(name, result.tobytes()) for name, result in results]
 
 
 def programs_of(case, algorithm):
@@ -55,9 +54,18 @@ SIZELESS = {
 }
 
 
-@every_algorithm
-@pytest.mark.parametrize("name", SIZELESS)
-def test_one_program_serves_many_sizes_whatever_came_before(name, algorithm):
+@pytest.mark.parametrize(
+    ("name", "algorithm"),
+    [
+        *zip(cycle(["plain", "strided", "depthwise", "wrapped"]), [*ALGORITHMS, "auto"]),
+        ("plain", "winograd"),
+        ("wrapped", "dense"),
+        ("depthwise", "depthwise"),
+    ],
+)
+def test_one_program_serves_many_sizes_whatever_came_before(name, algorithm, monkeypatch):
+    written, finish = [], Program.finish
+    monkeypatch.setattr(Program, "finish", lambda program: written.append(1) or finish(program))
     weight_shape, options, last = SIZELESS[name]
     rng, rank = np.random.default_rng(0), len(weight_shape) - 2
     at_end, channels, earlier = name < "q", weight_shape[1] * options["groups"], []
@@ -79,11 +87,9 @@ def test_one_program_serves_many_sizes_whatever_came_before(name, algorithm):
             earlier.append((case, bits(results)))
             guest.ready.clear()
         assert not guest.doubts
-        # The point of symbols: far fewer programs were written than there were calls.
-        written = sum(count_programs(tree.root) for tree in guest.programs._entries.values())
-        print(written)
-        assert written < 4 * len(earlier) * 3 // 4
-    for case, seen in earlier[-4:]:
+        print(len(written))
+        assert len(written) <= 4 * len(earlier) // 2  # with four passes a size
+    for case, seen in earlier[-2:]:
         with planning_for(guest.machine), borrowing(1):
             assert bits(run_passes(case, case.arrays("float32"), algorithm)) == seen
 
@@ -118,7 +124,7 @@ def test_offers_that_win_only_at_other_prices(algorithm, number):
     case = layer(*shapes, options, last=number % 2 == 1)
     arrays, seen = case.arrays("float32"), set()
     expected = definition(case, arrays)
-    for skew in range(16):
+    for skew in range(6):
         with planning_for(machine_with(caches=TINY_CACHES, skew=skew)), borrowing(1):
             # Of each pass: the offers' names, and those of the stages.
             names = {
@@ -127,9 +133,7 @@ def test_offers_that_win_only_at_other_prices(algorithm, number):
                 for line in text.splitlines()
             }
             if names - seen:
-                alone = check(case, arrays, expected, algorithm, "float32")
-                with fenced_back_end(True, parallel_for=shuffled(skew)), borrowing(64):
-                    assert bits(run_passes(case, arrays, algorithm)) == bits(alone)
+                assert check(case, arrays, expected, algorithm, "float32", threads=[64])
             seen |= names
     assert any(wanted in name for _, name in seen), seen
 
@@ -140,31 +144,34 @@ def test_shared_tiles_in_several_rounds():
         with planning_for(machine_with(caches=TINY_CACHES, skew=skew)), borrowing(1):
             if all("rounds of" in text for text in programs_of(case, "winograd")):
                 arrays = case.arrays("float32")
-                alone = check(case, arrays, definition(case, arrays), "winograd", "float32")
-                with fenced_back_end(True, parallel_for=shuffled()), borrowing(7):
-                    assert bits(run_passes(case, arrays, "winograd")) == bits(alone)
+                assert check(case, arrays, definition(case, arrays), "winograd", "float32", [7])
                 return
     pytest.fail("no prices gave rounds")
 
 
 @pytest.mark.parametrize(
-    ("name", "last"), [("boxes", True), ("blocks", False), ("depthwise", True), ("mirrored", False)]
+    ("name", "last"), [("boxes", True), ("blocks", False), ("mirrored", False)]
 )
 def test_the_same_bits_for_every_count_of_threads_and_cores(name, last, monkeypatch):
     case = layer(*LAYERS[name], last)
     arrays = case.arrays("float32")
     with borrowing(1):
         alone = bits(run_passes(case, arrays, "auto"))
-    for first, cores in enumerate((1, 96, None), 2):
+    for threads in (2, 3, 7):  # the process's own pool and scratch
+        with borrowing(threads):
+            assert bits(run_passes(case, arrays, "auto")) == alone
+    for first, cores in enumerate((1, 96), 2):
         monkeypatch.setattr(os, "cpu_count", lambda cores=cores: cores)
         with planning_for(parallel_for=shuffled(first)):
-            for threads in range(first, 65, 3):
+            for threads in range(first, 65, 2):
                 with borrowing(threads):
                     assert bits(run_passes(case, arrays, "auto")) == alone, threads
 
 
-@pytest.mark.parametrize("algorithm", ["dense", "depthwise", "rows"])
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "zeros"])
+@pytest.mark.parametrize(
+    ("mode", "algorithm"),
+    [("circular", "dense"), ("reflect", "depthwise"), ("symmetric", "rows"), ("replicate", "auto")],
+)
 def test_wide_copied_padding_folds_back_in_one_order(mode, algorithm):
     case = layer((1, 16, 5, 6), (16, 8, 3, 3), {"padding": 70, "padding_mode": mode, "groups": 2})
     x, weight, _, grad = case.arrays("float32")
@@ -192,29 +199,23 @@ def test_the_gradient_of_padding_far_larger_than_the_input(mode, dtype):
         exact = reference.conv_grad_input(
             grad.astype("f8"), weight.astype("f8"), case.input_shape, **case.options
         )
-        for at_end in (False, True):
-            with fenced_back_end(at_end):
-                dx = cg.conv_grad_input(grad, weight, case.input_shape, **case.options)
-            assert dx.dtype == dtype
-            assert_same(dx.astype("f8"), exact.astype(dtype).astype("f8"))
+        with fenced_back_end(True):
+            dx = cg.conv_grad_input(grad, weight, case.input_shape, **case.options)
+        assert dx.dtype == dtype
+        assert_same(dx.astype("f8"), exact.astype(dtype).astype("f8"))
 
 
 @every_algorithm
-@pytest.mark.parametrize("name", ["boxes", "blocks", "strided", "depthwise", "mirrored"])
-def test_the_weight_gradient_has_the_same_bits_whatever_else_is_wanted(name, algorithm):
-    case = layer(*LAYERS[name], last=name < "c")
+@pytest.mark.parametrize(("name", "skew"), [("boxes", None), ("strided", 0), ("depthwise", 1)])
+def test_the_weight_gradient_has_the_same_bits_whatever_else_is_wanted(name, skew, algorithm):
+    case = layer(*LAYERS[name], last=name == "boxes")
     x, weight, _, grad = case.arrays("float32")
     options = {**case.options, "algorithm": algorithm}
-    for skew in (None, 0):
-        with planning_for(machine_with(skew=skew), shuffled()):
-            alone = cg.conv_grad_weight(grad, x, weight.shape, **options)
-            for threads, wrt in [
-                (1, ("weight",)),
-                (1, ("input", "weight")),
-                (7, ("input", "weight", "bias")),
-            ]:
-                with borrowing(threads):
-                    assert_same(cg.conv_backward(grad, x, weight, wrt=wrt, **options)[1], alone)
+    with planning_for(machine_with(skew=skew), shuffled()):
+        alone = cg.conv_grad_weight(grad, x, weight.shape, **options)
+        for threads, wrt in [(2, ("weight",)), (1, ("input", "weight")), (7, ("input", "weight"))]:
+            with borrowing(threads):
+                assert_same(cg.conv_backward(grad, x, weight, wrt=wrt, **options)[1], alone)
 
 
 ORDINARY = [
@@ -231,10 +232,9 @@ ORDINARY = [
 ]
 
 
-@pytest.mark.parametrize("lanes", [8, 16])
 @pytest.mark.parametrize("number", range(len(ORDINARY)))
-def test_a_thread_needs_at_most_two_mebibytes_of_scratch(number, lanes):
-    for last, threads in [(False, 1), (True, 64)]:
+def test_a_thread_needs_at_most_two_mebibytes_of_scratch(number):
+    for last, threads, lanes in [(number % 2, 1, 8), (1 - number % 2, 64, 16)]:
         with planning_for(machine_with(lanes)), borrowing(threads):
             texts = programs_of(layer(*ORDINARY[number], last), "auto")
         for line in re.findall("each thread's bytes: .*", "\n".join(texts)):

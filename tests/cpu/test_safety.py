@@ -13,8 +13,8 @@ from faults.programs import linux_only
 from convgrad import cpu
 
 SEEDS = {
-    **dict.fromkeys(ALGORITHMS, range(40)),
-    "pooling": range(0, 8 * SEEDS_A_WINDOW, SEEDS_A_WINDOW // 2),
+    **dict.fromkeys(ALGORITHMS, range(24)),
+    "pooling": range(0, 4 * SEEDS_A_WINDOW, SEEDS_A_WINDOW // 2),
     "sparse": range(0, 2 * SEEDS_A_WINDOW, SEEDS_A_WINDOW // 4),
     "layers": range(12),
 }

@@ -11,6 +11,7 @@ from convgrad import reference
 from convgrad.cpu.model.machine import Machine, this_machine
 from convgrad.cpu.runtime.hosts import Guest
 from convgrad.jit import host
+from convgrad.jit.threads import borrowing
 from convgrad.jit.topology import Caches
 
 TOLERANCES = {"float32": 1e-5, "float64": 1e-13}
@@ -123,17 +124,28 @@ def solved(name, last):
     return case, arrays, definition(case, arrays)
 
 
-def check(case, arrays, expected, algorithm, dtype):
-    """Compare every pass with the definition, and return the results."""
-    for at_end in (False, True):
-        operands = [fenced_copy(array.astype(dtype), at_end) for array in arrays]
-        with fenced_back_end(at_end) as guest:
+def check(case, arrays, expected, algorithm, dtype, threads=()):
+    """Compare every pass with the definition, and return the results.
+
+    Each further count of `threads` is acted out, and has to give the same bits.
+    """
+    with fenced_back_end(True, parallel_for=shuffled() if threads else None) as guest:
+        for _ in range(2):
+            operands = [fenced_copy(array.astype(dtype), guest.at_end) for array in arrays]
             results = run_passes(case, operands, algorithm)
-        if all(np.isfinite(array).all() for array in arrays):
-            assert not guest.doubts, "a second run by direct sums may have hidden a fault"
-        for name, result in results:
-            assert result.dtype == dtype
-            assert_close(result, expected[name], TOLERANCES[np.finfo(dtype).dtype.name])
-        for operand, array in zip(operands, arrays, strict=True):
-            assert_same(operand, array.astype(dtype))
+            for name, result in results:
+                assert result.dtype == dtype
+                assert_close(result, expected[name], TOLERANCES[np.finfo(dtype).dtype.name])
+            for count in threads:
+                with borrowing(count):
+                    assert bits(run_passes(case, operands, algorithm)) == bits(results), count
+            for operand, array in zip(operands, arrays, strict=True):
+                assert_same(operand, array.astype(dtype))
+            guest.turn()
+    if all(np.isfinite(array).all() for array in arrays):
+        assert not guest.doubts, "a second run by direct sums may have hidden a fault"
     return results
+
+
+def bits(results):
+    return [(name, result.tobytes()) for name, result in results]

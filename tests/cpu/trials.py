@@ -10,8 +10,9 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from cases import assert_close, assert_same, lookup, random_array, random_case
-from cpu.fences import VIEWS, fenced_back_end
+from cpu.fences import VIEWS, fenced_back_end, fenced_copy
 from cpu.tester import TINY_CACHES, TOLERANCES, layer, machine_with, served, shuffled
 from scipy.sparse import coo_array
 
@@ -19,10 +20,13 @@ import convgrad as cg
 from convgrad import reference
 from convgrad.cpu import pointwise as layers
 from convgrad.cpu.conv import planner
+from convgrad.cpu.runtime import hosts
+from convgrad.cpu.sparse import passes as sparse_passes
+from convgrad.cpu.sparse import scheme, tiles
 from convgrad.geometry import MODES, Kind
 from convgrad.jit.threads import borrowing
 from convgrad.jit.topology import Caches
-from convgrad.ops import dense
+from convgrad.ops import dense, sparse
 
 ALGORITHMS = tuple(algorithm.name for algorithm in planner.ALGORITHMS)
 FAMILIES = (*ALGORITHMS, "pooling", "sparse", "layers")
@@ -42,6 +46,7 @@ class Trial(NamedTuple):
     library: object = cg
     oracle: object = reference
     views: tuple = ("contiguous",)
+    prepare: Callable = lambda patch: None
 
 
 def pick(rng, *choices):
@@ -193,6 +198,13 @@ def _gather(library, x, indices, layout):
     return np.moveaxis(np.where(indices < 0, 0, picked.reshape(indices.shape)), (0, 1), leading)
 
 
+def _fenced_entries(entries):
+    at_end, fenced = hosts.current.get().at_end, entries.copy()
+    fenced.data = fenced_copy(entries.data, at_end)
+    fenced.coords = tuple(fenced_copy(axis, at_end) for axis in entries.coords)
+    return fenced
+
+
 def sparse_trial(shared, rng):
     first = random_case(int(shared.integers(2**32)), wide=shared.random() < 0.5)
     dtype, views = pick(shared, "float32", "float64"), _views(shared, 2)
@@ -219,12 +231,11 @@ def sparse_trial(shared, rng):
             entries.sum_duplicates()
         return entries
 
-    # `Entries` copies coordinates and values with `np.ascontiguousarray`, which fences them.
     entries = scattered(shape), scattered(case.conv.output_shape)
     _, weight, bias, _ = case.arrays(dtype, integers=True)
 
     def calls(library, dense_x, dense_grad, weight, bias):
-        x, grad = entries if library is cg else (dense_x, dense_grad)
+        x, grad = map(_fenced_entries, entries) if library is cg else (dense_x, dense_grad)
         options = {**case.options, "algorithm": "direct"}
         pairs = (grad, dense_x), (dense_grad, x), (grad, x)
         return {
@@ -237,6 +248,7 @@ def sparse_trial(shared, rng):
         }
 
     def force_route(patch):
+        patch.setattr(sparse_passes, "scheme_for", scheme.scheme_for.__wrapped__)  # keep none
         patch.setattr(sparse, "_FEW_PRODUCTS", -1)
         patch.setattr(sparse_passes, "by_entries", lambda *_: route in ("entries", "bands"))
         if route == "bands":
@@ -301,12 +313,13 @@ def _run_fenced(trial, at_end, machine, threads):
     team = shuffled(threads) if threads > 3 else None
     views = [*trial.views, *["contiguous"] * len(trial.arrays)]
     operands = [VIEWS[view](a, at_end) for view, a in zip(views, trial.arrays, strict=False)]
-    with fenced_back_end(at_end, machine, team) as guest, borrowing(threads):
+    fences = fenced_back_end(at_end, machine, team)
+    with fences as guest, borrowing(threads), pytest.MonkeyPatch.context() as patch:
+        trial.prepare(patch)
         results = trial.calls(trial.library, *operands)
-    assert not guest.doubts, "finite operands gave sums that were not, and a second run hid that"
     for operand, array in zip(operands, trial.arrays, strict=True):
         assert np.array_equal(operand, array), "an operand was changed"
-    return {name: result for name, result in results.items() if result is not None}
+    return {name: result for name, result in results.items() if result is not None}, guest.doubts
 
 
 def _compare(name, actual, expected, tolerance):
@@ -330,10 +343,13 @@ def run_trial(family, seed, announce=print, lanes=None):
     for _ in range(100):
         trial = _draw(family, seed, rng)
         announce(f"{family} seed {seed}: {trial.description} {caches} {skew=} {threads=}")
-        if first := _run_fenced(trial, False, machine, threads[0]):
+        first, doubts = _run_fenced(trial, False, machine, threads[0])
+        if first:
             break
     assert first, "no geometry was served"
-    second = _run_fenced(trial, True, machine, threads[1])
+    second, more = _run_fenced(trial, True, machine, threads[1])
+    if family != "pooling":  # which doubts indices outside their windows, as some here are
+        assert not doubts + more, "sums were not finite, and a second run by direct sums hid that"
     expected = trial.calls(trial.oracle, *trial.arrays)
     assert first.keys() == second.keys() == expected.keys()
     for name, result in first.items():

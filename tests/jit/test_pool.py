@@ -7,7 +7,6 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from jit.loops import check_float_mode, check_meeting, check_stop, check_tally
 
