@@ -150,6 +150,7 @@ def call_every_kind_of_kernel():
         cg.conv(x, weight, algorithm=algorithm, **options)
         cg.conv_grad_weight(x, x, weight.shape, algorithm=algorithm, **options)
     cg.conv_grad_weight_norms(x, x, weight.shape, **options)
+    cg.conv_grad_input(x, weight, x.shape, padding_mode="reflect", **options)
     # Conversions are where LLVM is most likely to call a library.
     for stored, result in [("f2", "f2"), (">u8", "f8"), ("?", "f4"), ("c8", "c8")]:
         cg.conv(x.astype(stored), weight.astype(result), algorithm="dense", **options)

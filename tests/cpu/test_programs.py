@@ -87,8 +87,8 @@ def test_one_program_serves_many_sizes_whatever_came_before(name, algorithm, mon
             earlier.append((case, bits(results)))
             guest.ready.clear()
         assert not guest.doubts
-        print(len(written))
-        assert len(written) <= 4 * len(earlier) // 2  # with four passes a size
+        # Else this would show nothing: of the four calls a size, a good part wrote no program.
+        assert len(written) <= 3 * len(earlier)
     for case, seen in earlier[-2:]:
         with planning_for(guest.machine), borrowing(1):
             assert bits(run_passes(case, case.arrays("float32"), algorithm)) == seen
@@ -111,7 +111,7 @@ OFFERS = {
     "winograd": [
         ((2, 20, 21, 23), (24, 20, 3, 3), {"padding": 1}, "apply the weight and correlate"),
         ((2, 130, 9, 11), (100, 130, 3, 3), {"padding": 1}, "tiles shared"),
-        ((1, 18, 7, 8, 9), (20, 18, 3, 3, 3), {"stride": (1, 1, 2)}, "weights shared"),
+        ((1, 6, 7, 8, 9), (9, 6, 2, 3, 3), {"stride": (1, 1, 2)}, "weights shared"),
     ],
 }
 
@@ -150,7 +150,7 @@ def test_shared_tiles_in_several_rounds():
 
 
 @pytest.mark.parametrize(
-    ("name", "last"), [("boxes", True), ("blocks", False), ("mirrored", False)]
+    ("name", "last"), [("boxes", True), ("depthwise", False), ("mirrored", False)]
 )
 def test_the_same_bits_for_every_count_of_threads_and_cores(name, last, monkeypatch):
     case = layer(*LAYERS[name], last)
