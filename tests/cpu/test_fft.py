@@ -24,7 +24,7 @@ LAYERS = {
     "many boxes": ((1, 1, 150, 170), (1, 1, 5, 7), {"padding": (4, 0)}),
     "blocks of channels": ((2, 37, 150), (35, 37, 9), {}),
     "spectra made by each chunk": ((3, 66, 700), (66, 2, 21), {"groups": 33}),
-    "spectra made for each box": ((2, 70, 40), (65, 70, 3), {}),
+    "spectra made for each box": ((2, 30, 1100), (21, 30, 2), {"dilation": 1000}),
     "phases": ((2, 2, 40, 50), (3, 2, 9, 11), {"stride": (3, 2), "input_dilation": (2, 5)}),
     "taps on inserted zeros": ((2, 2, 99), (3, 2, 8), {"stride": 6, "input_dilation": 2}),
     "folded phases": (
