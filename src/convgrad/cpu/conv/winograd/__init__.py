@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from functools import partial
 
-from convgrad.cpu.conv.winograd import estimate, scheme, script
+from convgrad.cpu.conv.winograd import choice, estimate, script
 from convgrad.cpu.parts.problem import Offer, Work
 
 
 def offers(work: Work) -> list[Offer] | str:
-    found = scheme.schemes(work)
+    found = choice.schemes(work)
     if isinstance(found, str):
         return found
     return [

@@ -69,24 +69,18 @@ def _write_apply(program: Program, scheme: Scheme, operands: Operands, cycles: S
 def _in_chunks(scheme: Scheme, chunks: Size, fewest: int) -> Scheme:
     """The scheme with boxes small enough for its blocks to make so many chunks."""
     boxes = pieces(whole(chunks), scheme.work.problem.blocks(scheme.blocks))
-    return scheme.boxed(
-        larger(pieces(scheme.tilings.tile_count(scheme.positions), larger(boxes, 1)), fewest)
-    )
+    return scheme.boxed(larger(pieces(scheme.tilings.tile_count(scheme.positions), boxes), fewest))
 
 
 def _halved(scheme: Scheme, summed: bool) -> Scheme | None:
     """The scheme with half as many targets in a block, or `summed` sources."""
     targets, sources, vector = scheme.targets, scheme.sources, scheme.work.vector
     if summed and sources > vector and (sources >= targets or targets <= scheme.width):
-        sources = even(sources, pieces(sources, 2), vector)
-        return scheme._replace(sources=sources, slab=min(scheme.slab, sources))
+        return scheme.blocked(targets, even(sources, pieces(sources, 2), vector))
     if targets > scheme.width:
-        targets = even(targets, pieces(targets, 2), scheme.width)
-        return scheme._replace(targets=targets, strip=min(scheme.strip, targets))
+        return scheme.blocked(even(targets, pieces(targets, 2), scheme.width), sources)
     if scheme.width > vector:  # a narrower tile is slower, so this comes last
-        return scheme._replace(
-            width=vector, targets=min(targets, vector), strip=min(targets, vector)
-        )
+        return scheme._replace(width=vector).blocked(min(targets, vector), sources)
     return None
 
 
@@ -129,9 +123,7 @@ def _add(
     ]
     for name, blocks, script in sides[: shares * (1 + bool(correlate))]:
         own = program.machine.cycles(estimate.transforms(scheme, name == "source"))
-        program.add(
-            Stage(f"transform the {name} tiles", blocks, grid.boxes, own, script, span=span)
-        )
+        program.add(Stage(f"transform {name} tiles", blocks, grid.boxes, own, script, span=span))
         cycles = larger(cycles - own, own)
     stage = Stage(sums.title(operands), grid.blocks, grid.boxes, cycles, body, before)
     stage = stage._replace(span=span if shares else None)

@@ -1,0 +1,92 @@
+"""The transforms and blocks worth weighing for a Winograd convolution."""
+
+from collections.abc import Iterator
+from math import prod, sqrt
+
+from convgrad.cpu.conv.winograd import tiling
+from convgrad.cpu.conv.winograd.scheme import Scheme
+from convgrad.cpu.conv.winograd.tiling import Tiling, Tilings
+from convgrad.cpu.parts import tiles
+from convgrad.cpu.parts.problem import Work
+from convgrad.cpu.runtime.sizes import even, pieces
+
+_PRODUCTS = (4, 6, 7, 8)  # the points of a transform along one axis
+# The promised error over that of a direct sum, with a margin, by the bytes in a number.
+_MOST_GROWTH = {4: 22.0, 8: 110.0}
+_MOST_PIECES = 256
+_SUMS_BYTES, _WEIGHTS_BYTES = 960 << 10, 16 << 20
+
+
+def schemes(work: Work) -> list[Scheme] | str:
+    axes = work.problem.axes
+    for axis in axes:
+        if reason := tiling.decline(axis):
+            return reason
+    if all(tiling.dense_taps(axis) == 1 for axis in axes):
+        return "no two windows overlap, so there is nothing to share"
+    plain = [_plain(work, tilings) for tilings in _tilings(work)]
+    found = (way(scheme) for scheme in plain for way in (_sharing_weights, _sharing_tiles))
+    return [scheme.boxed() for scheme in found if scheme]
+
+
+def _tilings(work: Work) -> Iterator[Tilings]:
+    """Transforms of one size on the last few axes. Other axes split into single taps."""
+    axes = [axis._replace(source=1, target=1, before=0) for axis in work.problem.all_axes]
+    lengths = [tiling.dense_taps(axis) for axis in axes]
+    long = [a for a, length in enumerate(lengths) if length > 1]
+    for count in range(min(len(long), 2), min(len(long), 3) + 1):
+        for products in _PRODUCTS:
+            result = [Tiling(axis) for axis in axes]
+            for a in long[-count:]:
+                taps = min(
+                    range(2, min(lengths[a], products - 1) + 1),
+                    key=lambda r: -(-lengths[a] // r) / (products - r + 1),
+                )
+                result[a] = Tiling(axes[a], products - taps + 1, taps)
+            tilings = Tilings(result)
+            is_accurate = prod(t.matrices.growth for t in result) <= _MOST_GROWTH[work.item]
+            if is_accurate and max(tilings.pieces, tilings.phases) <= _MOST_PIECES:
+                yield tilings
+
+
+def _plain(work: Work, tilings: Tilings) -> Scheme:
+    """A scheme that shares its weights, with one block for each group."""
+    problem, vector = work.problem, work.vector
+    width = tiles.best_columns(work.machine, pieces(problem.targets, vector)) * vector
+    # A dilation makes the smallest box large, so its channels come in thinner slices.
+    channels = 256 // work.item // (1 + any(t.gap > 1 for t in tilings))
+    slab = problem.sources
+    if slab * tilings.pieces > channels * 3 // 2:
+        slab = even(slab, max(channels // tilings.pieces, 128 // work.item), vector)
+    strip = even(problem.targets, channels // tilings.phases, width)
+    return Scheme(work, tilings, False, width, slab, strip, problem.targets, problem.sources, [])
+
+
+def _sharing_weights(scheme: Scheme) -> Scheme | None:
+    work, width, vector = scheme.work, scheme.width, scheme.work.vector
+    weights = scheme.weight_bytes(scheme.targets, scheme.sources)
+    if work.apply and work.problem.groups * weights > _WEIGHTS_BYTES and not work.packed:
+        return None
+    if not work.correlate or weights <= _SUMS_BYTES:
+        return scheme
+    # The sums are too many for one block. Square ones repeat the fewest transforms, but a block
+    # that also applies the weight needs all the sources.
+    pairs, sources = _SUMS_BYTES * width / scheme.weight_bytes(width, 1), scheme.sources
+    if not work.apply:
+        sources = even(sources, int(sqrt(pairs)) // vector * vector, vector)
+    targets = even(scheme.targets, int(pairs / sources) // width * width, width)
+    return None if work.apply and targets * sources > pairs else scheme.blocked(targets, sources)
+
+
+def _sharing_tiles(scheme: Scheme) -> Scheme | None:
+    """A block is one strip: for a gradient of one slab, and else a narrow one, for many tiles."""
+    work, targets, width = scheme.work, scheme.targets, scheme.width
+    is_small = scheme.weight_bytes(targets, scheme.sources) < work.machine.room
+    if is_small or work.per_example or (work.apply and work.correlate):
+        return None
+    strip, sources = scheme.strip, scheme.slab if work.correlate else scheme.sources
+    while strip > width and scheme.weight_bytes(strip, scheme.slab) > _SUMS_BYTES * 2 // 3:
+        strip = even(targets, strip // 2, width)
+    if work.apply:
+        strip = even(targets, min(strip, 128 // work.item), width)
+    return scheme._replace(shares_tiles=True).blocked(strip, sources)
