@@ -322,6 +322,20 @@ def test_windows_and_strides_far_larger_than_the_input():
     assert dx.ravel().tolist() == [0, 0, 1, 0, 0, 1]
 
 
+@pytest.mark.parametrize("window", [(3, 3), (4, 4), (1, 2), (5,), (3, 3, 3)])
+def test_small_fixed_windows_are_unrolled(monkeypatch, window):
+    unrolled, link = set(), Program.link
+
+    def noted(program, kernel, **options):
+        unrolled.add(options["lanes"].taps[2:])
+        return link(program, kernel, **options)
+
+    monkeypatch.setattr(Program, "link", noted)
+    with Guest().hosting():
+        cg.max_pool(np.ones((1, 2, *[24] * len(window)), "f4"), window)
+    assert unrolled == {window}
+
+
 def test_adaptive_pooling_shares_a_few_kernels_among_all_sizes(monkeypatch):
     kernels, link = set(), Program.link
 

@@ -50,6 +50,8 @@ class Pooling:
     channels: int
     windows: tuple[PoolWindow, ...]
     data_axes: Axes
+    adaptive: bool = False
+    """Whether the windows follow the input's size, so that a kernel for them may not be reused."""
     positions: tuple[int, ...] = field(init=False, compare=False, repr=False)
     input_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
     output_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
@@ -78,6 +80,7 @@ def describe_pooling(
     dilation: Ints = 1,
     layout: str | None = None,
     ceil_mode: bool = False,
+    adaptive: bool = False,
 ) -> Pooling:
     """Check a pooling's shape and options, and return its description.
 
@@ -94,7 +97,7 @@ def describe_pooling(
         before, after = resolve_padding(pads, size, spread(kernel, gap), step)
         axis = PoolWindow(size, kernel, step, gap, 1, before, after, "zeros", ceil)
         sized.append(_checked(axis, letter, letters))
-    pooling = Pooling(batch, channels, tuple(sized), axes)
+    pooling = Pooling(batch, channels, tuple(sized), axes, adaptive)
     check_elements("input", shape)
     check_elements("output", pooling.output_shape)
     return pooling

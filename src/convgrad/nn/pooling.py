@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from convgrad.autograd import Tensor, as_tensor, multiply
-from convgrad.geometry import Ints, Padding
+from convgrad.geometry import Ints, Kind, Padding
 from convgrad.geometry.options import parse_int, parse_ints, per_axis
 from convgrad.nn.arguments import Input, is_batched
 from convgrad.nn.module import Module
-from convgrad.ops import avg_pool, max_pool
+from convgrad.ops.dispatch import call
+from convgrad.ops.pooling import avg_pool, max_pool
 
 
 class _Pool(Module):
@@ -90,7 +91,8 @@ class _AdaptivePool(Module):
             if size % count:
                 y = self._pool_unevenly(y, axis, count)
             window.append(y.shape[axis] // count)
-        pooled: Tensor = (avg_pool if self._averages else max_pool)(y, window)
+        kind = Kind.AVERAGE if self._averages else Kind.EXTREME
+        pooled: Tensor = call(kind, (y,), (window,), adaptive=True)
         return pooled if batched else pooled[0]
 
     def _pool_unevenly(self, x: Tensor, axis: int, count: int) -> Tensor:

@@ -32,9 +32,9 @@ _KINDS: dict[Kind, tuple[Operation, tuple[int, ...]]] = {
     Kind.SCATTER: (kernels.scatter, (OUT, WINNERS, DX)),
 }
 
-# The windows that are unrolled. Few separate ones are, since adaptive pooling goes through all.
-_SEPARATE = {(2,), (3,), (4,), (2, 2), (1, 2, 2), (2, 2, 2)}
-_OVERLAPPING = _SEPARATE | {(3, 3), (4, 4), (5, 5), (1, 3, 3), (3, 3, 3)}
+_MOST_UNROLLED_TAPS = 32
+# Adaptive pooling goes through all windows, and each one that is unrolled costs a compilation.
+_UNROLLED_IF_ADAPTIVE = {(2,), (3,), (4,), (2, 2), (1, 2, 2), (2, 2, 2)}
 
 
 class _View(NamedTuple):
@@ -122,14 +122,15 @@ def _describe(
     position = I64 if prod(shape[2:]) >= 2**31 or compared.itemsize == 8 else I32
     lookup = operation in LOOKUPS
     task = task._replace(position=position, lookup_rank=len(shape) - 2 if lookup else 1)
-    common = _SEPARATE if all(s.stride == s.taps for s in slides) else _OVERLAPPING
+    small = prod(kernel) <= _MOST_UNROLLED_TAPS
+    unrolled = kernel in _UNROLLED_IF_ADAPTIVE if op.geometry.adaptive else small
     steps = [abs(stride) for n, stride in zip(shape, strides, strict=True) if n > 1]
     # The stride of an axis of length 1 is arbitrary.
     order = sorted(range(len(shape)), key=lambda a: (shape[a] > 1, -strides[a]))
     layer = Layer(
         task,
         tuple([(stream, view.place, view.dtype) for stream, view in views.items()]),
-        kernel if lookup or kernel in common else (0,) * len(kernel),
+        kernel if lookup or unrolled else (0,) * len(kernel),
         shape[1] > 1 and abs(strides[1]) == min(steps),
         tuple(order) if DX in views else (),
         wide,
