@@ -1,7 +1,5 @@
 """The CPU back end: one `Op` in, one `Program` out."""
 
-from __future__ import annotations
-
 from convgrad.cpu.conv import calls
 from convgrad.cpu.conv.planner import ALGORITHM_NAMES, check_name
 from convgrad.cpu.conv.report import explain

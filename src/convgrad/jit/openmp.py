@@ -1,7 +1,5 @@
 """Finding how to start a parallel region on the OpenMP runtime that a host uses."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Iterable
 from contextlib import suppress

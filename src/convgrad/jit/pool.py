@@ -10,8 +10,6 @@ portable thread functions, which need no GIL. Beside a host whose own OpenMP thr
 pool would lose half its speed, so a loop can run on the host's team instead.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys

@@ -1,10 +1,9 @@
 """From a convolution's `Op` and arrays to a layer and its sizes, and from those to a program."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from convgrad.geometry.layout import declared_order
 
 # Arrays in these roles have the same shape in every call of a layer.
 _SIZELESS = ("weight", "bias")
+_STEPS = attrgetter("kernel", "stride", "dilation", "input_dilation", "mode")
 
 
 class Layer(NamedTuple):
@@ -63,9 +63,7 @@ def describe(op: Op, arrays: Sequence[Array | None]) -> tuple[Layer, list[Sequen
             sizes.append(strides)
     groups = conv.groups
     channels = groups, conv.in_channels // groups, conv.out_channels // groups
-    windows = tuple(
-        [(w.kernel, w.stride, w.dilation, w.input_dilation, w.mode) for w in conv.windows]
-    )
+    windows = tuple(map(_STEPS, conv.windows))
     axes = conv.data_axes, conv.weight_axes
     return Layer(kind, op.algorithm, epilogue, channels, windows, *axes, tuple(forms)), sizes
 
@@ -108,16 +106,13 @@ class Call:
             for (source, target, before), (*steps, mode) in zip(lengths, layer.windows, strict=True)
         )
         self.problem = Problem(batch, groups, inputs, outputs, axes)
-        self.weight_shape = declared_order(
-            (groups * outputs, inputs, *(axis.taps for axis in axes)), layer.weight_axes
-        )
+        x = batch, groups * inputs, *(axis.source for axis in axes)
+        y = batch, groups * outputs, *(axis.target for axis in axes)
+        weight = groups * outputs, inputs, *(axis.taps for axis in axes)
+        self.weight_shape = declared_order(weight, layer.weight_axes)
         shapes = {
-            "input": declared_order(
-                (batch, groups * inputs, *(a.source for a in axes)), layer.data_axes
-            ),
-            "output": declared_order(
-                (batch, groups * outputs, *(a.target for a in axes)), layer.data_axes
-            ),
+            "input": declared_order(x, layer.data_axes),
+            "output": declared_order(y, layer.data_axes),
             "weights": (batch, *self.weight_shape),
             "norms": (batch,),
         }
@@ -159,10 +154,8 @@ class Call:
         transposed: bool,
         conjugate: bool = False,
     ) -> list[Choice]:
-        if ending.activation and ending.activation not in ACTIVATIONS:
-            raise ValueError(
-                f"activation must be one of {(*ACTIVATIONS,)}, not {ending.activation!r}"
-            )
+        if (name := ending.activation) and name not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {(*ACTIVATIONS,)}, not {name!r}")
         if target.dtype.kind == "c" and any(ending[1:4]):
             raise TypeError(f"a {target.dtype} result takes a bias, and no other epilogue")
         if not all(target.shape):
@@ -215,13 +208,12 @@ class Call:
                 passes.zeros(self.frame(db.dtype), db)
             return []
         batch, channels, *space = grad.pick(self.layer.data_axes).shape
-        frame = self.frame(
-            db.dtype, Problem(batch, 1, 1, channels, tuple(Axis(n, n) for n in space))
-        )
-        grad, ones = frame.data(grad), [1] * len(frame.problem.axes)
+        axes = tuple(Axis(size, size) for size in space)
+        frame = self.frame(db.dtype, Problem(batch, 1, 1, channels, axes))
+        grad, rank = frame.data(grad), len(frame.problem.axes)
         x = Operand.constant(1, (batch, 1, *grad.shape[2:]))
-        weight = db._replace(
-            shape=(1, channels, 1, *ones), strides=(0, *db.strides, 0, *[0] * len(ones))
+        weight = Operand(
+            db.ref, db.dtype, (1, channels, 1, *[1] * rank), (0, *db.strides, 0, *[0] * rank)
         )
         choice = planner.Survey(frame.gradient_works(), "direct").choose()
         way = ForWeight(choice, straight=choice.form == 0)

@@ -4,8 +4,6 @@ The padded gradient's interior is written straight to the result. Its border is 
 each a problem of its own whose results are added to the cells that its padding was copied from.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from math import prod
 

@@ -1,7 +1,5 @@
 """A convolution as problems: without the axes that have nothing to do, and in both directions."""
 
-from __future__ import annotations
-
 from math import prod
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The stages of each pass, on operands of any type. Complex ones take up to four real terms."""
 
-from __future__ import annotations
-
 from functools import partial
 from itertools import product
 from math import prod
@@ -43,9 +41,8 @@ def fill(frame: Frame, target: Operand, ending: Ending) -> None:
     weight = Operand.constant(0, (1, channels, 1, *[1] * len(space)))
     biases = ending.bias.planes() if ending.bias else []
     for plane, bias in zip(target.planes(), [*biases, None, None], strict=False):
-        choice.offer.write(
-            frame.program, Operands(zeros, weight, plane, ending._replace(bias=bias))
-        )
+        operands = Operands(zeros, weight, plane, ending._replace(bias=bias))
+        choice.offer.write(frame.program, operands)
 
 
 def _leaves_gaps(problem: Problem) -> bool:
@@ -53,21 +50,14 @@ def _leaves_gaps(problem: Problem) -> bool:
     return not all(phases.pattern_of(axis).complete for axis in problem.axes if axis.spacing > 1)
 
 
-def apply(
-    frame: Frame,
-    operands: Operands,
-    transposed: bool,
-    conjugate: bool = False,
-) -> Choice:
+def apply(frame: Frame, operands: Operands, transposed: bool, conjugate: bool) -> Choice:
     """The forward pass, or its transpose. The weight is the problem's own."""
     assert operands.weight and operands.target
     program, ending, result = frame.program, operands.ending, operands.target
     problem = frame.backward if transposed else frame.problem
     slabs = list(folding.slabs(frame)) if transposed else []
     if slabs and (ending.activation or ending.residual):
-        raise ValueError(
-            "a transposed convolution with copied padding takes only a bias and a scale"
-        )
+        raise ValueError("with copied padding, a transpose takes only a bias and a scale")
     narrow, request = None, frame.request
     if slabs and result.dtype.itemsize == 2 and folding.most_terms(frame) > _MOST_NARROW_TERMS:
         wide = program.shared("float32 result", prod(result.shape) * frame.dtype.itemsize)

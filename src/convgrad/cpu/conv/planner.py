@@ -5,8 +5,6 @@ why it cannot serve, and give it a line in `ALGORITHMS`. The estimates are symbo
 gets the choice that is its own, and pays microseconds for it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple

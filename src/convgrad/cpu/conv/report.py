@@ -1,7 +1,5 @@
 """What a convolution would run, found without compiling anything."""
 
-from __future__ import annotations
-
 from math import prod
 from typing import Any, NamedTuple
 

@@ -5,8 +5,6 @@ whole vectors, a transposition in registers, every second element, or one elemen
 Ragged ends overlap the vector before them, since masked stores are very slow on some processors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

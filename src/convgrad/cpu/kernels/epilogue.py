@@ -4,8 +4,6 @@ The residual is gathered beforehand into the place that the sums go to. The cast
 type is part of moving them out of there.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from convgrad.geometry import Epilogue

@@ -5,8 +5,6 @@ A panel is a run of rows of a few columns each, in the order in which the tile r
     panel[row, column] = weight[rows[row] + columns[column]]
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Adding up the copies in which chunks leave their partial sums, always in one order."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from convgrad.cpu.kernels.formats import Format

@@ -8,8 +8,6 @@ x and y is either loaded as vectors or one number at a time and broadcast, which
 lanes run along channels, groups or the width.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from convgrad.cpu.kernels import epilogue

@@ -5,8 +5,6 @@ each inside the array, or zeros, or a mirrored or repeated stretch of it, and ev
 runs is a strided block for `copy`. A box may come in several *pieces* with different origins.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple

@@ -6,8 +6,6 @@ The matrices are compiled in. Winograd's points come in pairs (p, -p), whose row
 only in signs, so each pair shares the sums of its even and odd terms.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 
@@ -24,11 +22,11 @@ Matrix = tuple[tuple[float, ...], ...]
 Term = tuple[float, Value]
 
 TRANSFORM = Record(
-    f"source:{REF_WORDS} out:{REF_WORDS} channels:{REF_WORDS} source_strides:4 out_strides:4 "
-    "tiles* tile_count vectors* vector_count row_bytes"
+    f"ends:{2 * REF_WORDS} strides:8 source tiles* tile_count vectors* vector_count "
+    f"channels:{REF_WORDS} row_bytes"
 )
-"""A tile is (source offset, out offset), and a vector is those two and an offset in `channels`,
-which holds the epilogue's rows.
+"""There are two ends, each with four strides, and `source` says which is read. A tile is an offset
+at each end. A vector is those two and an offset in `channels`, which holds the epilogue's rows.
 """
 
 
@@ -86,7 +84,9 @@ def transform(
 ) -> None:
     """A `final` transform applies that epilogue, and reports sums that are not finite."""
     args, full, rank = TRANSFORM.read(arguments), vector(scalar), len(matrices)
-    source, out, channels = (resolve(ref, frame) for ref in (args.source, args.out, args.channels))
+    read_end, write_end = args.source, 1 - args.source
+    source, out = (resolve(args.ends + 8 * REF_WORDS * end, frame) for end in (read_end, write_end))
+    channels = resolve(args.channels, frame)
     seen = Variable(full(0))
 
     # The last axis goes first, as its cells are nearest in the source.
@@ -96,9 +96,9 @@ def transform(
     ]
     between = [stack(full, prod(shape)) for shape in shapes[1:-1]]
     strides: list[Sequence[Value | int]] = [
-        [args.source_strides[a] for a in range(rank)],
+        [args.strides[4 * read_end + a] for a in range(rank)],
         *([prod(shape[a + 1 :]) * full.size for a in range(rank)] for shape in shapes[1:-1]),
-        [args.out_strides[a] for a in range(rank)],
+        [args.strides[4 * write_end + a] for a in range(rank)],
     ]
 
     def sweep(
@@ -129,16 +129,17 @@ def transform(
             cell.store(result)
 
     for t in loop(args.tile_count):
-        tile_source, tile_out = source + args.tiles[2 * t], out + args.tiles[2 * t + 1]
+        tile_source = source + args.tiles[2 * t + read_end]
+        tile_out = out + args.tiles[2 * t + write_end]
         for v in loop(args.vector_count):
             rows = [
                 (channels + args.vectors[3 * v + 2] + row * args.row_bytes).load(full)
                 for row in range(0 if final is None else epilogue.ROWS)
             ]
             places = [
-                tile_source + args.vectors[3 * v],
+                tile_source + args.vectors[3 * v + read_end],
                 *between,
-                tile_out + args.vectors[3 * v + 1],
+                tile_out + args.vectors[3 * v + write_end],
             ]
             for step in range(rank):
                 others = [a for a in range(rank) if a != rank - 1 - step]

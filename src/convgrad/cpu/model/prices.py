@@ -3,8 +3,6 @@
 `tools/fit_costs.py` fits them. They are never timed while planning, so a plan never varies.
 """
 
-from __future__ import annotations
-
 # (AVX2, AVX-512). Narrower vectors take the prices of AVX2.
 _PRICES: dict[str, tuple[float, float]] = {
     "step": (38, 38),  # of a script

@@ -4,8 +4,6 @@ Target cell `q * period + residue` reads source cells `q * advance + shift + off
 alone that land on a real cell. Each residue is a *phase*: an ordinary strided correlation.
 """
 
-from __future__ import annotations
-
 import functools
 from math import gcd
 from typing import NamedTuple

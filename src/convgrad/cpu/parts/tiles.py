@@ -1,7 +1,5 @@
 """Choosing the multiply-add tile's shape, and filling in its arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 from typing import Any

@@ -3,8 +3,6 @@
 Arrays are taken to be contiguous in their layout, since strides must not change a plan.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple

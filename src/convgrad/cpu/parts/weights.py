@@ -1,7 +1,5 @@
 """Script steps that pack weights and an epilogue's rows into panels, and unpack a gradient."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -5,8 +5,6 @@ is one block and a run of boxes, called a *part*. A script is a list of kernels 
 arguments; the last block or box along an axis may be smaller, and then has its own scripts.
 """
 
-from __future__ import annotations
-
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, loop, when
 from convgrad.jit.record import Record

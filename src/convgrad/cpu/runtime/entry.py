@@ -4,8 +4,6 @@ A program is a list of *sections*. Each has buffers of its own and repeats its s
 *rounds*, so that what one stage leaves for the next stays bounded whatever the batch.
 """
 
-from __future__ import annotations
-
 from convgrad.cpu.runtime.driver import JOB, RUNTIME, STAGE, is_stopped
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, loop, repeat, when

@@ -1,7 +1,5 @@
 """Who lends a program its memory and its threads: the process, or for a while a guest."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import threading

@@ -4,8 +4,6 @@ Fresh pages cost more than a light layer's arithmetic, because the system has to
 large blocks are kept for reuse when their last user lets go of them, up to a fixed total.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from functools import partial

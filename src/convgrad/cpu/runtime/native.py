@@ -1,7 +1,5 @@
 """The runtime of a call from Python, in generated code: an arena, the thread pool and Ctrl-C."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Replaying a tape for a call's sizes: its arithmetic, its guards and the tables that it fills."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from convgrad.cpu.runtime.entry import DONE, NO_MEMORY

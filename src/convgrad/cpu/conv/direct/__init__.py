@@ -1,7 +1,5 @@
 """Direct convolution: the defining sum, with a vector's lanes along channels, groups or width."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from convgrad.cpu.conv.direct import choice, estimate, script

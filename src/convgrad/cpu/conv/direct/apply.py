@@ -1,7 +1,5 @@
 """A direct pass that applies the weight: gather a box, run the tile over it, scatter the result."""
 
-from __future__ import annotations
-
 from convgrad.cpu.conv.direct.grid import Grid
 from convgrad.cpu.conv.direct.panels import Panels
 from convgrad.cpu.conv.direct.scheme import DEPTH

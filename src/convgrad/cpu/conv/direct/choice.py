@@ -1,7 +1,5 @@
 """The schemes worth weighing for a direct convolution. They depend on the layer alone."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from math import prod
 

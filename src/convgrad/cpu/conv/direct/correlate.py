@@ -1,7 +1,5 @@
 """A direct weight gradient: running sums over the boxes of a part."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from math import prod
 

@@ -1,7 +1,5 @@
 """What a scheme for a direct convolution should cost."""
 
-from __future__ import annotations
-
 from math import prod
 
 from convgrad.cpu.conv.direct.scheme import DEPTH, POSITIONS, UNALIGNED, Scheme, strays

@@ -1,7 +1,5 @@
 """The cuts, phases and boxes that both halves of a direct convolution share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import cached_property, reduce
 from itertools import product

@@ -4,8 +4,6 @@ Here the scheme is cut further for the threads at hand, in ways that change no s
 and smaller boxes where there is no weight gradient.
 """
 
-from __future__ import annotations
-
 from math import prod
 
 from convgrad.cpu.conv.direct import estimate

@@ -4,8 +4,6 @@ A box of any rank is laid out flat, row after row, and takes one transform of on
 is then a fixed distance, and the results that are kept are those whose windows stay in the box.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 from convgrad.cpu.conv.fft import scheme, script

@@ -1,7 +1,5 @@
 """The ways to cut a work into transforms, and what each costs."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass

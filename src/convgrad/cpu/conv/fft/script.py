@@ -1,7 +1,5 @@
 """The stages of an FFT pass. A box is one transform's worth of one example."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import product
 from math import prod

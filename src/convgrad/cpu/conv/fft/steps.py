@@ -1,7 +1,5 @@
 """The steps of an FFT script. Each goes through a block of terms, of outputs, or of both."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ Of the weights and the source's tiles, one is transformed once into shared scrat
 each chunk as it goes. Many tiles suit sharing the weights, and many channels sharing the tiles.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 from convgrad.cpu.conv.winograd import choice, estimate, script

@@ -1,12 +1,10 @@
 """A Winograd pass that applies the weight: multiply at the points, and change back."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from convgrad.cpu.conv.winograd.grid import Grid, slices
 from convgrad.cpu.conv.winograd.scheme import DEPTH
-from convgrad.cpu.conv.winograd.steps import transform_step
+from convgrad.cpu.conv.winograd.weights import Part
 from convgrad.cpu.kernels import epilogue
 from convgrad.cpu.parts.boxes import skewed
 from convgrad.cpu.parts.problem import Operand, Operands
@@ -69,15 +67,17 @@ class Apply:
     def _multiply(self, rows: Rows, strip: range) -> list[Step]:
         grid, scheme, program, script = self.grid, self.grid.scheme, self.grid.program, []
         panels = range(strip.start // scheme.width, pieces(strip.stop, scheme.width))
+        place = self.place
         for number, slab in enumerate(slices(scheme.sources, scheme.slab)):
-            place = self.place
             if self.as_it_goes:
-                script += self.weights.forward(program, place, (scheme.targets, 0), panels, slab)
-            else:
-                place = place.moved(scheme.panels_in(strip.start), slab.start)
+                script += self.weights.forward(
+                    program, place, Part(scheme.targets, 0, panels, slab)
+                )
             step = rows.multiply(
                 grid.tiles.plus(number * grid.slab_bytes),
-                place.ref,
+                place.ref
+                if self.as_it_goes
+                else place.at(scheme.panels_in(strip.start), slab.start),
                 self.results,
                 program.constant(grid.depth(len(slab))),
                 DEPTH,
@@ -92,23 +92,16 @@ class Apply:
         grid, scheme, program, target = self.grid, self.grid.scheme, self.grid.program, self.target
         pitches = scheme.source_pitch, scheme.result_pitch
         rows = Rows(program, grid.shape, [program.progression(grid.tile_count(box), *pitches)])
-        starts, sizes = (
-            grid.tile_table(target, box, scheme.result_pitch, True),
-            [s.size for s in box],
-        )
-        script = []
+        starts = grid.tile_table(target, box, scheme.result_pitch)
+        sizes, script = [span.size for span in box], []
         for strip in slices(blocks[1].size, scheme.strip):
             script += self._multiply(rows, strip)
             if residual := self.ending.residual:
                 script += target.gather(grid.whole_tiles(box), 1, len(strip), strip.start, residual)
-            change = transform_step(
-                program,
-                grid.shape.scalar,
+            vectors = grid.target_vectors(target, len(strip), grid.row_bytes)
+            change = grid.route(target, self.results, self.point_bytes, starts, vectors).back(
                 [tiling.matrices.outputs for tiling in grid.tilings.changed],
-                (grid.at_points(self.results, self.point_bytes), grid.in_box(target)),
-                starts,
-                grid.target_vectors(target, len(strip), grid.row_bytes, True),
-                final=self.ending.epilogue._replace(bias=True),
+                self.ending.epilogue._replace(bias=True),
                 channels=self.channels.plus(strip.start * grid.work.item).words,
                 row_bytes=self.channel_bytes,
             )

@@ -1,13 +1,12 @@
 """A Winograd weight gradient: sums at every point, transformed back at the end of a chunk."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from convgrad.cpu.conv.winograd.grid import Grid, slices
 from convgrad.cpu.conv.winograd.matrices import transposed
 from convgrad.cpu.conv.winograd.scheme import DEPTH
-from convgrad.cpu.conv.winograd.steps import records, transform_step
+from convgrad.cpu.conv.winograd.steps import records
+from convgrad.cpu.conv.winograd.weights import Part
 from convgrad.cpu.parts.boxes import skewed
 from convgrad.cpu.parts.problem import Operand, Partials
 from convgrad.cpu.parts.sums import clear_step
@@ -36,14 +35,10 @@ class Correlate:
 
     def transform_paired(self, strip: range, box: Spans) -> list[Step]:
         grid, paired = self.grid, self.paired
-        change = transform_step(
-            grid.program,
-            grid.shape.scalar,
-            [transposed(tiling.matrices.outputs) for tiling in grid.tilings.changed],
-            (grid.in_box(paired), grid.at_points(self.tiles, self.point_bytes)),
-            grid.tile_table(paired, box, grid.row_bytes, False),
-            grid.target_vectors(paired, len(strip), grid.tile_count(box) * grid.row_bytes, False),
-        )
+        starts = grid.tile_table(paired, box, grid.row_bytes)
+        vectors = grid.target_vectors(paired, len(strip), grid.tile_count(box) * grid.row_bytes)
+        route = grid.route(paired, self.tiles, self.point_bytes, starts, vectors)
+        change = route.there([transposed(t.matrices.outputs) for t in grid.tilings.changed])
         return [*paired.gather(grid.whole_tiles(box), 1, len(strip), strip.start), change]
 
     def body(self, blocks: Spans, box: Spans) -> list[Step]:
@@ -55,43 +50,24 @@ class Correlate:
             depth = grid.depth(size)
             table = program.constant(records(depth, np.arange(len(depth)) * grid.row_bytes), 2)
             rows[size] = Rows(program, grid.shape, [table])
+        points = grid.tilings.points, grid.point_bytes, self.point_bytes, self.sums.point_bytes
+        panel_steps = 0, tiles.length * grid.row_bytes, self.sums.panel_bytes
         for strip in slices(blocks[1].size, scheme.strip):
             script += [] if scheme.shares_tiles else self.transform_paired(strip, box)
-            script += [
-                rows[len(slab)].multiply(
-                    grid.tiles.plus(number * grid.slab_bytes),
-                    self.tiles,
-                    self.sums.moved(scheme.panels_in(strip.start), slab.start).ref,
-                    tiles,
-                    DEPTH,
-                    adds=True,
-                    outer=(
-                        grid.tilings.points,
-                        grid.point_bytes,
-                        self.point_bytes,
-                        self.sums.point_bytes,
-                    ),
-                    inner=(
-                        scheme.panels_in(len(strip)),
-                        0,
-                        tiles.length * grid.row_bytes,
-                        self.sums.panel_bytes,
-                    ),
+            levels = {"outer": points, "inner": (scheme.panels_in(len(strip)), *panel_steps)}
+            for number, slab in enumerate(slabs):
+                source = grid.tiles.plus(number * grid.slab_bytes)
+                sums = self.sums.at(scheme.panels_in(strip.start), slab.start)
+                script.append(
+                    rows[len(slab)].multiply(source, self.tiles, sums, tiles, DEPTH, True, **levels)
                 )
-                for number, slab in enumerate(slabs)
-            ]
         return script
 
     def after(self, blocks: Spans) -> list[Step]:
-        scheme, program = self.grid.scheme, self.grid.program
-        block, panels = (
-            (scheme.targets, scheme.sources),
-            range(pieces(blocks[1].size, scheme.width)),
-        )
-        return [
-            step
-            for slab in slices(blocks[2].size, scheme.slab)
-            for step in self.weights.back(
-                program, self.sums.moved(0, slab.start), block, panels, slab, self.partials
-            )
-        ]
+        scheme, program, script = self.grid.scheme, self.grid.program, []
+        panels = range(pieces(blocks[1].size, scheme.width))
+        for slab in slices(blocks[2].size, scheme.slab):
+            part = Part(scheme.targets, scheme.sources, panels, slab)
+            sums = self.sums._replace(ref=self.sums.at(0, slab.start))
+            script += self.weights.back(program, sums, part, self.partials)
+        return script

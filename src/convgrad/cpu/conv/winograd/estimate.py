@@ -1,7 +1,5 @@
 """What a scheme for a Winograd convolution should cost."""
 
-from __future__ import annotations
-
 from math import prod
 
 from convgrad.cpu.conv.winograd.scheme import Scheme

@@ -7,15 +7,14 @@
 Shared tiles have these for each box of a round and each group; paired ones for each strip too.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
+from math import prod
 
 import numpy as np
 
 from convgrad.cpu.conv.winograd.scheme import Scheme
-from convgrad.cpu.conv.winograd.steps import End, records, transform_step
+from convgrad.cpu.conv.winograd.steps import Route
 from convgrad.cpu.conv.winograd.weights import Weights
 from convgrad.cpu.kernels.tile import Shape
 from convgrad.cpu.parts import phases, tiles
@@ -52,19 +51,16 @@ class Grid:
         blocks = (1, 1, scheme.slab if scheme.shares_tiles else scheme.sources)
         side = Side.source(work, source, blocks, scheme.box, advances, origins)
         self.slab_room = round_up(scheme.slab, work.vector)
-        spreads = [tiling.source for tiling in tilings]
-        self.source = Packed(
-            program, "box", work.dtype, side, spreads, "channels", (1, self.slab_room)
-        )
+        spreads, room = [tiling.source for tiling in tilings], (1, self.slab_room)
+        self.source = Packed(program, "box", work.dtype, side, spreads, "channels", room)
         self.point_bytes = skewed(self.most_tiles * scheme.source_pitch)
         self.slab_bytes = tilings.points * self.point_bytes
         if scheme.shares_tiles:
             slabs = pieces(problem.sources, scheme.slab)
             self.tiles = self.shared("source tiles", SOURCE_BLOCK, slabs, self.slab_bytes)
         else:
-            self.tiles = program.private(
-                "source tiles", pieces(scheme.sources, scheme.slab) * self.slab_bytes
-            )
+            slabs = pieces(scheme.sources, scheme.slab)
+            self.tiles = program.private("source tiles", slabs * self.slab_bytes)
 
     def shared(self, name: str, index: int, count: int, size: Size) -> Ref:
         """Room for a round's tiles: `count` blocks along `index`, of `size` bytes each."""
@@ -90,77 +86,66 @@ class Grid:
     def tile_count(self, box: Spans) -> Size:
         return self.tilings.tile_count([span.size for span in box])
 
-    def tile_table(self, place: Packed, box: Spans, pitch: int, inward: bool) -> Table:
-        """Each tile's offset in a box, and its number times `pitch`; the other way round if it
-        goes `inward`, to the box."""
-        tables, step = [], pitch
-        for tiling, span, cell in reversed(
-            list(zip(self.tilings, box, place.pitches, strict=True))
-        ):
+    def tile_table(self, place: Packed, box: Spans, pitch: int) -> Table:
+        """Where each tile starts in the box, and at a point where tiles are `pitch` apart."""
+        counts = [t.tile_count(span.size) for t, span in zip(self.tilings, box, strict=True)]
 
-            def entry(i: Size) -> Sequence[Size]:
-                return (tiling.tile_start(i) * cell, i * step)[:: -1 if inward else 1]  # noqa: B023
-
-            count = tiling.tile_count(span.size)
-            tables.append(self.program.tabulate(count, entry, 2))
-            step *= count
-        return self.program.outer(*reversed(tables))
-
-    def in_box(self, place: Packed) -> End:
-        pairs = zip(self.tilings, place.pitches, strict=True)
-        return End(place.ref, [t.gap * pitch for t, pitch in pairs if t.products > 1])
-
-    def at_points(self, ref: Ref, pitch: Size) -> End:
-        return End(ref, self.tilings.strides("products", pitch))
-
-    def vectors_in(self, channels: int) -> Array:
-        return np.arange(0, channels, self.work.vector) * self.work.item
-
-    def target_vectors(self, place: Packed, targets: int, panel_bytes: Size, inward: bool) -> Table:
-        """A strip's vectors in the box and at the points, where panels are `panel_bytes` apart."""
-        residues = product(*(range(tiling.axis.spacing) for tiling in self.tilings))
-        offsets = self.vectors_in(targets)
-        rows = [
-            (
-                *residue,
-                offset,
-                offset // self.row_bytes * self.tilings.phases + number,
-                offset % self.row_bytes,
+        def along(a: int) -> Table:
+            start, step = self.tilings[a].tile_start, pitch * prod(counts[a + 1 :])
+            return self.program.tabulate(
+                counts[a], lambda i: [start(i) * place.pitches[a], i * step], 2
             )
-            for number, residue in enumerate(residues)
-            for offset in offsets
-        ]
-        none = [0] * len(self.tilings)
-        words = [*place.strides, 1, 0, 0], [*none, 0, panel_bytes, 1]
-        return self.program.combine(
-            list(np.array(rows).T), *words[:: -1 if inward else 1], [*none, 1, 0, 0]
-        )
+
+        return self.program.outer(*map(along, range(len(counts))))
+
+    def route(
+        self, place: Packed, ref: Ref, point_bytes: Size, tiles: Table, vectors: Table
+    ) -> Route:
+        pairs = zip(self.tilings, place.pitches, strict=True)
+        in_box = [t.gap * pitch for t, pitch in pairs if t.products > 1]
+        strides = in_box, self.tilings.strides("products", point_bytes)
+        return Route(self.program, self.shape.scalar, (place.ref, ref), strides, tiles, vectors)
 
     def depth(self, sources: int) -> Array:
         """The offsets of each (channel, piece) within a tile's slab."""
-        return (
-            outer_sum(np.arange(sources), np.arange(self.tilings.pieces) * self.slab_room)
-            * self.work.item
+        pieces = np.arange(self.tilings.pieces) * self.slab_room
+        return outer_sum(np.arange(sources), pieces) * self.work.item
+
+    def _vectors(
+        self, place: Packed, cells: Array, apart: Size, channels: int, panel_bytes: Size
+    ) -> Table:
+        """The vectors of a tile that start at each of some `cells`, given as rows of coordinates.
+
+        At the points those are `apart` bytes from each other, and panels are `panel_bytes` apart.
+        """
+        none = [0] * len(self.tilings)
+        columns = [*cells.T, np.arange(len(cells))]
+        starts = self.program.combine(columns, [*place.strides, 0], [*none, apart], [*none, 0])
+        panel, rest = np.divmod(
+            np.arange(0, channels, self.work.vector) * self.work.item, self.row_bytes
+        )
+        plain = self.row_bytes, 1
+        return self.program.outer(
+            starts, self.program.combine([panel, rest], plain, (panel_bytes, 1), plain)
+        )
+
+    def target_vectors(self, place: Packed, targets: int, phase_bytes: Size) -> Table:
+        """Those of a strip, where one phase of one panel takes `phase_bytes` at a point."""
+        residues = np.array(list(product(*(range(t.axis.spacing) for t in self.tilings))))
+        return self._vectors(
+            place, residues, phase_bytes, targets, self.tilings.phases * phase_bytes
         )
 
     def transform_source(self, sources: int, box: Spans) -> list[Step]:
         """Gather and transform a block's slabs."""
-        program, source, tilings, script = self.program, self.source, self.tilings, []
-        starts = self.tile_table(source, box, self.scheme.source_pitch, False)
+        source, tilings, script = self.source, self.tilings, []
+        starts = self.tile_table(source, box, self.scheme.source_pitch)
         firsts = np.array(list(product(*(np.array(t.pieces) * t.axis.dilation for t in tilings))))
-        columns, room = [*firsts.T, np.arange(len(firsts))], self.slab_room * self.work.item
-        none = [0] * len(tilings)
-        pieces = program.combine(columns, [*source.strides, 0], [*none, room], [*none, 0])
-        matrices = [tiling.matrices.inputs for tiling in tilings.changed]
+        piece_bytes = self.slab_room * self.work.item
         for number, slab in enumerate(slices(sources, self.scheme.slab)):
-            across = self.vectors_in(len(slab))
-            vectors = program.outer(pieces, program.constant(records(across, across, 0), 3))
-            ends = (
-                self.in_box(source),
-                self.at_points(self.tiles.plus(number * self.slab_bytes), self.point_bytes),
-            )
+            vectors = self._vectors(source, firsts, piece_bytes, len(slab), self.row_bytes)
+            ref = self.tiles.plus(number * self.slab_bytes)
+            route = self.route(source, ref, self.point_bytes, starts, vectors)
             script += source.gather(self.whole_tiles(box), 1, len(slab), slab.start)
-            script.append(
-                transform_step(program, self.shape.scalar, matrices, ends, starts, vectors)
-            )
+            script.append(route.there([t.matrices.inputs for t in tilings.changed]))
         return script

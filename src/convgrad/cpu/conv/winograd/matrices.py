@@ -9,8 +9,6 @@ and the weight gradient uses the same three matrices with their roles exchanged:
     dw = weights.T @ ((outputs.T @ g) * (inputs @ x))
 """
 
-from __future__ import annotations
-
 import functools
 from fractions import Fraction
 from math import prod, sqrt

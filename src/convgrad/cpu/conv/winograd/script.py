@@ -7,8 +7,6 @@ serves them both. Shared tiles are made by stages of their own, a round of boxes
 Here the scheme is also cut further for the threads at hand, in ways that change no sum.
 """
 
-from __future__ import annotations
-
 from convgrad.cpu.conv.winograd import estimate
 from convgrad.cpu.conv.winograd.apply import Apply
 from convgrad.cpu.conv.winograd.correlate import Correlate

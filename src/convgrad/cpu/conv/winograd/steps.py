@@ -1,6 +1,4 @@
-"""The step that applies a transform to tiles."""
-
-from __future__ import annotations
+"""The step that takes tiles to the points of a transform, or back."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,38 +12,36 @@ from convgrad.geometry import Array, Epilogue
 from convgrad.jit.values import Type
 
 
-class End(NamedTuple):
-    """One side of a transform: where tiles start, and the strides within one."""
-
-    ref: Ref
-    strides: Sequence[Size]
-
-
 def records(*columns: Array | int) -> Array:
     return np.stack(np.broadcast_arrays(*columns), axis=1)
 
 
-def transform_step(
-    program: Program,
-    scalar: Type,
-    matrices: Sequence[Matrix],
-    ends: Sequence[End],
-    tiles: Table,
-    vectors: Table,
-    final: Epilogue | None = None,
-    **fields: Any,
-) -> Step:
-    """From the first end to the second, for the tables that `TRANSFORM` describes."""
-    (source, out), unused = ends, [0] * (4 - len(matrices))
-    words = TRANSFORM.pack(
-        source=source.ref.words,
-        out=out.ref.words,
-        source_strides=[*source.strides, *unused],
-        out_strides=[*out.strides, *unused],
-        tiles=tiles.address,
-        tile_count=tiles.length,
-        vectors=vectors.address,
-        vector_count=vectors.length,
-        **fields,
-    )
-    return program.step(transform, words, scalar=scalar, matrices=tuple(matrices), final=final)
+class Route(NamedTuple):
+    """Tiles as plain cells and at the points. Pairs, in the tables too, are in that order."""
+
+    program: Program
+    scalar: Type
+    refs: tuple[Ref, Ref]
+    strides: tuple[Sequence[Size], Sequence[Size]]  # within a tile
+    tiles: Table
+    vectors: Table
+
+    def there(self, matrices: Sequence[Matrix]) -> Step:
+        return self._step(0, matrices, None)
+
+    def back(self, matrices: Sequence[Matrix], final: Epilogue | None = None, **rows: Any) -> Step:
+        return self._step(1, matrices, final, **rows)
+
+    def _step(self, source: int, matrices: Sequence[Matrix], final: Any, **rows: Any) -> Step:
+        words = TRANSFORM.pack(
+            ends=[word for ref in self.refs for word in ref.words],
+            strides=[word for strides in self.strides for word in (*strides, 0, 0, 0)[:4]],
+            source=source,
+            tiles=self.tiles.address,
+            tile_count=self.tiles.length,
+            vectors=self.vectors.address,
+            vector_count=self.vectors.length,
+            **rows,
+        )
+        options = {"scalar": self.scalar, "matrices": tuple(matrices), "final": final}
+        return self.program.step(transform, words, **options)

@@ -5,8 +5,6 @@ transform, splits the taps into *pieces* that count as further source channels. 
 transposed stride count as further target channels. A dilation spaces out the cells of a tile.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple

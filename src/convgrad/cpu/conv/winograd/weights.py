@@ -6,8 +6,6 @@ Both pass through a thread's *staged taps*: one panel of one phase, for some sou
     at the points  [point][panel, phase][channel, piece][column]
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import reduce
 from itertools import product
@@ -17,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convgrad.cpu.conv.winograd.matrices import transposed
-from convgrad.cpu.conv.winograd.steps import End, records, transform_step
-from convgrad.cpu.conv.winograd.tiling import Tilings
+from convgrad.cpu.conv.winograd.steps import Route
+from convgrad.cpu.conv.winograd.tiling import Tiling, Tilings
 from convgrad.cpu.kernels.panels import ABSENT
 from convgrad.cpu.parts.boxes import skewed
 from convgrad.cpu.parts.problem import Operand, Partials
@@ -38,10 +36,17 @@ class AtPoints(NamedTuple):
     panel_bytes: int  # of one phase
     channel_bytes: int
 
-    def moved(self, panels: int, channels: int) -> AtPoints:
-        return self._replace(
-            ref=self.ref.plus(panels * self.panel_bytes + channels * self.channel_bytes)
-        )
+    def at(self, panels: int, channels: int) -> Ref:
+        return self.ref.plus(panels * self.panel_bytes + channels * self.channel_bytes)
+
+
+class Part(NamedTuple):
+    """Some panels and source channels of a block, in a grid whose blocks have so many channels."""
+
+    block_targets: int
+    block_sources: int
+    panels: range
+    sources: range
 
 
 class Weights(NamedTuple):
@@ -86,111 +91,75 @@ class Weights(NamedTuple):
         place = self.whole(ref, self.width, slab)
 
         def body(blocks: Spans, box: Spans) -> list[Step]:
-            return self.forward(program, place, (self.width, slab), range(1), range(blocks[2].size))
+            return self.forward(
+                program, place, Part(self.width, slab, range(1), range(blocks[2].size))
+            )
 
         cuts = [Cut(groups), Cut(targets, self.width), Cut(sources, slab)]
         vectors = self.nbytes / self.vector.size
         cycles = program.machine.cycles({"weight transform": 3 * vectors, "weight": vectors * 4})
         program.add(Stage("transform the weight", cuts, [], cycles, body))
 
-    def _tap_offsets(self, phase: tuple[int, ...]) -> Array:
-        """For each (piece, tap of the transform), its place in the kernel, or `ABSENT`."""
-        offsets, beyond = [], []
-        for tiling, residue, stride in zip(
-            self.tilings[1:], phase, self.weight.strides[3:], strict=True
-        ):
-            taps = tiling.weight_taps(residue)
-            offsets.append(taps * stride)
-            beyond.append(taps >= tiling.axis.taps)
-        return np.where(reduce(_pair_sum, beyond), ABSENT, reduce(_pair_sum, offsets))
+    def _rows(self, phase: tuple[int, ...], sources: range) -> Array:
+        """Where each staged row is in the weight. Taps past the kernel's end are `ABSENT`."""
+        space, (_, _, step, *strides) = self.tilings[1:], self.weight.strides
+        taps = list(map(Tiling.weight_taps, space, phase))
+        offsets = reduce(_pair_sum, map(np.multiply, taps, strides))
+        beyond = reduce(_pair_sum, (n >= t.axis.taps for n, t in zip(taps, space, strict=True)))
+        rows = np.where(beyond, ABSENT, np.add.outer(np.array(sources) * step, offsets))
+        return rows.transpose(2, 0, 1) if self.taps_first else rows
+
+    def _route(self, program: Program, sources: int, place: AtPoints) -> Route:
+        """Between the staged taps and the first panel at `place`. Each row is a tile."""
+        count, taps = sources * self.tilings.pieces, prod(t.taps for t in self.tilings)
+        staged = program.private("staged taps", count * taps * self.row_bytes)
+        tap_rows, row_rows = (count, 1) if self.taps_first else (1, taps)
+        strides = (
+            self.tilings.strides("taps", tap_rows * self.row_bytes),
+            self.tilings.strides("products", place.point_bytes),
+        )
+        rows = program.progression(count, row_rows * self.row_bytes, self.row_bytes)
+        vectors = program.progression(self.width // self.vector.lanes, *[self.vector.size] * 3)
+        return Route(program, self.vector.times(1), (staged, place.ref), strides, rows, vectors)
 
     def _stagings(
-        self, program: Program, block: tuple[int, int], panels: range, sources: range, packing: bool
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
-        """For each of a block's `panels` and each phase: how many panels it lies past the first,
-        and the arguments that move its taps between the weight and the stage."""
+        self, program: Program, place: AtPoints, part: Part, packing: bool
+    ) -> Iterator[tuple[Route, Operand, dict[str, Any]]]:
+        """For each panel and phase: its route, the weight, and how its taps are staged."""
         (groups, targets), strides = self.weight.shape[:2], self.weight.strides
         table = np.add.outer(np.arange(groups) * strides[0], np.arange(targets) * strides[1])
         table = padded(table, 1, self.width, packing)
-        columns = program.constant(table).address
+        columns, route = program.constant(table), self._route(program, len(part.sources), place)
+        moving = self.weight.ref.stepping(SOURCE_BLOCK, part.block_sources * strides[2])
         phases = product(*(range(tiling.axis.spacing) for tiling in self.tilings[1:]))
         for number, phase in enumerate(phases):
-            taps = self._tap_offsets(phase)
-            rows = np.where(
-                taps == ABSENT, ABSENT, np.add.outer(np.array(sources) * strides[2], taps)
-            )
-            table_of_rows = program.constant(rows.transpose(2, 0, 1) if self.taps_first else rows)
-            for panel in panels:
-                yield (
-                    (panel - panels.start) * self.tilings.phases + number,
-                    {
-                        "rows": table_of_rows.address,
-                        "row_count": rows.size,
-                        "row_bytes": self.row_bytes,
-                        "columns": columns + 8 * panel * self.width,
-                        "column_steps": (table.shape[1], block[0]),
-                        "count": 1,
-                    },
-                )
+            rows = program.constant(self._rows(phase, part.sources))
+            for count, panel in enumerate(part.panels):
+                refs = route.refs[0], place.at(count * self.tilings.phases + number, 0)
+                fields = {
+                    "rows": rows.address,
+                    "row_count": rows.length,
+                    "row_bytes": self.row_bytes,
+                    "columns": columns.address + 8 * panel * self.width,
+                    "column_steps": (table.shape[1], part.block_targets),
+                    "count": 1,
+                }
+                yield route._replace(refs=refs), self.weight._replace(ref=moving), fields
 
-    def _transformer(self, program: Program, place: AtPoints, sources: int, forward: bool) -> Any:
-        """The staged taps, and a function that gives the transform's step for a panel."""
-        tilings, count = self.tilings, sources * self.tilings.pieces
-        taps = prod(tiling.taps for tiling in tilings)
-        staged = program.private("staged taps", count * taps * self.row_bytes)
-        rows = np.arange(count) * self.row_bytes
-        tap_rows, row_rows = (count, 1) if self.taps_first else (1, taps)
-        order = 1 if forward else -1
-        tiles = program.constant(records(*(rows * row_rows, rows)[::order]), 2)
-        across = np.arange(0, self.row_bytes, self.vector.size)
-        vectors = program.constant(records(across, across, 0), 3)
-        matrices = [t.matrices.weights for t in tilings.changed]
-        matrices = matrices if forward else list(map(transposed, matrices))
-
-        def step(panel: int) -> Step:
-            ends = [
-                End(staged, tilings.strides("taps", tap_rows * self.row_bytes)),
-                End(place.moved(panel, 0).ref, tilings.strides("products", place.point_bytes)),
-            ]
-            return transform_step(
-                program, self.vector.times(1), matrices, ends[::order], tiles, vectors
-            )
-
-        return staged, step
-
-    def _in_block(self, block: tuple[int, int]) -> Operand:
-        step = block[1] * self.weight.strides[2]
-        return self.weight._replace(ref=self.weight.ref.stepping(SOURCE_BLOCK, step))
-
-    def forward(
-        self,
-        program: Program,
-        place: AtPoints,
-        block: tuple[int, int],
-        panels: range,
-        sources: range,
-    ) -> list[Step]:
-        """Transform some panels and sources of a `block` of (targets, sources), to `place`."""
-        staged, transform = self._transformer(program, place, len(sources), True)
-        weight, script = self._in_block(block), []
-        for panel, fields in self._stagings(program, block, panels, sources, True):
-            script += [pack_step(program, self.vector, weight, staged, **fields), transform(panel)]
+    def forward(self, program: Program, place: AtPoints, part: Part) -> list[Step]:
+        """Transform a part of the weight, to the start of `place`."""
+        matrices, script = [t.matrices.weights for t in self.tilings.changed], []
+        for route, weight, fields in self._stagings(program, place, part, True):
+            script.append(pack_step(program, self.vector, weight, route.refs[0], **fields))
+            script.append(route.there(matrices))
         return script
 
-    def back(
-        self,
-        program: Program,
-        place: AtPoints,
-        block: tuple[int, int],
-        panels: range,
-        sources: range,
-        partials: Partials,
-    ) -> list[Step]:
+    def back(self, program: Program, place: AtPoints, part: Part, partials: Partials) -> list[Step]:
         """The reverse, from sums at `place` to the partial sums, whose weight this is."""
-        staged, transform = self._transformer(program, place, len(sources), False)
-        partials, script = partials._replace(weight=self._in_block(block), checked=True), []
-        for panel, fields in self._stagings(program, block, panels, sources, False):
-            script += [transform(panel), unpack_step(program, partials, staged, **fields)]
+        matrices, script = [transposed(t.matrices.weights) for t in self.tilings.changed], []
+        for route, weight, fields in self._stagings(program, place, part, False):
+            own = partials._replace(weight=weight, checked=True)
+            script += [route.back(matrices), unpack_step(program, own, route.refs[0], **fields)]
         return script
 
 
