@@ -132,6 +132,12 @@ def test_the_operator_is_the_matrix_of_the_filter_without_its_bias(dtype):
     assert_close(operator.H @ np.eye(len(matrix)), matrix.conj().T, 1e-13)
 
 
+@pytest.mark.parametrize("sequence", [list, np.array])
+def test_the_operator_takes_any_sequence_as_a_shape(sequence):
+    operator = cg.prepare([[[-1.0, 1.0]]]).operator(sequence([1, 1, 3]))
+    assert (operator @ [1.0, 2.0, 4.0]).tolist() == [1, 2]
+
+
 def test_lsqr_undoes_a_blur():
     blur = cg.prepare([[[[0.1, 1.0, 0.2]]]], padding="same").operator((1, 1, 8, 9))
     image = rng.standard_normal(72)
@@ -166,6 +172,13 @@ def test_the_blocks_of_a_stream_join_into_the_whole_signal(seed):
     blocks = np.split(signal, np.sort(draw.integers(0, 61, 9)), time)
     joined = np.concatenate([stream(block) for block in blocks], time)
     assert_close(joined, reference.conv(signal, weight, bias, **options), 1e-13)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "circular", "replicate"])
+def test_an_unused_padding_mode_does_not_refuse_a_short_block(mode):
+    stream = cg.prepare(np.ones((1, 1, 2)), padding="valid", padding_mode=mode).stream()
+    assert stream([[[1.0]]]).shape == (1, 1, 0)
+    assert stream([[[2.0, 4.0]]]).tolist() == [[[3, 6]]]
 
 
 def test_a_bad_block_is_refused_and_the_stream_goes_on():

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from convgrad.geometry import Array, Kind, Options, Shape, as_array, parse_algorithm
 from convgrad.geometry.keys import freeze
+from convgrad.geometry.options import parse_shape
 from convgrad.geometry.parsing import parse, result_types
 from convgrad.geometry.pooling import kept_type
 from convgrad.geometry.shapes import describe_layer
@@ -93,8 +94,8 @@ class Filter:
         """
         from scipy.sparse.linalg import LinearOperator
 
-        weight = self._weight
-        conv = parse(Kind.CONV, (input_shape, weight.shape, None), **self._options).geometry  # type: ignore[arg-type]
+        weight, shape = self._weight, parse_shape("input_shape", input_shape)
+        conv = parse(Kind.CONV, (shape, weight.shape, None), **self._options).geometry
         inputs, outputs = conv.input_shape, conv.output_shape
 
         def forward(x: Array) -> Any:
@@ -118,10 +119,12 @@ class Filter:
         return Stream(self._layer, self._padded_by)
 
     def _padded_by(self, x: Array, before: int) -> Any:
-        """Filter a signal with other padding than the filter's own."""
+        """Filter a signal with zeros before it, in place of the filter's own padding."""
         call = self._calls.get(key := (before, x.shape, x.strides, x.dtype))
         arrays = x, self._weight, self._bias
-        call = call or self._prepare(key, Kind.CONV, arrays, None, padding=[(before, 0)])
+        call = call or self._prepare(
+            key, Kind.CONV, arrays, None, padding=[(before, 0)], padding_mode="zeros"
+        )
         return call.run(arrays, None)
 
     def _run(self, kind: Kind, arrays: tuple[Any, ...], out: Any, **own: Any) -> Any:
