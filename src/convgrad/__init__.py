@@ -13,10 +13,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from convgrad import process, reference  # noqa: F401  # `process` guards the lazy imports.
-from convgrad.ops import (
-    avg_pool,
-    avg_pool_grad,
-    col2im,
+from convgrad.ops.convolution import (
     conv,
     conv_backward,
     conv_grad_bias,
@@ -24,16 +21,20 @@ from convgrad.ops import (
     conv_grad_weight,
     conv_grad_weight_norms,
     conv_transpose,
-    explain,
-    get_num_threads,
+)
+from convgrad.ops.explanation import explain
+from convgrad.ops.pooling import (
+    avg_pool,
+    avg_pool_grad,
+    col2im,
     im2col,
     max_pool,
     max_pool_grad,
     min_pool,
     min_pool_grad,
-    prepare,
-    set_num_threads,
 )
+from convgrad.ops.prepared import prepare
+from convgrad.ops.threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
     from convgrad.autograd import Tensor, check_grads, grad, no_grad

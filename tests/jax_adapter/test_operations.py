@@ -9,7 +9,7 @@ import pytest
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.ops import conv_grad_weight_norms
+from convgrad.ops.convolution import conv_grad_weight_norms
 
 jax = pytest.importorskip("jax")
 

@@ -6,7 +6,7 @@ from convgrad.autograd.elementwise import conj, multiply
 from convgrad.autograd.rules import Call, operation
 from convgrad.autograd.shapes import moveaxis, reshape, squeeze, swapaxes, transpose
 from convgrad.autograd.tensor import Tensor, beside
-from convgrad.ops import conv
+from convgrad.ops.convolution import conv
 
 # Multiply-adds from which BLAS may start threads. They would spin against ours afterwards, and
 # make the bits depend on their number, so such products run on the convolution's tile.

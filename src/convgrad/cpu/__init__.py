@@ -17,7 +17,7 @@ def plan(op: Op, *arrays: Array | None, kept: PackedWeight | None = None) -> Pla
     the same forms. Results are dense, with their axes in any order.
     """
     if op.kind.pools:
-        from convgrad.cpu import pooling  # most programs never pool
+        from convgrad.cpu.pooling import calls as pooling  # most programs never pool
 
         return pooling.plan(op, arrays)
     return calls.plan(op, arrays, kept)

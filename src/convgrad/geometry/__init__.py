@@ -1,7 +1,7 @@
 """What a convolution computes: its options, windows, layouts, shapes and types."""
 
 from convgrad.geometry.convolution import Convolution
-from convgrad.geometry.dtypes import is_bfloat16, result_type
+from convgrad.geometry.dtypes import result_type
 from convgrad.geometry.layout import Axes
 from convgrad.geometry.op import Epilogue, Kind, Op
 from convgrad.geometry.operands import (
@@ -36,7 +36,6 @@ __all__ = [
     "check_out",
     "describe",
     "describe_transposed",
-    "is_bfloat16",
     "parse_algorithm",
     "parse_wrt",
     "result_type",

@@ -4,8 +4,6 @@ Asked to bind threads, an OpenMP runtime pins the thread that loads it to the fi
 *places*, and new threads inherit the pin. The places are cut from the mask that the process had.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys

@@ -4,8 +4,6 @@ An entry is a SHA-256 digest of its key and code, followed by the code. The cach
 whatever goes wrong with it costs a compilation and nothing else.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """From a generator function to the address of native code."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import mmap
@@ -114,8 +112,7 @@ def _check_memory() -> None:
         ) from None
 
 
-def kernel(generator: Callable[..., None]) -> Kernel:
-    return Kernel(generator)
+kernel = Kernel  # as a decorator
 
 
 def llvm_version() -> str:

@@ -1,7 +1,5 @@
 """Run-time loops, branches and calls. Python's own `for` and `if` unroll and specialise."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 

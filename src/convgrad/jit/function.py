@@ -3,8 +3,6 @@
 Text is many times quicker to build than `llvmlite.ir` objects, and LLVM is handed text either way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar

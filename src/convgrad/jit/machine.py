@@ -1,7 +1,5 @@
 """What a kernel may ask of the processor beyond arithmetic: atomics, hints and its float mode."""
 
-from __future__ import annotations
-
 from convgrad.jit.function import current
 from convgrad.jit.values import I32, I64, Pointer, Type, Value, emit, stack
 

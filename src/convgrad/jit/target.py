@@ -1,7 +1,5 @@
 """What the processor offers: vector width, registers and the names that LLVM knows it by."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

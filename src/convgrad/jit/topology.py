@@ -1,7 +1,5 @@
 """The machine's cores and caches. Nothing here depends on where the process runs or may run."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

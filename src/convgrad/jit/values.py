@@ -245,6 +245,18 @@ def shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
     return emit(kind, f"shufflevector {a}, {b}, <{len(mask)} x i32> <{', '.join(mask)}>")
 
 
+def transpose(rows: list[Value]) -> list[Value]:
+    """Transpose a square: exchange each bit of the row's number with that bit of the lane's."""
+    lanes = len(rows)
+    for bit in (1 << level for level in range(lanes.bit_length() - 1)):
+        low = [j - bit + lanes if j & bit else j for j in range(lanes)]
+        high = [j + bit for j in low]
+        rows = [
+            shuffle(rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(lanes)
+        ]
+    return rows
+
+
 def concatenate(parts: Sequence[Value]) -> Value:
     """One vector from a power of two of scalars or equal vectors."""
     if len(parts) == 1:

@@ -14,7 +14,7 @@ from convgrad.geometry import Ints, Modes, Padding, parse_algorithm
 from convgrad.geometry.options import parse_int, parse_ints, parse_modes
 from convgrad.nn.arguments import Input, Random, is_batched, uniform_parameter
 from convgrad.nn.module import Module
-from convgrad.ops import conv, conv_transpose
+from convgrad.ops.convolution import conv, conv_transpose
 
 
 class _Layer(Module):

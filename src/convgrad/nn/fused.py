@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad import autograd, ops
+from convgrad import autograd
 from convgrad.autograd import Call, Tensor, is_grad_enabled, operation
 from convgrad.cpu import pointwise
 from convgrad.geometry import GRADIENT_NAMES, Array
+from convgrad.ops.convolution import conv, conv_backward
 
 # A matrix product is a convolution of one tap along the rows. BLAS's threads would fight ours.
 _AS_ROWS: dict[str, Any] = {"layout": "NWC", "weight_layout": "WOI"}
@@ -39,14 +40,14 @@ def _relu_rule(grad: Tensor, call: Call) -> Any:
 @operation
 def affine(x: Array, weight: Array, bias: Array | None) -> Any:
     """`x @ weight.T + bias` for a matrix `x`."""
-    return ops.conv(x[None], weight[None], bias, **_AS_ROWS)[0]
+    return conv(x[None], weight[None], bias, **_AS_ROWS)[0]
 
 
 @affine.rule(saves="x weight", fresh=True)
 def _affine_rule(grad: Tensor, call: Call) -> list[Any]:
     operands = [t if is_grad_enabled() else t.data for t in (grad, *call.inputs[:2])]
     wrt = tuple(name for name, need in zip(GRADIENT_NAMES, call.needs, strict=True) if need)
-    *matrices, bias = ops.conv_backward(*(a[None] for a in operands), wrt=wrt, **_AS_ROWS)
+    *matrices, bias = conv_backward(*(a[None] for a in operands), wrt=wrt, **_AS_ROWS)
     return [*(None if matrix is None else matrix[0] for matrix in matrices), bias]
 
 

@@ -12,12 +12,11 @@ import numpy as np
 import scipy.sparse
 
 from convgrad import cpu, geometry
-from convgrad.cpu import sparse
 from convgrad.cpu.parts.problem import arithmetic_type
-from convgrad.cpu.sparse import Data, Entries, is_empty
-from convgrad.geometry import Array, Axes, Convolution, Epilogue, Kind, Op, algebra
+from convgrad.cpu.sparse.entries import Entries
+from convgrad.cpu.sparse.passes import Data, apply, by_example, correlate, is_empty
+from convgrad.geometry import Array, Axes, Kind, Op, algebra
 from convgrad.geometry.dtypes import row_norms
-from convgrad.geometry.layout import inverse
 from convgrad.ops import dense
 
 _FEW_ENTRIES, _FEW_CELLS, _FEW_PRODUCTS = 1 << 12, 1 << 18, 1 << 23
@@ -82,37 +81,6 @@ def _run(op: Op, *arrays: Any, out: Any = None) -> Any:
     return result if out is None else out
 
 
-class _OnTiles:
-    """Dense passes for the route that writes entries out. Axes are in the definition's order."""
-
-    def __init__(self, algorithm: str) -> None:
-        self.algorithm = algorithm
-
-    def _into(self, out: Array, op: Op, data: Array, weight: Array, *bias: Array) -> None:
-        conv = op.geometry
-        out, data = _declared(out, conv.data_axes), _declared(data, conv.data_axes)
-        target = out if out.flags.c_contiguous else None
-        result = dense.run(op, data, _declared(weight, conv.weight_axes), *bias, out=target)
-        if target is None:
-            out[...] = result
-
-    def forward(self, conv: Convolution, x: Array, weight: Array, bias: Array, out: Array) -> None:
-        op = Op(Kind.CONV, conv, self.algorithm, epilogue=Epilogue(bias=True))
-        self._into(out, op, x, weight, bias)
-
-    def transposed(self, conv: Convolution, grad: Array, weight: Array, out: Array) -> None:
-        self._into(out, Op(Kind.GRAD_INPUT, conv, self.algorithm), grad, weight)
-
-    def grad_weight(self, conv: Convolution, grad: Array, x: Array, each: bool) -> Array:
-        op = Op(Kind.GRAD_WEIGHT_EACH if each else Kind.GRAD_WEIGHT, conv, self.algorithm)
-        result = dense.run(op, _declared(grad, conv.data_axes), _declared(x, conv.data_axes))
-        return sparse.by_example(result if each else result[None], conv)
-
-
-def _declared(array: Array, axes: Axes) -> Array:
-    return array.transpose(inverse(axes))
-
-
 def _parts(data: Data, axes: Axes, real: np.dtype[Any]) -> list[Data]:
     """The real part and, if there is one, the imaginary part, with their axes in order."""
     data = data.transpose(axes)
@@ -133,8 +101,7 @@ def _check(*operands: Data) -> None:
 
 def _apply(op: Op, result: Array, data: Entries, weight: Array, bias: Array | None = None) -> None:
     """The forward pass or its transpose."""
-    conv, dtype, forward = op.geometry, result.dtype, op.kind is Kind.CONV
-    tiles, real = _OnTiles(op.algorithm), arithmetic_type(dtype)
+    conv, dtype, real = op.geometry, result.dtype, arithmetic_type(result.dtype)
     out = result.transpose(conv.data_axes)
     channels = out.shape[1]
     bias = np.zeros(channels, dtype) if bias is None else bias.astype(dtype)
@@ -142,29 +109,28 @@ def _apply(op: Op, result: Array, data: Entries, weight: Array, bias: Array | No
     weights = [w.astype(real, copy=False) for w in _dense_parts(weight)]
     sources = [a for a in _parts(data, conv.data_axes, real) if isinstance(a, Entries)]
     if dtype == real and not is_empty(conv):
-        sparse.apply(conv, tiles, forward, sources[0], weights[0], bias, out)
+        apply(dense.run, op, sources[0], weights[0], bias, out)
         return
     _check(data)
     np.moveaxis(out, 1, -1)[...] = bias
     term = cpu.empty(result.shape, real).transpose(conv.data_axes)
     for i, source in enumerate([] if is_empty(conv) else sources):
         for j, w in enumerate(weights):
-            sparse.apply(conv, tiles, forward, source, w, np.zeros(channels, real), term)
+            apply(dense.run, op, source, w, np.zeros(channels, real), term)
             _dense_parts(out)[(i + j) % 2] += -term if i + j == 2 else term
 
 
 def _weight_gradients(op: Op, grad: Data, x: Data) -> Iterator[tuple[slice, Array]]:
     """Runs of gradients as (number, out, in, *kernel): each example's, or just their sum."""
     conv, dtype = op.geometry, geometry.result_type(grad=grad.dtype, x=x.dtype)
-    tiles, real = _OnTiles(op.algorithm), arithmetic_type(dtype)
+    real = arithmetic_type(dtype)
     if is_empty(conv):
         _check(grad, x)
         yield slice(None), np.zeros([1] * (len(conv.weight_axes) + 1), real)
         return
     grads, xs = (_parts(data, conv.data_axes, real) for data in (grad, x))
     pairs = [(i, j) for i in range(len(grads)) for j in range(len(xs))]
-    each = op.kind is not Kind.GRAD_WEIGHT
-    streams = [sparse.correlate(conv, tiles, grads[i], xs[j], each) for i, j in pairs]
+    streams = [correlate(dense.run, op, grads[i], xs[j]) for i, j in pairs]
     for terms in zip(*streams, strict=True):
         run, total = terms[0]
         if dtype.kind == "c":  # grad times the conjugate of x
@@ -175,7 +141,7 @@ def _weight_gradients(op: Op, grad: Data, x: Data) -> Iterator[tuple[slice, Arra
 
 
 def _grad_weight(op: Op, result: Array, grad: Data, x: Data) -> None:
-    out = sparse.by_example(result[None] if op.kind is Kind.GRAD_WEIGHT else result, op.geometry)
+    out = by_example(result[None] if op.kind is Kind.GRAD_WEIGHT else result, op.geometry)
     for run, gradients in _weight_gradients(op, grad, x):
         out[run] = gradients
 

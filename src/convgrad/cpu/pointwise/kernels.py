@@ -4,8 +4,6 @@ A formula takes a vector from each operand, then its coefficients. Those come fr
 one column for each channel. A row lies within one channel, unless it runs `across` them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 

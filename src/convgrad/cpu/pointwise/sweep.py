@@ -4,8 +4,6 @@ The shape alone decides the chunks, and their sums are added in order, so the bi
 on the number of threads.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from math import prod

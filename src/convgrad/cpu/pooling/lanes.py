@@ -1,7 +1,5 @@
 """Which outputs share a vector, and how their cells are read and written in place."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from convgrad.cpu.kernels.formats import Format

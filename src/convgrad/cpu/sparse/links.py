@@ -1,7 +1,5 @@
 """Which cells on the other side of a convolution an entry meets, and through which taps."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -2,14 +2,13 @@
 
 Data is (batch, channel, *space) and weights are (out, in, *kernel), as views of arrays in the
 convolution's layouts. Entries and results are float32 or float64, and no shape is empty.
+`run(op, *arrays, out=None)` is the back end for NumPy arrays, which does the passes on dense tiles.
 """
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
-from typing import Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,25 +20,11 @@ from convgrad.cpu.runtime.plan import Estimate
 from convgrad.cpu.sparse import tiles
 from convgrad.cpu.sparse.entries import Entries
 from convgrad.cpu.sparse.scheme import Scheme, scheme_for
-from convgrad.geometry import Array, Convolution, Kind, Op
+from convgrad.geometry import Array, Convolution, Epilogue, Kind, Op
+from convgrad.geometry.layout import inverse
 
 Data: TypeAlias = Array | Entries
-
-
-class DensePasses(Protocol):
-    """The passes on dense tiles, with arrays in the same order of axes."""
-
-    @property
-    def algorithm(self) -> str: ...
-
-    def forward(
-        self, conv: Convolution, x: Array, weight: Array, bias: Array, out: Array
-    ) -> None: ...
-
-    def transposed(self, conv: Convolution, grad: Array, weight: Array, out: Array) -> None: ...
-
-    def grad_weight(self, conv: Convolution, grad: Array, x: Array, each: bool) -> Array:
-        """Gradients along a first axis: one for each example, or just their sum."""
+Run: TypeAlias = Callable[..., Any]
 
 
 def is_empty(conv: Convolution) -> bool:
@@ -67,35 +52,40 @@ def by_entries(scheme: Scheme, algorithm: str, *sparse: Entries) -> bool:
     return scheme.cycles(*counts) < dense + writing
 
 
-def apply(
-    conv: Convolution,
-    dense: DensePasses,
-    forward: bool,
-    entries: Entries,
-    weight: Array,
-    bias: Array,
-    out: Array,
-) -> None:
-    """Write the forward pass of `entries`, or its transpose, plus a contiguous `bias`."""
+def _convolve(run: Run, op: Op, out: Array, data: Array, weight: Array, *bias: Array) -> None:
+    """Write a dense pass, for which arrays go back to their declared layouts."""
+    conv = op.geometry
+    out, data = (array.transpose(inverse(conv.data_axes)) for array in (out, data))
+    target = out if out.flags.c_contiguous else None
+    result = run(op, data, weight.transpose(inverse(conv.weight_axes)), *bias, out=target)
+    if target is None:
+        out[...] = result
+
+
+def apply(run: Run, op: Op, entries: Entries, weight: Array, bias: Array, out: Array) -> None:
+    """Write the forward pass of `entries`, or else its transpose, plus a contiguous `bias`."""
+    conv, forward = op.geometry, op.kind is Kind.CONV
     scheme = scheme_for(conv, out.dtype, forward, False)
-    if by_entries(scheme, dense.algorithm, entries):
+    if by_entries(scheme, op.algorithm, entries):
         scheme.run(entries, out, range(conv.batch), weight[None], bias)
         return
-    pieces = list(tiles.cut(conv, range(conv.batch), tiles.example_bytes(entries)))
+    pieces = list(tiles.cut(conv, range(conv.batch), entries))
     if len(pieces) > 1:
         entries.check()  # before anything is written
     if forward:
         for tile in pieces:
-            dense.forward(tile.conv, tile.input(entries), weight, bias, tile.output(out))
+            dense = Op(Kind.CONV, tile.conv, op.algorithm, epilogue=Epilogue(bias=True))
+            _convolve(run, dense, tile.output(out), tile.input(entries), weight, bias)
         return
     if pieces[0].cells is not None:
         out.fill(0)
     for tile in pieces:
+        dense = Op(Kind.GRAD_INPUT, tile.conv, op.algorithm)
         if tile.cells is None:
-            dense.transposed(tile.conv, tile.output(entries), weight, tile.input(out))
+            _convolve(run, dense, tile.input(out), tile.output(entries), weight)
         else:
-            part = empty(tile.conv.input_shape, out.dtype).transpose(conv.data_axes)
-            dense.transposed(tile.conv, tile.output(entries), weight, part)
+            part = tile.new(tile.conv.input_shape, out.dtype)
+            _convolve(run, dense, part, tile.output(entries), weight)
             tile.add_to_input(out, part)
     if bias.any():
         np.moveaxis(out, 1, -1)[...] += bias
@@ -106,59 +96,38 @@ def by_example(weights: Array, conv: Convolution) -> Array:
     return weights.transpose(0, *(1 + axis for axis in conv.weight_axes))
 
 
-class _Correlation:
-    """The weight gradient of any run of examples."""
-
-    def __init__(
-        self, conv: Convolution, dense: DensePasses, grad: Data, x: Data, each: bool
-    ) -> None:
-        self.conv, self.dense, self.grad, self.x, self.each = conv, dense, grad, x, each
-        sparse = [a for a in (x, grad) if isinstance(a, Entries)]
-        self.dtype = sparse[0].dtype
-        orders = [sparse, sparse[::-1]]
-        offers = [(scheme_for(conv, self.dtype, order[0] is x, True), order) for order in orders]
-        self.scheme, sparse = min(offers, key=lambda pair: pair[0].cycles(*map(len, pair[1])))
-        self.entries = sparse[0]
-        # Both routes write a gradient for each example, so those cost neither of them more.
-        self.by_entries = by_entries(self.scheme, dense.algorithm, *sparse)
-
-    def _terms(self, examples: range) -> Iterator[Array]:
-        if not self.by_entries:
-            for tile in tiles.cut(self.conv, examples, tiles.example_bytes(self.grad, self.x)):
-                grad, x = tile.output(self.grad), tile.input(self.x)
-                yield self.dense.grad_weight(tile.conv, grad, x, self.each)
-            return
-        other = self.grad if self.scheme.from_input else self.x
-        most = len(examples)
-        if other.dtype != self.dtype:  # converted a few examples at a time
-            most = tiles.TILE_BYTES // (prod(other.shape[1:]) * self.dtype.itemsize)
-        for run in tiles.even_runs(len(examples), most):
-            some, part = examples[run.start : run.stop], other
-            if not isinstance(other, Entries):
-                part = other[some.start : some.stop].astype(self.dtype, copy=False)
-            out = empty((len(some) if self.each else 1, *self.conv.weight_shape), self.dtype)
-            out = by_example(out, self.conv)
-            self.scheme.run(self.entries, part, some, out)
-            yield out
-
-    def total(self, examples: range) -> Array:
-        terms = self._terms(examples)
-        total = next(terms)
-        for term in terms:
-            total = np.add(total, term, dtype=np.float64)
-        return total.astype(self.dtype, copy=False)
-
-
-def correlate(
-    conv: Convolution, dense: DensePasses, grad: Data, x: Data, each: bool
-) -> Iterator[tuple[slice, Array]]:
+def correlate(run: Run, op: Op, grad: Data, x: Data) -> Iterator[tuple[slice, Array]]:
     """Weight gradients along a first axis: the batch's sum, or each example's, a few at a time."""
-    correlation = _Correlation(conv, dense, grad, x, each)
-    if not each:
-        yield slice(1), correlation.total(range(conv.batch))
-        return
+    conv, each = op.geometry, op.kind is not Kind.GRAD_WEIGHT
+    sparse = [a for a in (x, grad) if isinstance(a, Entries)]
+    dtype, orders = sparse[0].dtype, [sparse, sparse[::-1]]
+    offers = [(scheme_for(conv, dtype, order[0] is x, True), order) for order in orders]
+    scheme, sparse = min(offers, key=lambda pair: pair[0].cycles(*map(len, pair[1])))
+
+    def from_tiles(examples: range) -> Iterator[Array]:
+        kind, axes = Kind.GRAD_WEIGHT_EACH if each else Kind.GRAD_WEIGHT, inverse(conv.data_axes)
+        for tile in tiles.cut(conv, examples, *sparse):
+            parts = tile.output(grad).transpose(axes), tile.input(x).transpose(axes)
+            term = run(Op(kind, tile.conv, op.algorithm), *parts)
+            yield by_example(term if each else term[None], conv)
+
+    def from_entries(examples: range) -> Iterator[Array]:
+        other, most = grad if scheme.from_input else x, len(examples)
+        if other.dtype != dtype:  # converted a few examples at a time
+            most = tiles.TILE_BYTES // (prod(other.shape[1:]) * dtype.itemsize)
+        for some in tiles.even_runs(examples, most):
+            part = other
+            if not isinstance(other, Entries):
+                part = other[some.start : some.stop].astype(dtype, copy=False)
+            term = by_example(empty((len(some) if each else 1, *conv.weight_shape), dtype), conv)
+            scheme.run(sparse[0], part, some, term)
+            yield term
+
+    # Both routes write a gradient for each example, so those cost neither of them more.
+    terms = from_entries if by_entries(scheme, op.algorithm, *sparse) else from_tiles
     # Within a tile's size, a run of several examples is never cut into more than one term.
     elements = max(prod(conv.weight_shape), prod(grad.shape[1:]) + prod(x.shape[1:]))
-    most = tiles.TILE_BYTES // (elements * correlation.dtype.itemsize)
-    for examples in tiles.even_runs(conv.batch, most):
-        yield slice(examples.start, examples.stop), correlation.total(examples)
+    most = tiles.TILE_BYTES // (elements * dtype.itemsize) if each else conv.batch
+    for examples in tiles.even_runs(range(conv.batch), most):
+        total = functools.reduce(functools.partial(np.add, dtype=np.float64), terms(examples))
+        yield slice(examples.start, examples.stop), total.astype(dtype, copy=False)

@@ -10,8 +10,6 @@ The other side is cut into *bands* of rows and *blocks* of channels. A chunk has
 run of bands, and nothing that it writes is shared.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple

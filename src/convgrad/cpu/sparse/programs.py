@@ -1,7 +1,5 @@
 """The stages of each sparse program. Sizes are mostly the words of its kernels' records."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from math import prod
 from typing import NamedTuple
@@ -15,7 +13,6 @@ from convgrad.cpu.runtime.plan import Plan, Write
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, larger, pieces, smaller, where
 from convgrad.cpu.sparse import products, sorting, tables
-from convgrad.cpu.sparse.links import Link
 from convgrad.cpu.sparse.products import PRODUCTS, SHAPE, Form
 from convgrad.geometry import Array
 from convgrad.jit import Kernel
@@ -84,13 +81,10 @@ def multiply(program: Program, layer: Product) -> None:
 
     def sources(band: Size) -> list[Size]:
         low, high = band * band_rows, smaller((band + 1) * band_rows, rows)
-        first, end, folds = _reaching(
-            form.links[0], form.from_input, low, high, size, before, after
-        )
+        first, end, folds = _reaching(form, low, high, size, before, after)
         folds &= form.links[0].mode != "zeros"
-        return [
-            clipped(at, 0, own_rows) for at in (where(folds, 0, first), where(folds, own_rows, end))
-        ]
+        first, end = where(folds, 0, first), where(folds, own_rows, end)
+        return [clipped(first, 0, own_rows), clipped(end, 0, own_rows)]
 
     sets = parts if form.correlate else 1
     room = program.shared("tables", sets * blocks * table_bytes)
@@ -118,11 +112,12 @@ def multiply(program: Program, layer: Product) -> None:
 
 
 def _reaching(
-    link: Link, from_input: bool, low: Size, high: Size, size: Size, before: Size, after: Size
+    form: Form, low: Size, high: Size, size: Size, before: Size, after: Size
 ) -> tuple[Size, Size, Size]:
     """The first and the end row of entries that reach a band, and whether it touches padding."""
-    reach, stride, spacing = (link.taps - 1) * link.dilation, link.stride, link.spacing
-    if from_input:
+    taps, stride, dilation, spacing, _ = form.links[0]
+    reach = (taps - 1) * dilation
+    if form.from_input:
         first, last = low * stride - before, (high - 1) * stride + reach - before
         return pieces(first, spacing), last // spacing + 1, (first < 0) | (last >= size)
     border = larger(before, after) + 1

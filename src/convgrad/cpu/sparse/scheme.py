@@ -3,8 +3,6 @@
 Arrays are (batch, channel, *space) and weights (out, in, *kernel), whatever their strides.
 """
 
-from __future__ import annotations
-
 import functools
 from math import prod
 from typing import Any
@@ -76,10 +74,8 @@ class Scheme:
 
     def _product_cycles(self, count: int, access: str) -> float:
         machine, entries = _machine(), count * self.blocks
-        taps, (vectors, rest) = (
-            entries * self._taps_met,
-            divmod(self.width, machine.lanes(self.dtype)),
-        )
+        taps = entries * self._taps_met
+        vectors, rest = divmod(self.width, machine.lanes(self.dtype))
         bill = {"entry": entries, "entry tap": taps}
         if access == "scalars":
             bill["entry scalar"] = taps * self.width

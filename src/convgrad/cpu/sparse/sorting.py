@@ -6,8 +6,6 @@ bit fields, followed by its value. The caller's coordinates are checked each tim
 so not even another thread that changes them can send a kernel out of bounds.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Iterator, Sequence

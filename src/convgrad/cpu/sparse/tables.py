@@ -3,8 +3,6 @@
 A table has a *row* of adjacent lanes for each channel of the entries and each tap.
 """
 
-from __future__ import annotations
-
 from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, REF_WORDS, TARGET_BLOCK, resolve
 from convgrad.cpu.sparse.sorting import given, share
 from convgrad.cpu.sparse.vectors import add, exchange

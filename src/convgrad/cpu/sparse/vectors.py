@@ -1,12 +1,10 @@
 """Vector loops over plain memory, for the sparse kernels to emit."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from convgrad.jit.control import loop
 from convgrad.jit.machine import prefetch, vector
-from convgrad.jit.values import I64, Pointer, Type, Value, shuffle
+from convgrad.jit.values import I64, Pointer, Type, Value, transpose
 
 _UNROLLED_VECTORS = 16
 _PREFETCH_BYTES = 128
@@ -47,20 +45,6 @@ def add(totals: Pointer, terms: Pointer, size: Value, real: Type) -> None:
         (totals + offset).store((totals + offset).load(kind) + (terms + offset).load(kind))
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors, transposed by swapping ever larger corners."""
-    lanes, size = len(rows), 1
-    while size < lanes:
-        low = [n + (lanes - size if n & size else 0) for n in range(lanes)]
-        high = [n + (lanes if n & size else size) for n in range(lanes)]
-        rows = [
-            shuffle(rows[n & ~size], rows[n | size], high if n & size else low)
-            for n in range(lanes)
-        ]
-        size *= 2
-    return rows
-
-
 def exchange(
     planes: Pointer,
     step: Value,
@@ -76,9 +60,8 @@ def exchange(
     squares, whole = channels - channels % lanes, cells - cells % lanes
 
     def ends(channel: Value, cell: Value) -> tuple[Pointer, Pointer]:
-        return planes + (channel * step + cell * real.size), tile + (
-            cell * pitch + channel * real.size
-        )
+        outer = planes + (channel * step + cell * real.size)
+        return outer, tile + (cell * pitch + channel * real.size)
 
     def singly(channel: Value, start: Value | int) -> None:
         for cell in loop(cells, start):
@@ -87,17 +70,14 @@ def exchange(
 
     for channel in loop(squares, step=lanes):
         for cell in loop(whole, step=lanes):
-            outer, inner = ends(channel, cell)
-            sides = (
-                [outer + n * step for n in range(lanes)],
-                [inner + n * pitch for n in range(lanes)],
-            )
-            for plane in sides[0]:
+            first, corner = ends(channel, cell)
+            outer = [first + n * step for n in range(lanes)]
+            inner = [corner + n * pitch for n in range(lanes)]
+            for plane in outer:
                 prefetch(plane + _PREFETCH_BYTES)
-            sources, targets = sides if inward else sides[::-1]
-            for target, line in zip(
-                targets, _transposed([s.load(wide) for s in sources]), strict=True
-            ):
+            sources, targets = (outer, inner) if inward else (inner, outer)
+            lines = transpose([source.load(wide) for source in sources])
+            for target, line in zip(targets, lines, strict=True):
                 target.store(line)
     for channel in loop(squares):
         singly(channel, whole)

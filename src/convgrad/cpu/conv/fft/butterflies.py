@@ -24,7 +24,7 @@ from convgrad.jit import kernel
 from convgrad.jit.control import loop, when
 from convgrad.jit.machine import vector
 from convgrad.jit.record import Record
-from convgrad.jit.values import Pointer, Type, Value, select, shuffle
+from convgrad.jit.values import Pointer, Type, Value, select, transpose
 
 _TREE = Record("half roots* lane_roots* sweeps* count")
 _SWEEP = Record("levels first node nodes leg")
@@ -83,18 +83,6 @@ def _network(
     return pairs if inverse else below(pairs)
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Exchange each bit of the row's number with that bit of the lane's."""
-    lanes = len(rows)
-    for bit in (1 << level for level in range(lanes.bit_length() - 1)):
-        low = [j - bit + lanes if j & bit else j for j in range(lanes)]
-        high = [j + bit for j in low]
-        rows = [
-            shuffle(rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(lanes)
-        ]
-    return rows
-
-
 def _descendant(top: Size, node: int) -> Size:
     """The number of a subtree's node in the whole tree."""
     width = 1 << node.bit_length() - 1
@@ -106,7 +94,7 @@ def _within_vectors(at: Pointer, roots: Pointer, full: Type, inverse: bool) -> N
     size = 2 * full.size
 
     def turned(pairs: list[Pair]) -> list[Pair]:
-        return list(map(Pair, *(_transposed(list(part)) for part in zip(*pairs, strict=True))))
+        return list(map(Pair, *(transpose(list(part)) for part in zip(*pairs, strict=True))))
 
     def root(node: int) -> Pair:
         return Pair.load(roots + node // 2 * size, full)
