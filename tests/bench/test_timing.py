@@ -15,7 +15,7 @@ from convgrad.bench.timing import Contestant, NoResultError, Pace, race
 class Scripted(Contestant):
     def __init__(self, name, seconds, log):
         super().__init__(name, "first")
-        self.script, self.log = seconds, log
+        self.library, self.script, self.log = name, seconds, log
 
     def turn(self, seconds, best_peer):
         self.log.append(self.library)

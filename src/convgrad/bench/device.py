@@ -9,8 +9,8 @@ import torch
 
 import convgrad as cg
 from convgrad.bench.layer import Layer
-from convgrad.bench.measure import Record, Setup, about, peer_results, standings, verdict
-from convgrad.bench.operands import Arrays, from_layout, make_operands, relative_error
+from convgrad.bench.measure import Record, Setup, about, disagreement, standings, verdict
+from convgrad.bench.operands import Arrays, from_layout, make_operands
 from convgrad.bench.ours import Ours
 from convgrad.bench.timing import race
 from convgrad.bench.torch_peer import TorchPeer
@@ -121,9 +121,7 @@ def compare(layer: Layer, setup: Setup, per_example: bool = False) -> list[Recor
     with _tuned():
         ours = [our_kind(layer, operands, layout, setup.algorithm) for layout in setup.layouts]
         peers = [peer_kind(layer, operands, each, DEVICE) for each in setup.layouts if setup.peers]
-        results = [each.results() for each in ours]
-        expected = peer_results(peers)
+        error = disagreement(ours, peers)
         race(ours, peers, setup.pace)
-    error = max(relative_error(each, expected) for each in results) if expected else None
     best = min(ours, key=lambda each: each.seconds)
     return [about(layer) | standings(best, ours, peers) | verdict(layer, error)]

@@ -1,7 +1,7 @@
 """The three measurements. Each turns a layer into records that JSON can hold."""
 
 import math
-import time
+import timeit
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -37,13 +37,13 @@ def verdict(layer: Layer, error: float | None) -> Record:
     return {"error": None if error == math.inf else error, "wrong": wrong}
 
 
-def peer_results(peers: Sequence[Contestant]) -> Arrays | None:
-    """Results from the first peer that can give them."""
-    for peer in peers:
-        if peer.note:
-            continue
+def disagreement(ours: Sequence[Ours], peers: Sequence[Contestant]) -> float | None:
+    """Our largest error against the first peer that can give results."""
+    results = [each.results() for each in ours]
+    for peer in (each for each in peers if not each.note):
         try:
-            return peer.results()
+            expected = peer.results()
+            return max(relative_error(each, expected) for each in results)
         except NoResultError as error:
             peer.note = str(error)
     return None
@@ -73,16 +73,13 @@ def compare(layer: Layer, setup: Setup) -> list[Record]:
     """Race convgrad against the peers, each in its better layout."""
     operands = make_operands(layer)
     ours = [Ours(layer, operands, layout, setup.algorithm) for layout in setup.layouts]
-    results = [each.results() for each in ours]
     peers = [
         RemotePeer(library, layer, layout, process)
         for library, process in setup.peers.items()
         # Channels last is JAX's quicker layout, and may let the other be cut off early.
         for layout in (setup.layouts[::-1] if library == "jax" else setup.layouts)
     ]
-    expected = peer_results(peers)
-    error = max(relative_error(each, expected) for each in results) if expected else None
-    del results, expected
+    error = disagreement(ours, peers)
     race(ours, peers, setup.pace)
 
     best = min(ours, key=lambda each: each.seconds)
@@ -108,10 +105,8 @@ def _looks_hopeless(layer: Layer, layout: str, algorithm: str, auto_seconds: flo
         probe.step()
     except ValueError:
         return False  # It may still serve the whole batch.
-    start = time.perf_counter()
-    probe.step()
     # Fixed costs inflate this estimate, hence the wide margin.
-    return (time.perf_counter() - start) * layer.batch > max(1.0, 10 * auto_seconds)
+    return timeit.timeit(probe.step, number=1) * layer.batch > max(1.0, 10 * auto_seconds)
 
 
 def _force_each(layer: Layer, operands: Arrays, layout: str, pace: Pace) -> Record:

@@ -1,14 +1,12 @@
 """The arrays of a step, and the two layouts they are timed in."""
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convgrad.bench.layer import Layer, Shape
+from convgrad.geometry import Array
 
-Array = NDArray[Any]
 # A step takes (x, weight, grad) and gives (y, weight gradient, input gradient).
 Arrays = tuple[Array, Array, Array]
 LAYOUTS = ("first", "last")
@@ -19,11 +17,7 @@ def _noise(shape: Shape, dtype: str, period: int) -> Array:
     # so that no shift by a row, a channel or an example maps an operand onto itself.
     count = min(math.prod(shape), period)
     block = np.random.default_rng(period).standard_normal(count).astype(dtype)
-    array = np.empty(shape, dtype)
-    flat = array.reshape(-1)
-    for start in range(0, flat.size, count):
-        flat[start : start + count] = block[: flat.size - start]
-    return array
+    return np.resize(block, shape)
 
 
 def make_operands(layer: Layer) -> Arrays:

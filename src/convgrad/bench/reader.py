@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from convgrad import disk
 from convgrad.bench.layer import PER_AXIS, Layer, Shape, spell
@@ -26,6 +27,7 @@ DEFAULTS = {
     "transposed": "no",
 }
 COLUMNS = (*REQUIRED, *DEFAULTS)
+_COUNTS = ("batch", "in_channels", "out_channels", "groups")
 _YES = ("1", "true", "yes", "y")
 _NO = ("0", "false", "no", "n")
 
@@ -56,7 +58,7 @@ def parse_layer(cells: Mapping[str, str]) -> Layer:
     if transposed not in _YES + _NO:
         raise ValueError(f"transposed must be yes or no, got {cells['transposed']!r}")
 
-    axes = {column: _integers(column, cells[column]) for column in PER_AXIS}
+    axes: dict[str, Any] = {column: _integers(column, cells[column]) for column in PER_AXIS}
     rank = len(axes["size"])
     if rank > 4:
         raise ValueError(f"size must have one to four axes, got {cells['size']!r}")
@@ -65,16 +67,9 @@ def parse_layer(cells: Mapping[str, str]) -> Layer:
             raise ValueError(f"{column} has {len(values)} axes but size has {rank}")
         axes[column] = values * (rank // len(values))
 
+    counts: dict[str, Any] = {column: _integer(column, cells[column]) for column in _COUNTS}
     layer = Layer(
-        name=cells["name"],
-        family=cells["family"],
-        dtype=dtype,
-        batch=_integer("batch", cells["batch"]),
-        in_channels=_integer("in_channels", cells["in_channels"]),
-        out_channels=_integer("out_channels", cells["out_channels"]),
-        groups=_integer("groups", cells["groups"]),
-        transposed=transposed in _YES,
-        **axes,
+        cells["name"], cells["family"], dtype, transposed=transposed in _YES, **counts, **axes
     )
     if layer.in_channels % layer.groups or layer.out_channels % layer.groups:
         raise ValueError(

@@ -34,12 +34,8 @@ def _set_up(key: Key) -> None:
         raise NoResultError(note)
 
 
-def _turn(key: Key, seconds: float, best_peer: float) -> float:
-    return _peer(*key).turn(seconds, best_peer)
-
-
-def _results(key: Key) -> Arrays:
-    return _peer(*key).results()
+def _ask(key: Key, method: str, *arguments: object) -> Any:
+    return getattr(_peer(*key), method)(*arguments)
 
 
 def _serve(pipe: Any, threads: int) -> None:
@@ -102,15 +98,14 @@ class RemotePeer(Contestant):
         super().__init__(library, layout)
         self._key, self._process = (library, layer, layout), process
 
-    def _call(self, limit: float, function: Callable[..., Any], *arguments: object) -> Any:
+    def _call(self, limit: float, method: str, *arguments: object) -> Any:
         self._process.call(SET_UP_LIMIT, _set_up, self._key)
-        return self._process.call(limit, function, self._key, *arguments)
+        return self._process.call(limit, _ask, self._key, method, *arguments)
 
-    def results(self) -> Arrays:
-        y, dw, dx = self._call(self._process.time_limit, _results)
-        return y, dw, dx
+    def results(self) -> Any:
+        return self._call(self._process.time_limit, "results")
 
     def turn(self, seconds: float, best_peer: float) -> float:
         # Only the fastest peer counts, so there is no point in waiting far beyond it.
         limit = min(self._process.time_limit, max(1.0, HOPELESS * best_peer))
-        return float(self._call(limit + seconds, _turn, seconds, best_peer))
+        return float(self._call(limit + seconds, "turn", seconds, best_peer))

@@ -42,25 +42,20 @@ def summarise(records: list[Record]) -> list[Record]:
 
 
 def _summary(records: list[Record]) -> Report:
-    def worst(figures: Record | None) -> str:
-        return f"{times(figures['minimum'])} {figures['worst']}" if figures else "-"
+    def cells(figures: Record | None, *titles: str) -> dict[str, str]:
+        if not figures:
+            return dict.fromkeys(titles, "-")
+        mean, level = times(figures["geometric_mean"]), f"{figures['level_or_ahead']:.1%}"
+        worst = f"{times(figures['minimum'])} {figures['worst']}"
+        return dict(zip(titles, (mean, level, worst), strict=True))
 
-    rows = []
-    for family in summarise(records):
-        ratio, first = family["ratio"], family["first_ratio"]
-        if ratio:
-            rows.append(
-                {
-                    "family": family["family"],
-                    "layers": str(ratio["layers"]),
-                    "geometric mean": times(ratio["geometric_mean"]),
-                    "at least 1x": f"{ratio['level_or_ahead']:.1%}",
-                    "worst": worst(ratio),
-                    "first: mean": times(first["geometric_mean"]) if first else "-",
-                    "first: at least 1x": f"{first['level_or_ahead']:.1%}" if first else "-",
-                    "first: worst": worst(first),
-                }
-            )
+    rows = [
+        {"family": family["family"], "layers": str(family["ratio"]["layers"])}
+        | cells(family["ratio"], "geometric mean", "at least 1x", "worst")
+        | cells(family["first_ratio"], "first: mean", "first: at least 1x", "first: worst")
+        for family in summarise(records)
+        if family["ratio"]
+    ]
     return [rows] if rows else []
 
 
@@ -85,18 +80,24 @@ def checks(records: list[Record]) -> Report:
     ]
 
 
-def comparison(records: list[Record]) -> Report:
+def _costs(record: Record) -> dict[str, str]:
+    return {
+        "GFLOP/s": f"{record['gflops']:.1f}",
+        "of peak": f"{record['share_of_peak']:.0%}",
+        "over floor": times(record["over_floor"]),
+        "floor": record["floor"],
+        "peak MiB": mebibytes(record["peak_bytes"]),
+    }
+
+
+def comparison(records: list[Record], on_device: bool = False) -> Report:
     rows = [
         {
             "layer": record["name"],
             "algorithms": record["algorithms"],
             "channels": record["layout"],
             "step": duration(record["seconds"]),
-            "GFLOP/s": f"{record['gflops']:.1f}",
-            "of peak": f"{record['share_of_peak']:.0%}",
-            "over floor": times(record["over_floor"]),
-            "floor": record["floor"],
-            "peak MiB": mebibytes(record["peak_bytes"]),
+            **({} if on_device else _costs(record)),
             "fastest peer": record["peer"] or "-",
             "its step": duration(record["peer_seconds"]),
             "ratio": times(record["ratio"]),
@@ -106,26 +107,7 @@ def comparison(records: list[Record]) -> Report:
         for record in records
     ]
     summary = _summary(records) if len(records) > 1 else []
-    return [rows, *summary, LEGEND, *checks(records)]
-
-
-def on_device(records: list[Record]) -> Report:
-    rows = [
-        {
-            "layer": record["name"],
-            "algorithms": record["algorithms"],
-            "channels": record["layout"],
-            "step": duration(record["seconds"]),
-            "fastest peer": record["peer"] or "-",
-            "its step": duration(record["peer_seconds"]),
-            "ratio": times(record["ratio"]),
-            "first": times(record["first_ratio"]),
-            "notes": _notes(record),
-        }
-        for record in records
-    ]
-    summary = _summary(records) if len(records) > 1 else []
-    return [rows, *summary, DEVICE_LEGEND, *checks(records)]
+    return [rows, *summary, DEVICE_LEGEND if on_device else LEGEND, *checks(records)]
 
 
 def _worst_ten(records: list[Record], key: str, title: str) -> Report:
@@ -166,12 +148,8 @@ def algorithms(records: list[Record]) -> Report:
             "channels": record["layout"],
             "auto chose": record["algorithms"],
             "auto": duration(record["seconds"]),
-            **{
-                name: "slow"
-                if record["skipped"].get(name) == "slow"
-                else duration(record["times"].get(name))
-                for name in names
-            },
+            **{name: duration(record["times"].get(name)) for name in names},
+            **{name: why for name, why in record["skipped"].items() if why == "slow"},
             "best forced": record["best"] or "-",
             "auto over best": times(record["over_best"]),
         }

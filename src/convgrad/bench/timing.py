@@ -41,14 +41,10 @@ class Contestant:
     """One library in one layout."""
 
     def __init__(self, library: str, layout: str) -> None:
-        self.library = library
+        self.name = f"{library}/{layout}"
         self.layout = layout
         self.seconds = math.inf  # The best turn so far: interference only ever adds time.
         self.note = ""
-
-    @property
-    def name(self) -> str:
-        return f"{self.library}/{self.layout}"
 
     def step(self) -> object:
         raise NotImplementedError

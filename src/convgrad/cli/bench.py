@@ -5,7 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -34,11 +34,9 @@ def _count(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"must be a positive number of seconds, got {text!r}")
 
 
@@ -149,14 +147,11 @@ def _prepare_outputs(args: argparse.Namespace, peers: tuple[str, ...]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _describe_machine(layers: list[Layer], limits: bool) -> dict[str, str]:
-    machine = info.describe()
-    if limits:
-        threads = cg.get_num_threads()
-        for dtype in sorted({layer.dtype for layer in layers}):
-            machine[f"{dtype} peak"] = f"{floor.peak_gflops(dtype, threads):.0f} GFLOP/s"
-        machine["copy bandwidth"] = f"{floor.copy_bandwidth(threads) / 1e9:.1f} GB/s"
-    return machine
+def _limits(layers: list[Layer]) -> Iterator[tuple[str, str]]:
+    threads = cg.get_num_threads()
+    for dtype in sorted({layer.dtype for layer in layers}):
+        yield f"{dtype} peak", f"{floor.peak_gflops(dtype, threads):.0f} GFLOP/s"
+    yield "copy bandwidth", f"{floor.copy_bandwidth(threads) / 1e9:.1f} GB/s"
 
 
 def _with_progress(layers: list[Layer]) -> Iterator[Layer]:
@@ -182,13 +177,14 @@ def run(args: argparse.Namespace) -> int:
         cg.set_num_threads(args.threads)
 
     measure_layer: Callable[[Layer, measure.Setup], list[measure.Record]]
+    tabulate: Callable[[list[measure.Record]], Report]
     gpu: dict[str, str] = {}
     if args.device == "cuda":
         from convgrad.bench import device
 
         gpu = device.describe(args.algorithm)
         measure_layer = partial(device.compare, per_example=args.per_example)
-        tabulate = report.on_device
+        tabulate = partial(report.comparison, on_device=True)
     elif args.algorithms:
         measure_layer, tabulate = measure.algorithms, report.algorithms
     elif args.scaling:
@@ -198,7 +194,7 @@ def run(args: argparse.Namespace) -> int:
     comparing = measure_layer is measure.compare
     pace = SWEEP_PACE if args.sweep else Pace()
     pace = replace(pace, rounds=args.rounds or pace.rounds)
-    machine = _describe_machine(layers, limits=comparing) | gpu
+    machine = info.describe() | (dict(_limits(layers)) if comparing else gpu)
 
     records: list[measure.Record] = []
     skipped: list[str] = []

@@ -106,29 +106,18 @@ def _shape(args: argparse.Namespace, name: str, array: Any) -> tuple[int, ...]:
     return tuple(array.shape)
 
 
-def _options(args: argparse.Namespace, rank: int) -> Options:
-    def per_axis(name: str) -> list[Any]:
-        values: list[Any] = getattr(args, name)
-        if len(values) == 1:
-            return values * rank
-        if len(values) != rank and rank > 0:
+def _options(args: argparse.Namespace, rank: int) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in Options.__annotations__}
+    for name in ("stride", "padding", "dilation", "input_dilation", "padding_mode"):
+        if (count := len(options[name])) == 1:
+            options[name] = options[name] * rank
+        elif count != rank and rank > 0:
             hint = "; write an uneven padding as BEFORE:AFTER" if name == "padding" else ""
             raise ValueError(
                 f"--{name.replace('_', '-')} takes one value, or one for each of the {rank} "
-                f"spatial axes, got {len(values)}{hint}"
+                f"spatial axes, got {count}{hint}"
             )
-        return values
-
-    return Options(
-        stride=per_axis("stride"),
-        padding=per_axis("padding"),
-        dilation=per_axis("dilation"),
-        input_dilation=per_axis("input_dilation"),
-        padding_mode=per_axis("padding_mode"),
-        groups=args.groups,
-        layout=args.layout,
-        weight_layout=args.weight_layout,
-    )
+    return options
 
 
 def _unflatten(array: Any, shape: tuple[int, ...], row_axis: int, label: str, source: str) -> Any:
@@ -186,7 +175,7 @@ def run(args: argparse.Namespace) -> int:
         if name in arrays:
             arrays[name] = _unflatten(arrays[name], shape, axis, f"--{name} {paths[name]}", source)
 
-    settings: dict[str, Any] = {**options, "algorithm": args.algorithm}
+    options["algorithm"] = args.algorithm
     if args.which == "forward":
         x, weight = arrays["input"], _dense(arrays["weight"])
         dtype = geometry.result_type(input=x.dtype, weight=weight.dtype)
@@ -194,11 +183,11 @@ def run(args: argparse.Namespace) -> int:
             bias = _bias(arrays["bias"], conv.out_channels, dtype, args.bias) if args.bias else None
         except TypeError as error:  # A complex bias on real operands.
             raise ValueError(str(error)) from None
-        result = cg.conv(x, weight, bias, **settings)
+        result = cg.conv(x, weight, bias, **options)
     elif args.which == "grad-input":
         weight = _dense(arrays["weight"])
-        result = cg.conv_grad_input(arrays["grad"], weight, input_shape, **settings)
+        result = cg.conv_grad_input(arrays["grad"], weight, input_shape, **options)
     else:
-        result = cg.conv_grad_weight(arrays["grad"], arrays["input"], weight_shape, **settings)
+        result = cg.conv_grad_weight(arrays["grad"], arrays["input"], weight_shape, **options)
     files.write(args.output, result, filter_axis if args.which == "grad-weight" else batch_axis)
     return 0
