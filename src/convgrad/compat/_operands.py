@@ -1,6 +1,5 @@
 """What the dialects share: steps that treat NumPy arrays and Tensors alike."""
 
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,9 +7,8 @@ from numpy.typing import DTypeLike
 
 from convgrad import autograd
 from convgrad.autograd import Tensor
-from convgrad.geometry import Array, Window, as_array
+from convgrad.geometry import Array, as_array
 from convgrad.geometry.dtypes import check_dtype
-from convgrad.geometry.options import as_items, parse_int
 
 # Anything NumPy reads as an array, or a Tensor. A result is a Tensor if any operand is one.
 Operand: TypeAlias = Any
@@ -59,42 +57,7 @@ def shared_type(**operands: Operand) -> np.dtype[Any]:
     return dtypes.popitem()[1]
 
 
-def integers(name: str, value: object, lengths: Sequence[int], minimum: int) -> tuple[int, ...]:
-    """Return a list of integers, where a single number is a mistake."""
-    wanted = f"{name} must be a list of {' or '.join(map(str, lengths))} integers, not {value!r}"
-    items = as_items(value)
-    if items is None:
-        raise TypeError(wanted)
-    if len(items) not in lengths:
-        raise ValueError(wanted)
-    return tuple(parse_int(name, item, minimum) for item in items)
-
-
 def check_shape(name: str, array: Operand, shape: tuple[int, ...], meaning: str) -> None:
     """Require a shape before a reshape, which would accept any array of the same size."""
     if tuple(array.shape) != shape:
         raise ValueError(f"{name} must have shape {shape} ({meaning}), not {array.shape}")
-
-
-def window_counts(
-    sizes: Sequence[int], window: Sequence[int], stride: Sequence[int], padding: Sequence[int]
-) -> tuple[int, ...]:
-    """Return how many windows fit along each axis, with equal padding on both sides."""
-    axes = [
-        Window(size, taps, step, before=pad, after=pad)
-        for size, taps, step, pad in zip(sizes, window, stride, padding, strict=True)
-    ]
-    if any(axis.extent > axis.padded_size for axis in axes):
-        raise ValueError(
-            f"the window {tuple(window)} is larger than the image {tuple(sizes)} "
-            f"with padding {tuple(padding)}"
-        )
-    return tuple(axis.output_size for axis in axes)
-
-
-def either(**spellings: Any) -> Any:
-    """Return the argument given under one of its names, or None."""
-    given = [value for value in spellings.values() if value is not None]
-    if len(given) > 1:
-        raise TypeError(f"{' and '.join(spellings)} are the same argument; pass only one")
-    return given[0] if given else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from convgrad.compat._operands import integers
+from convgrad.compat._arguments import integers
 from convgrad.geometry import Window
 from convgrad.geometry.options import as_items
 

@@ -11,15 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import convgrad as cg
-from convgrad.compat._operands import (
-    Operand,
-    cast,
-    check_shape,
-    contiguous,
-    integers,
-    operand,
-    window_counts,
-)
+from convgrad.compat._arguments import integers, window_counts
+from convgrad.compat._operands import Operand, cast, check_shape, contiguous, operand
 from convgrad.geometry import describe
 
 __all__ = ["CONV_GRADIENT", "convolve2GradientNN", "convolve2NN", "unwrap", "wrap"]

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import convgrad as cg
-from convgrad.compat._operands import Operand, cast, either, integers, operand, shared_type
+from convgrad.compat._arguments import either, integers
+from convgrad.compat._operands import Operand, cast, operand, shared_type
 from convgrad.geometry import Shape
 from convgrad.geometry.layout import check_rank
 from convgrad.geometry.options import AXIS_LIMIT, parse_shape
@@ -100,14 +101,8 @@ def convolution_backprop_filters(
     return cast(cg.conv_grad_weight(delta, data, filters_shape, **options), dtype)
 
 
-def _options(
-    data_shape: tuple[int, ...],
-    window_strides: Attribute,
-    window_dilation: Attribute,
-    padding_below: Attribute,
-    padding_above: Attribute,
-    data_dilation: Attribute,
-) -> dict[str, Any]:
+def _options(data_shape: tuple[int, ...], *attributes: Attribute) -> dict[str, Any]:
+    window_strides, window_dilation, padding_below, padding_above, data_dilation = attributes
     check_rank("data", data_shape)
     if data_shape[0] == 0:
         raise ValueError(f"data must hold at least one example, but its shape is {data_shape}")

@@ -12,16 +12,8 @@ import numpy as np
 
 import convgrad as cg
 from convgrad.autograd import Tensor
-from convgrad.compat._operands import (
-    Operand,
-    cast,
-    check_shape,
-    integers,
-    operand,
-    replace,
-    values,
-    window_counts,
-)
+from convgrad.compat._arguments import integers, window_counts
+from convgrad.compat._operands import Operand, cast, check_shape, operand, replace, values
 
 __all__ = [
     "avg_pool",

@@ -11,16 +11,8 @@ from typing import Any
 import numpy as np
 
 import convgrad as cg
-from convgrad.compat._operands import (
-    Operand,
-    cast,
-    either,
-    integers,
-    operand,
-    replace,
-    shared_type,
-    values,
-)
+from convgrad.compat._arguments import either, integers
+from convgrad.compat._operands import Operand, cast, operand, replace, shared_type, values
 from convgrad.compat._tensorflow_options import (
     ANY_FORM,
     FOUR,

@@ -7,7 +7,8 @@ import numpy as np
 
 import convgrad as cg
 from convgrad import autograd
-from convgrad.compat._operands import Operand, cast, integers, operand, values
+from convgrad.compat._arguments import integers
+from convgrad.compat._operands import Operand, cast, operand, values
 from convgrad.compat.nets.tensors import Parameter, Tensor
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int, parse_ints

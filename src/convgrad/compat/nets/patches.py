@@ -7,16 +7,8 @@ import numpy as np
 
 import convgrad as cg
 from convgrad import autograd
-from convgrad.compat._operands import (
-    Operand,
-    cast,
-    check_shape,
-    contiguous,
-    integers,
-    operand,
-    values,
-    window_counts,
-)
+from convgrad.compat._arguments import integers, window_counts
+from convgrad.compat._operands import Operand, cast, check_shape, contiguous, operand, values
 from convgrad.compat.nets.tensors import Tensor
 from convgrad.geometry.options import parse_int
 

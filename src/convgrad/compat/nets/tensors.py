@@ -7,7 +7,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from convgrad import autograd
-from convgrad.compat._operands import Operand, integers
+from convgrad.compat._arguments import integers
+from convgrad.compat._operands import Operand
 from convgrad.geometry.options import parse_int
 from convgrad.nn import init
 
