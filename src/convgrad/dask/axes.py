@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from convgrad.geometry import Window
@@ -24,11 +24,6 @@ class Part(NamedTuple, Generic[AnyWindow]):
     outputs: range
     cells: Span
     window: AnyWindow
-
-
-def chunk_cuts(chunks: Sequence[int]) -> Cuts:
-    """Return the positions between chunks."""
-    return list(accumulate(chunks[:-1]))
 
 
 def ranges(cuts: Iterable[int], size: int) -> list[range]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +13,8 @@ from convgrad.dask.graph import Chunks, Graph, Lazy, chunks_of, cuts_of, region_
 from convgrad.dask.tiles import Tiling
 from convgrad.geometry import Epilogue, Kind, Op, result_type
 from convgrad.geometry.algebra import related
-from convgrad.geometry.parsing import interned
+from convgrad.geometry.parsing import DType, interned
 from convgrad.geometry.shapes import pointwise
-
-DType = np.dtype[Any]
 
 # The most elements of per-example gradients that a task makes on the way to their norms.
 _NORM_ELEMENTS = 1 << 22

@@ -10,7 +10,7 @@ from collections import UserDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, groupby, product
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import dask.array as da
 import numpy as np
@@ -19,7 +19,7 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from convgrad.dask import blocks
-from convgrad.dask.axes import Cuts, Run, Span, chunk_cuts, ranges
+from convgrad.dask.axes import Cuts, Run, Span, ranges
 from convgrad.dask.blocks import Box, Move
 from convgrad.geometry import Axes, as_array
 
@@ -51,8 +51,8 @@ def as_lazy(name: str, value: object, operands: Sequence[object] = ()) -> Lazy:
 
 
 def cuts_of(array: Lazy, axes: Axes) -> list[Cuts]:
-    """Return the cuts of `array.transpose(axes)`."""
-    return [chunk_cuts(array.chunks[axis]) for axis in axes]
+    """Return the positions between the chunks of `array.transpose(axes)`."""
+    return [list(accumulate(array.chunks[axis][:-1])) for axis in axes]
 
 
 def region_of(axes: Axes, *spans: Span | range) -> Region:
@@ -72,14 +72,6 @@ def chunks_of(shape: Sequence[int], axes: Axes, cuts: Sequence[Iterable[int]]) -
     )
 
 
-class _Piece(NamedTuple):
-    """Where a region meets one chunk: those cells, counted in the chunk and in the region."""
-
-    chunk: tuple[int, ...]
-    in_chunk: Box
-    in_region: Box
-
-
 class _Grid:
     """The chunks of an array, which find a region's pieces without visiting the others."""
 
@@ -90,18 +82,19 @@ class _Grid:
     def shape(self, index: Sequence[int]) -> tuple[int, ...]:
         return tuple(sizes[i] for sizes, i in zip(self._chunks, index, strict=True))
 
-    def pieces(self, region: Region) -> list[_Piece]:
-        per_axis = map(self._along, self._edges, region)
-        return [_Piece(*zip(*meeting, strict=True)) for meeting in product(*per_axis)]
+    def pieces(self, region: Region) -> Iterator[tuple[Any, ...]]:
+        """Yield each chunk that a region meets, and the shared cells as each of the two counts."""
+        for meeting in product(*map(_along, self._edges, region)):
+            yield tuple(zip(*meeting, strict=True))
 
-    @staticmethod
-    def _along(edges: list[int], span: Span) -> list[tuple[int, Run, range]]:
-        pieces, done = [], 0
-        for run in span:
-            for chunk, cells in _split(edges, run):
-                pieces.append((chunk, cells, range(done, done + len(cells))))
-                done += len(cells)
-        return pieces
+
+def _along(edges: list[int], span: Span) -> Iterator[tuple[int, Run, range]]:
+    """`_Grid.pieces` for one axis."""
+    done = 0
+    for run in span:
+        for chunk, cells in _split(edges, run):
+            yield chunk, cells, range(done, done + len(cells))
+            done += len(cells)
 
 
 def _split(edges: list[int], run: Run) -> Iterator[tuple[int, Run]]:
@@ -127,7 +120,7 @@ class Graph:
         self._operands = {operand.name: operand for operand in operands}
         self._grids = {operand.name: _Grid(operand.chunks) for operand in operands}
         # Query planning may rewrite an array, so its chunks' keys need not carry its own name.
-        self._names = {name: _first_key(operand)[0] for name, operand in self._operands.items()}
+        self._names = {each.name: next(flatten(each.__dask_keys__()))[0] for each in operands}
         self._tasks: dict[Key, Any] = {}
         self._halos: dict[tuple[Key, Box], Key] = {}
 
@@ -201,10 +194,6 @@ class Graph:
         if whole and not parts:
             return whole[0]
         return _combine(blocks.add, shape, dtype, [*((key, move) for key in whole), *parts])
-
-
-def _first_key(array: Lazy) -> Any:
-    return next(flatten(array.__dask_keys__()))
 
 
 class _Tasks(UserDict[Key, Any]):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +16,6 @@ from convgrad.geometry import Array, Kind, Op
 from convgrad.geometry.algebra import related
 from convgrad.geometry.parsing import interned
 from convgrad.geometry.pooling import Pooling, check_index_range
-
-
-class _Tile(NamedTuple):
-    """A pooling of one region of the input into one of the output, or of the columns."""
-
-    op: Op
-    regions: dict[str, Region]
-    cells: tuple[range, ...]
-    """The input's cells on each spatial axis."""
 
 
 def forward(op: Op, dtype: np.dtype[Any], x: Lazy) -> Any:
@@ -39,13 +30,13 @@ def forward(op: Op, dtype: np.dtype[Any], x: Lazy) -> Any:
     else:
         chunks = chunks_of(whole.output_shape, whole.data_axes, cuts)
     graph, values, indices = Graph(op.name, [x], op), [], []
-    for tile in _tiles(op, cuts):
-        key = graph.call(partial(exact, tile.op), (x, tile.regions["input"]))
+    for part, regions, cells in _tiles(op, cuts):
+        key = graph.call(partial(exact, part), (x, regions["input"]))
         if op.indices:
-            renumber = partial(_global_indices, tile.cells, _sizes(whole))
-            indices.append((graph.task("renumber", renumber, key), tile.regions[role]))
+            renumber = partial(_global_indices, cells, _sizes(whole))
+            indices.append((graph.task("renumber", renumber, key), regions[role]))
             key = graph.task("values", itemgetter(0), key)
-        values.append((key, tile.regions[role]))
+        values.append((key, regions[role]))
     y = graph.result(values, chunks, dtype)
     return (y, graph.result(indices, chunks, np.dtype(np.int64), "indices")) if op.indices else y
 
@@ -84,8 +75,8 @@ def extreme_grad(op: Op, dtype: np.dtype[Any], grad: Lazy, x: Lazy, indices: Laz
     return graph.result(writes, x.chunks, grad.dtype).astype(dtype)
 
 
-def _tiles(op: Op, cuts: Sequence[Cuts]) -> Iterator[_Tile]:
-    """Split a pooling at cuts of its output."""
+def _tiles(op: Op, cuts: Sequence[Cuts]) -> Iterator[tuple[Op, dict[str, Region], list[range]]]:
+    """Split a pooling at cuts of its output: each part, its regions by role, and its cells."""
     whole = op.geometry
     space = product(*map(parts, whole.windows, _spatial(whole, cuts)))
     batches, channel_runs = ranges(cuts[0], whole.batch), ranges(cuts[1], whole.channels)
@@ -97,8 +88,8 @@ def _tiles(op: Op, cuts: Sequence[Cuts]) -> Iterator[_Tile]:
             "output": region_of(whole.data_axes, batch, channels, *(p.outputs for p in axes)),
             "columns": [(range(run.start * unit, run.stop * unit),) for run, unit in runs],
         }
-        cells = tuple(run for part in axes for run in part.cells if isinstance(run, range))
-        yield _Tile(interned(op.but(geometry=pool)), regions, cells)
+        cells = [run for part in axes for run in part.cells if isinstance(run, range)]
+        yield interned(op.but(geometry=pool)), regions, cells
 
 
 def _spatial(whole: Pooling, cuts: Sequence[Cuts]) -> list[Cuts]:

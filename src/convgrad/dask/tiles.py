@@ -4,17 +4,9 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from convgrad.dask.axes import Cuts, Part, finer, output_cuts, parts, ranges
+from convgrad.dask.axes import Cuts, finer, output_cuts, parts, ranges
 from convgrad.dask.graph import Lazy, Region, cuts_of, region_of
-from convgrad.geometry import Axes, Convolution, Window
-
-
-class Tile(NamedTuple):
-    """A convolution between regions of the three arrays. The tiles add up to the whole."""
-
-    geometry: Convolution
-    regions: dict[str, Region]
-    """By role. There is a bias only if this tile starts its output channels' sums."""
+from convgrad.geometry import Axes, Convolution
 
 
 class _Channels(NamedTuple):
@@ -58,34 +50,25 @@ class Tiling:
         within = [channels.within_group.start for channels in self._channels]
         return [self.outputs, within, *([] for _ in self.space)]
 
-    def __iter__(self) -> Iterator[Tile]:
-        conv = self._conv
+    def __iter__(self) -> Iterator[tuple[Convolution, dict[str, Region]]]:
+        """Yield convolutions that add up to the whole, each with its arrays' regions by role."""
+        conv, data = self._conv, self._conv.data_axes
         kernel = [range(window.kernel) for window in conv.windows]
         space = product(*map(parts, conv.windows, self.space))
-        batches = ranges(self.batch, conv.batch)
-        for batch, channels, axes in product(batches, self._channels, space):
-            yield _tile(conv, kernel, batch, channels, axes)
-
-
-def _tile(
-    conv: Convolution,
-    kernel: list[range],
-    batch: range,
-    channels: _Channels,
-    axes: tuple[Part[Window], ...],
-) -> Tile:
-    sizes = len(batch), len(channels.inputs), len(channels.outputs), channels.groups
-    windows = tuple(part.window for part in axes)
-    weight = region_of(conv.weight_axes, channels.outputs, channels.within_group, *kernel)
-    regions = {
-        "input": region_of(conv.data_axes, batch, channels.inputs, *(p.cells for p in axes)),
-        "output": region_of(conv.data_axes, batch, channels.outputs, *(p.outputs for p in axes)),
-        "weight": weight,
-        "weights": [(batch,), *weight],
-    }
-    if channels.within_group.start == 0:
-        regions["bias"] = [(channels.outputs,)]
-    return Tile(Convolution(*sizes, windows, conv.data_axes, conv.weight_axes), regions)
+        for batch, channels, axes in product(ranges(self.batch, conv.batch), self._channels, space):
+            groups, inputs, within_group, outputs = channels
+            weight = region_of(conv.weight_axes, outputs, within_group, *kernel)
+            regions = {
+                "input": region_of(data, batch, inputs, *(part.cells for part in axes)),
+                "output": region_of(data, batch, outputs, *(part.outputs for part in axes)),
+                "weight": weight,
+                "weights": [(batch,), *weight],
+            }
+            if within_group.start == 0:  # This tile starts its output channels' sums.
+                regions["bias"] = [(outputs,)]
+            sizes = len(batch), len(inputs), len(outputs), groups
+            windows = tuple(part.window for part in axes)
+            yield Convolution(*sizes, windows, data, conv.weight_axes), regions
 
 
 def _split_channels(conv: Convolution, inputs: Cuts, outputs: Cuts) -> Iterator[_Channels]:
@@ -94,16 +77,10 @@ def _split_channels(conv: Convolution, inputs: Cuts, outputs: Cuts) -> Iterator[
     between, in_cuts = _place(inputs, in_width)
     more, out_cuts = _place(outputs, out_width)
     for groups in ranges(between | more, conv.groups):
-        first = groups.start
-        for within, rows in product(
-            ranges(in_cuts.get(first, ()), in_width), ranges(out_cuts.get(first, ()), out_width)
-        ):
-            yield _Channels(
-                len(groups),
-                _across(groups, in_width, within),
-                within,
-                _across(groups, out_width, rows),
-            )
+        columns = ranges(in_cuts.get(groups.start, ()), in_width)
+        for within, rows in product(columns, ranges(out_cuts.get(groups.start, ()), out_width)):
+            ins, outs = _across(groups, in_width, within), _across(groups, out_width, rows)
+            yield _Channels(len(groups), ins, within, outs)
 
 
 def _place(cuts: Cuts, width: int) -> tuple[set[int], dict[int, list[int]]]:
