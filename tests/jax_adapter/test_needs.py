@@ -70,7 +70,7 @@ def test_the_version_number_is_not_consulted(monkeypatch, unimported):
 def test_a_changed_lowering_context():
     context = types.SimpleNamespace(module_context=types.SimpleNamespace(platforms=["cpu"]))
     with pytest.warns(RuntimeWarning, match="lacks lowering_parameters"):
-        assert not host._runs_here(context)
+        assert not host.runs_here(context)
 
 
 def test_a_changed_convolution_primitive(monkeypatch):

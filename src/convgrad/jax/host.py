@@ -1,8 +1,7 @@
-"""What it takes to run the kernels on XLA's own buffers on a CPU, and plain JAX elsewhere."""
+"""What it takes to run the kernels on XLA's own buffers on a CPU."""
 
 import _thread
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,12 +13,8 @@ from convgrad.ops import dense
 
 if needs.ARE_MET:
     from jax.experimental.buffer_callback import buffer_callback
-    from jax.extend.core import Primitive
-    from jax.interpreters import mlir
 
 NATIVE_TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-
-Function = Callable[..., Any]
 
 
 def is_left_to_jax(*arrays: Any) -> bool:
@@ -58,7 +53,7 @@ def _fill(op: Op, operands: list[Any], result: Array, *indices: Array) -> None:
         indices[0][...] = wide[0]
 
 
-def _runs_here(context: Any) -> bool:
+def runs_here(context: Any) -> bool:
     """An exported program outlives this process, so it cannot call back into it."""
     try:
         module = context.module_context
@@ -66,31 +61,3 @@ def _runs_here(context: Any) -> bool:
     except AttributeError as error:
         needs.warn(f"{error.name} in its lowering context")
         return False
-
-
-def define(name: str, result_type: Function, on_cpu: Function, portable: Function) -> Any:
-    """Return a primitive that is still to be given rules for transformations.
-
-    Each function takes the primitive's operands and its keyword parameters, and returns a list.
-    """
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(result_type)
-
-    @functools.lru_cache(maxsize=1024)
-    def compiled(**parameters: Hashable) -> Any:
-        return jax.jit(functools.partial(primitive.bind, **parameters))
-
-    def evaluate(*arrays: Any, **parameters: Hashable) -> Any:
-        with jax.disable_jit(False):
-            return compiled(**parameters)(*arrays)
-
-    def lower(context: Any, *operands: Any, **parameters: Hashable) -> Any:
-        here = _runs_here(context)
-        filled = all(aval.size for aval in (*context.avals_in, *context.avals_out))
-        rule = mlir.lower_fun(on_cpu if here and filled else portable, multiple_results=True)
-        return rule(context, *operands, **parameters)
-
-    primitive.def_impl(evaluate)
-    mlir.register_lowering(primitive, lower)
-    return primitive

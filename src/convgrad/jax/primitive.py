@@ -51,6 +51,22 @@ def _portable(*arrays: Any, op: Op, precision: Any) -> list[Any]:
     return _listed(portable.run(library(precision), op, precision, *arrays))
 
 
+def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
+    filled = all(aval.size for aval in (*context.avals_in, *context.avals_out))
+    function = _on_cpu if host.runs_here(context) and filled else _portable
+    return mlir.lower_fun(function, multiple_results=True)(context, *operands, **parameters)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(**parameters: Any) -> Any:
+    return jax.jit(functools.partial(_primitive.bind, **parameters))
+
+
+def _evaluate(*arrays: Any, **parameters: Any) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(**parameters)(*arrays)
+
+
 def _jvp(arrays: Arrays, tangents: Arrays, *, op: Op, precision: Any) -> tuple[Any, Any]:
     full = algebra.related(op, op.kind, indices=True) if op.kind is Kind.EXTREME else op
     results = _primitive.bind(*arrays, op=full, precision=precision)
@@ -78,9 +94,14 @@ def _batch(arrays: Arrays, axes: Arrays, *, op: Op, precision: Any) -> tuple[Any
 
 
 if needs.ARE_MET:
-    from jax.interpreters import ad, batching
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching, mlir
 
-    _primitive = host.define("convgrad", _result_types, _on_cpu, _portable)
+    _primitive = Primitive("convgrad")
+    _primitive.multiple_results = True
+    _primitive.def_abstract_eval(_result_types)
+    _primitive.def_impl(_evaluate)
+    mlir.register_lowering(_primitive, _lower)
     ad.primitive_jvps[_primitive] = _jvp
     ad.primitive_transposes[_primitive] = _transpose
     batching.primitive_batchers[_primitive] = _batch
