@@ -15,7 +15,7 @@ from scipy.sparse import coo_array
 
 import convgrad as cg
 from convgrad import cpu, jit
-from convgrad.bench import peak
+from convgrad.bench import floor
 from convgrad.cpu import pointwise
 from convgrad.cpu.model.machine import Machine
 from convgrad.cpu.runtime import native
@@ -137,7 +137,7 @@ def test_code_for_windows_follows_its_calling_convention():
 def all_kernels():
     """Every kernel that the package defines, with its name."""
     inside = (pkgutil.walk_packages(each.__path__, f"{each.__name__}.") for each in (cpu, jit))
-    modules = [peak, *(importlib.import_module(module.name) for module in chain(*inside))]
+    modules = [floor, *(importlib.import_module(module.name) for module in chain(*inside))]
     found = {v for module in modules for v in vars(module).values() if isinstance(v, Kernel)}
     return {k: f"{k._generator.__module__}.{k._generator.__name__}" for k in found}
 
@@ -182,7 +182,7 @@ def kernels_wanted_by(processor):
     wanted = {(k,) for k in all_kernels().keys() - takes_options}
     wanted |= {(pool._member, ("kmpc", kmpc)) for kmpc in (False, True)}
     wanted.add((native._enter, *native._LAYOUT.items()))
-    wanted.add((peak._multiply_add, ("scalar", F64)))
+    wanted.add((floor._multiply_add, ("scalar", F64)))
 
     def link(program, generator, **options):
         wanted.add((generator, *options.items()))
