@@ -72,3 +72,9 @@ def test_out_is_filled_and_returned():
     out = np.full((1, 1, 2), np.nan)
     assert reference.conv([[[1, 2, 4]]], [[[1, 1]]], out=out) is out
     assert out.tolist() == [[[3, 6]]]
+
+
+@pytest.mark.parametrize("size", [1e160, 1e-170, 1e160j])
+def test_norms_whose_squares_are_out_of_range(size):
+    norms = reference.conv_grad_weight_norms([[[size]]], [[[3.0, 4.0]]], (1, 1, 2))
+    np.testing.assert_allclose(norms, [5 * abs(size)], rtol=1e-14)

@@ -1,6 +1,7 @@
 """The public signatures over the definition: checks, layouts, types and the bias."""
 
 from collections.abc import Collection
+from math import hypot
 from typing import Any, Unpack
 
 import numpy as np
@@ -84,8 +85,9 @@ def conv_grad_weight_norms(
 ) -> Array:
     """Return each example's gradient norm, as `convgrad.conv_grad_weight_norms` does."""
     each = conv_grad_weight(grad, x, weight_shape, per_example=True, out=None, **options)
-    squares = np.abs(each).astype(np.float64) ** 2
-    return np.asarray(np.sqrt(squares.sum(axis=tuple(range(1, each.ndim)))), each.real.dtype)
+    # Squares might be out of range. Unlike `hypot`, a sum lets a NaN win over an infinity.
+    norms = [np.nan if np.isnan(one).any() else hypot(*np.abs(one).flat) for one in each]
+    return np.array(norms, each.real.dtype)
 
 
 def conv_grad_bias(grad: ArrayLike, *, layout: str | None = None) -> Array:
