@@ -33,7 +33,8 @@ class Cache(Generic[Entry]):
 
     def add(self, key: Hashable, entry: Entry) -> Entry:
         """Store `entry`, dropping the oldest to make room, and return it."""
-        if entry.nbytes > self._max_bytes:
+        # A signal handler would wait for ever on the lock of the call that it interrupted.
+        if entry.nbytes > self._max_bytes or self._lock.locked():
             return entry
         with self._lock:
             old = self._entries.get(key)

@@ -29,18 +29,18 @@ def undisturbed(work: Callable[[], Result]) -> Result:
     Python drops an exception that a handler raises inside a finaliser, and llvmlite has many.
     """
     caught: dict[int, Any] = {}
-    with _lock:
-        found = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
-        handlers = {number: handler for number, handler in found.items() if callable(handler)}
-        try:
-            _install(dict.fromkeys(handlers, caught.__setitem__))
-            return work()
-        finally:
+    try:
+        with _lock:
+            found = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
+            handlers = {number: handler for number, handler in found.items() if callable(handler)}
             try:
-                _install(handlers)
+                _install(dict.fromkeys(handlers, caught.__setitem__))
+                return work()
             finally:
-                for number, frame in caught.items():
-                    handlers[number](number, frame)
+                _install(handlers)
+    finally:  # outside the lock, since a handler may wait for a thread that needs it
+        for number, frame in caught.items():
+            handlers[number](number, frame)
 
 
 def _install(handlers: Mapping[int, Callable[..., object]]) -> None:

@@ -1,5 +1,6 @@
 """Ctrl-C. Waits are counted in the caller's processor time, which other programs cannot stretch."""
 
+import pytest
 from faults.programs import posix_only, run
 
 pytestmark = posix_only
@@ -114,3 +115,42 @@ def test_no_interrupt_is_lost_while_large_results_are_dropped(tmp_path):
         print(raised)
     """
     assert run(tmp_path, source) == ["60"]
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["jit.pool._allocate", "cache.add.get", "autograd.walk._accumulated"],
+    ids=["starting threads", "keeping a plan", "adding a gradient"],
+)
+def test_a_handler_may_call_convgrad_wherever_it_interrupts(place, tmp_path):
+    source = """
+        from contextvars import Context
+        def work(width):
+            x = cg.Tensor(np.ones((4, 16, 30, width), "f4"), requires_grad=True)
+            cg.conv(x, ones(16, 16, 3, 3), algorithm="direct").sum().backward()
+            print(float(np.max(x.grad.numpy())))
+        def interrupt(frame, event, called):
+            here = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+            here += f".{called.__name__}" if event == "c_call" else ""
+            if here == "convgrad." + sys.argv[1]:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGUSR1)
+        # In a context of its own, because `backward` switches recording off.
+        signal.signal(signal.SIGUSR1, lambda *_: Context().run(work, 31))
+        signal.alarm(60)
+        sys.setprofile(interrupt)
+        work(30)
+    """
+    assert run(tmp_path, source, place, CONVGRAD_NUM_THREADS="2") == ["144.0"] * 2
+
+
+def test_a_handler_put_off_by_a_compilation_may_wait_for_a_thread_that_compiles(tmp_path):
+    source = """
+        def finish(*_):
+            thread = threading.Thread(target=lambda: print(step()))
+            thread.start(), thread.join()
+        signal.signal(signal.SIGUSR1, finish)
+        signal.alarm(60)
+        cg.process.undisturbed(lambda: signal.raise_signal(signal.SIGUSR1))
+    """
+    assert run(tmp_path, source) == ["True"]

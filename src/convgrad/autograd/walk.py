@@ -19,7 +19,7 @@ Node = Call | Tensor  # Where a gradient goes: the call that made a Tensor, or a
 Pending = tuple[Tensor, bool]  # A gradient, and whether the walk alone holds its memory.
 
 # Threads may share leaves. Each process has its own lock, so that a fork never inherits it held.
-_accumulating: dict[int, threading.Lock] = {}
+_accumulating: dict[int, threading.RLock] = {}
 
 
 def grad(
@@ -70,7 +70,7 @@ def _gradients(
 def backward(output: Tensor, seed: Any, create_graph: bool, retain_graph: bool | None) -> None:
     """Add to `.grad` of every leaf that `output` depends on; of none, if a rule fails."""
     found = call_in_mode(create_graph, _walk, output, seed, None, retain_graph)
-    lock = _accumulating.setdefault(os.getpid(), threading.Lock())
+    lock = _accumulating.setdefault(os.getpid(), threading.RLock())
     for leaf, pending in found.items():
         assert isinstance(leaf, Tensor)
         if leaf._requires_grad:  # It may have been frozen after the forward pass.

@@ -13,7 +13,6 @@ pool would lose half its speed, so a loop can run on the host's team instead.
 import ctypes
 import os
 import sys
-import threading
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from convgrad.jit.openmp import Team
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.threads import MAX_THREADS, loan
 from convgrad.jit.values import I32, I64, Pointer, Value, Variable, select
+from convgrad.process import undisturbed
 
 # `epoch` is odd while a loop is open. Contended words have cache lines to themselves.
 POOL = Record(
@@ -174,20 +174,18 @@ class _Pool:
         self._team = team
         self.address = 0
         self.threads = 0
-        self._lock = threading.Lock()
 
     def grow(self, threads: int) -> int:
         """Start workers up to `threads`, and return how many threads there are to use."""
-        with self._lock:
-            if not self.address:
-                self._allocate()
-            while self.threads < threads:
-                # Counted first: after an interrupt an empty seat is harmless, a shared one is not.
-                self.threads += 1
-                if not self._team and not self._start(self.threads - 1):
-                    self.threads -= 1
-                    break
-            return min(threads, self.threads)
+        if not self.address:
+            self._allocate()
+        while self.threads < threads:
+            # Counted first: after an interrupt an empty seat is harmless, a shared one is not.
+            self.threads += 1
+            if not self._team and not self._start(self.threads - 1):
+                self.threads -= 1
+                break
+        return min(threads, self.threads)
 
     def _allocate(self) -> None:
         # Never freed, because workers outlive the interpreter.
@@ -241,7 +239,7 @@ def ready(threads: int) -> tuple[int, int]:
     team = guest.team if guest else None
     pool = _pools.get(team) or _pools.setdefault(team, _Pool(team))
     if threads > pool.threads:
-        threads = pool.grow(threads)
+        threads = undisturbed(lambda: pool.grow(threads))
     return pool.address, threads
 
 
