@@ -142,7 +142,10 @@ FORKING = """
     [
         ("step()", "convgrad.cpu"),
         ("step()", "llvmlite.binding.ffi"),
-        ("np.allclose(cg.conv(ones(1, 1, 999), ones(1, 1, 99), algorithm='fft'), 99)", "scipy.fft"),
+        (
+            "np.allclose(cg.conv(ones(1, 1, 999), ones(1, 1, 99), algorithm='fft'), 99)",
+            "convgrad.cpu.conv.fft",
+        ),
         ("cg.Tensor(ones(3)).sum().item() == 3", "convgrad.autograd"),
     ],
     ids=["first call", "llvmlite", "first FFT", "first Tensor"],
