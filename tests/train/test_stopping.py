@@ -82,6 +82,23 @@ def test_every_place_resumes_as_an_unbroken_run(tmp_path, options):
         assert snapshot(resumed) == snapshot(made)
 
 
+@pytest.mark.parametrize(
+    "taken",
+    [
+        lambda batches: itertools.islice(batches, len(batches)),
+        lambda batches: (batch for _, batch in zip(range(len(batches)), batches, strict=False)),
+    ],
+    ids=["islice", "zip"],
+)
+def test_a_loop_that_takes_exactly_an_epoch_has_finished_it(tmp_path, taken):
+    made, resumed = make_run(0), make_run(1)
+    train.fit(*made[:2], taken(made[2]), nn.MSELoss())
+    train.save(tmp_path / "run", *made, extra={"epoch": 1})
+    for _ in range(train.load(tmp_path / "run", *resumed)["epoch"], 3):
+        train.fit(*resumed[:2], taken(resumed[2]), nn.MSELoss())
+    assert snapshot(resumed) == snapshot(trained(0, epochs=3))
+
+
 def test_version_1_from_an_epochs_end_always_loads():
     """Never write this file again. It has no `inside_epoch`, and its optimiser state is float16."""
     model = nn.Linear(1, 1, bias=False, dtype="float16")

@@ -69,7 +69,14 @@ class Batches:
         while len(order):
             chosen, order = order[: self._batch_size], order[self._batch_size :]
             self._remaining = order
-            yield tuple(array[chosen] for array in self._arrays)
+            try:
+                yield tuple(array[chosen] for array in self._arrays)
+            except GeneratorExit:
+                # `islice` and `zip` drop a loop after its last batch, and never ask for more.
+                # No call may stand here: Python would drop a Ctrl-C that landed in it.
+                if self._remaining is order and not order.size:
+                    self._remaining = None
+                raise
         self._remaining = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,7 +91,7 @@ class Batches:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a saved place. If that is inside an epoch, the next loop finishes it.
 
-        An epoch lasts until its loop ends, so after its last batch that next loop is empty.
+        If it was saved inside a loop, after the last batch, that next loop is empty.
         """
         for name, value in self._settings().items():
             if state[name] != value:
