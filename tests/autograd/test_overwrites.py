@@ -83,3 +83,21 @@ def test_a_write_that_fails_at_its_end_counts():
         x[...] = np.array([5, 1e300])
     with pytest.raises(RuntimeError, match="changed in place"):
         y.sum().backward()
+
+
+def test_memory_may_belong_to_an_object_that_refuses_weak_references():
+    class Foreign:
+        __slots__ = ("__array_interface__", "dtype")
+
+    memory, foreign = np.ones((1, 1, 2)), Foreign()
+    foreign.__array_interface__, foreign.dtype = memory.__array_interface__, memory.dtype
+    out, weight = np.asarray(foreign), ag.Parameter(1.0)
+    for change in (
+        lambda: cg.conv([[[1.0, 2.0]]], [[[3.0]]], out=out),
+        lambda: ag.Tensor(out[0]).copy_([3.0, 6.0]),
+    ):
+        total = (weight * out).sum()
+        change()
+        assert memory.tolist() == [[[3.0, 6.0]]]
+        with pytest.raises(RuntimeError, match="changed in place"):
+            total.backward()

@@ -21,10 +21,10 @@ _MOST_SPANS = 1024
 
 
 def owner(array: Any) -> Any:
-    """Return the last array along a chain of views."""
+    """Return the last array along a chain of views that can be watched by a weak reference."""
     base = array
     while (base := getattr(base, "base", None)) is not None:
-        if hasattr(base, "dtype"):
+        if hasattr(base, "dtype") and type(base).__weakrefoffset__:
             array = base
     return array
 
