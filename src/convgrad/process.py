@@ -1,4 +1,4 @@
-"""Work that a signal or a fork must not catch half done: calls into LLVM, and every import."""
+"""Work that a signal or a fork must not catch half done: LLVM, imports and changes of state."""
 
 import _imp
 import _thread
@@ -10,13 +10,16 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext, suppress
+from typing import Any, ParamSpec, TypeVar
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _PATIENCE_SECONDS = 10
+# Ctrl-C, and the signals with which time limits and job schedulers ask a program to save and stop.
+_STOPS = sorted(n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1"))
 
 _lock = threading.RLock()
 _endless: set[str] = set()
@@ -28,25 +31,60 @@ def undisturbed(work: Callable[[], Result]) -> Result:
 
     Python drops an exception that a handler raises inside a finaliser, and llvmlite has many.
     """
-    caught: dict[int, Any] = {}
+    return _holding(sorted(map(int, signal.valid_signals())), work, _lock)
+
+
+def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Put off the handlers of the signals that stop a program until `function` has ended."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        return _holding(_STOPS, functools.partial(function, *args, **options), nullcontext())
+
+    return wrapper
+
+
+@uninterrupted
+def completely(action: Callable[[], object]) -> None:
+    """Finish an action that may be repeated, even if an exception is thrown into this thread."""
     try:
-        with _lock:
-            found = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
-            handlers = {number: handler for number, handler in found.items() if callable(handler)}
-            try:
-                _install(dict.fromkeys(handlers, caught.__setitem__))
-                return work()
-            finally:
-                _install(handlers)
-    finally:  # outside the lock, since a handler may wait for a thread that needs it
-        for number, frame in caught.items():
+        action()
+    except BaseException:
+        action()
+        raise
+
+
+def _holding(numbers: Iterable[int], work: Callable[[], Result], lock: Any) -> Result:
+    """Run `work` under `lock`, and then the handlers of these signals, if they came meanwhile."""
+    waiting: dict[int, Any] = {}
+    holder: int | None = os.getpid()  # A child that is forked meanwhile must not hold them.
+
+    def hold(number: int, frame: Any) -> None:
+        if holder == os.getpid():
+            waiting[number] = frame
+        else:
             handlers[number](number, frame)
 
+    try:
+        with lock:
+            handlers = {n: found for n in numbers if callable(found := signal.getsignal(n))}
+            try:
+                _install(dict.fromkeys(handlers, hold).items())
+                return work()
+            finally:
+                _install(reversed(handlers.items()))  # SIGINT late, so that it cuts none off
+    finally:  # outside the lock, since a handler may wait for a thread that needs it
+        holder = None
+        if waiting:
+            with ExitStack() as calls:  # Each runs, even if another raises.
+                for number, frame in waiting.items():
+                    calls.callback(handlers[number], number, frame)
 
-def _install(handlers: Mapping[int, Callable[..., object]]) -> None:
+
+def _install(handlers: Iterable[tuple[int, Callable[..., object]]]) -> None:
     with suppress(ValueError):  # only the main thread may, and only it runs them
-        for number in sorted(handlers, reverse=True):  # SIGINT late, so that it cuts none off
-            signal.signal(number, handlers[number])
+        for number, handler in handlers:
+            signal.signal(number, handler)
 
 
 def _imports_elsewhere() -> set[str]:

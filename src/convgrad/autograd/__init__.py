@@ -8,7 +8,7 @@
 `operation` adds a function with a rule of your own.
 """
 
-from convgrad.autograd import elementwise, indexing, protocols, tensor, walk
+from convgrad.autograd import elementwise, indexing, inplace, protocols, tensor, walk
 from convgrad.autograd.checks import check_grads
 from convgrad.autograd.elementwise import (
     abs,
@@ -154,12 +154,12 @@ __all__ = [
     "where",
 ]
 
-protocols.NAMESAKES.update({name: globals()[name] for name in __all__})
 tensor.FUNCTIONS.update(
-    protocols.NAMESAKES,
+    {name: globals()[name] for name in __all__},
     backward=walk.backward,  # type: ignore[arg-type]  # The one that returns no Tensor.
     from_numpy=protocols.from_numpy,
-    getitem=indexing.getitem,
-    setitem=indexing.setitem,
+    subscript=indexing.subscript,
+    assign=inplace.assign,
+    update=inplace.update,
     transfer=elementwise.transfer,
 )

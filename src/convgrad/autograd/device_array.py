@@ -16,7 +16,7 @@ import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from convgrad import gpu
-from convgrad.autograd.devices import Remote, shared_device
+from convgrad.autograd.residence import Remote, shared_device
 from convgrad.geometry import Op
 from convgrad.gpu.operands import without_autocast
 

@@ -1,27 +1,23 @@
 """Moving arrays between the host and a GPU. PyTorch is imported only when a GPU is named."""
 
-import importlib
+import functools
 import re
-from collections.abc import Iterable
 from typing import Any
 
+from convgrad.autograd.residence import Remote
 from convgrad.geometry import Op
 from convgrad.ops import dense
 
 
-class Remote:
-    """The base of arrays that are not in the host's memory."""
-
-    __slots__ = ()
-
-
+@functools.cache
 def _back_end() -> Any:
     try:
-        return importlib.import_module("convgrad.autograd.device_array")
+        from convgrad.autograd import device_array
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise RuntimeError("a GPU needs PyTorch: pip install 'convgrad[gpu]'") from None
+    return device_array
 
 
 def parse_device(device: object) -> str:
@@ -39,17 +35,6 @@ def moved(array: Any, device: str) -> Any:
     if array.device == device:
         return array
     return array.to_host() if device == "cpu" else _back_end().upload(array, device)
-
-
-def shared_device(user: str, arrays: Iterable[Any]) -> str:
-    """Return the one device that these arrays are on."""
-    devices: list[str] = sorted({array.device for array in arrays})
-    if len(devices) > 1:
-        raise ValueError(
-            f"{user} got Tensors on different devices, {' and '.join(devices)}; "
-            f"move them to one, as with .to({devices[-1]!r})"
-        )
-    return devices[0]
 
 
 def compute(op: Op, *arrays: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from convgrad.autograd.devices import moved
-from convgrad.autograd.rules import Call, Operation, operation
+from convgrad.autograd.rules import Call, define
 from convgrad.autograd.tensor import Tensor, as_tensor
 
 Unary = Callable[[Any], Tensor]
@@ -35,12 +35,11 @@ def _unary(name: str, saves: str, rule: Callable[[Tensor, Any], Any], forward: A
     def function(x: Any) -> Any:
         return forward(x) if forward else getattr(np, name)(x)
 
+    def backward(grad: Tensor, call: Call) -> Any:
+        return rule(grad, call.result if saves == "result" else call.inputs[0])
+
     function.__name__, function.__doc__ = name, f"Return `{name}` of each element."
-    defined = operation(function)
-    defined.rule(saves=saves, fresh=True)(
-        lambda grad, call: rule(grad, call.result if saves == "result" else call.inputs[0])
-    )
-    return defined
+    return define(name, function, backward, saves, fresh=True)
 
 
 def _binary(name: str, saves: Any, *rules: Callable[..., Any], fresh: bool = True) -> Binary:
@@ -49,14 +48,11 @@ def _binary(name: str, saves: Any, *rules: Callable[..., Any], fresh: bool = Tru
     def function(a: Any, b: Any) -> Any:
         return getattr(np, name)(a, b)
 
-    function.__name__, function.__doc__ = name, f"Return `{name}` of each pair of elements."
-    defined = operation(function)
-
-    @defined.rule(saves=saves, broadcasts=True, fresh=fresh)
-    def both(grad: Tensor, call: Call) -> list[Any]:
+    def backward(grad: Tensor, call: Call) -> list[Any]:
         return [rules[i](grad, *call.inputs) if call.needs[i] else None for i in (0, 1)]
 
-    return defined
+    function.__name__, function.__doc__ = name, f"Return `{name}` of each pair of elements."
+    return define(name, function, backward, saves, broadcasts=True, fresh=fresh)
 
 
 def _sigmoid(x: Any) -> Any:
@@ -157,8 +153,8 @@ def copy(x: Any) -> Tensor:
     return _copy(as_tensor(x))
 
 
-_astype = Operation(lambda x, *, dtype: x.astype(dtype), "astype")
-_astype.rule(saves="", fresh=True)(lambda grad, call: grad)  # The walk casts it back.
+# The walk casts the gradient back.
+_astype = define("astype", lambda x, *, dtype: x.astype(dtype), lambda grad, _: grad, fresh=True)
 
 
 def astype(x: Any, dtype: Any) -> Tensor:
@@ -166,32 +162,27 @@ def astype(x: Any, dtype: Any) -> Tensor:
     tensor = as_tensor(x)
     if tensor.dtype == dtype:
         return tensor
-    if np.dtype(dtype).kind not in "cb":
-        tensor = real(tensor)
-    result: Tensor = _astype(tensor, dtype=dtype)
-    return result
+    return _astype(tensor if np.dtype(dtype).kind in "cb" else real(tensor), dtype=dtype)
 
 
-@operation
-def transfer(x: Any, *, source: str, target: str) -> Any:
-    """Copy an array to another device."""
-    return moved(x, target)
+transfer = define(
+    "transfer",
+    lambda x, *, source, target: moved(x, target),
+    lambda grad, call: grad.to(call.options["source"]),
+    fresh=True,
+)
 
 
-@transfer.rule(saves="", fresh=True)
-def _transfer_rule(grad: Tensor, call: Call) -> Tensor:
-    return grad.to(call.options["source"])
-
-
-@operation
-def _where(condition: Any, a: Any, b: Any) -> Any:
+def _choose(condition: Any, a: Any, b: Any) -> Any:
     return np.where(condition, a, b)
 
 
-@_where.rule(saves="condition", broadcasts=True, fresh=True)
 def _where_rule(grad: Tensor, call: Call) -> tuple[Any, ...]:
     condition, (_, a, b) = call.inputs[0], call.needs
     return None, where(condition, grad, 0) if a else None, where(condition, 0, grad) if b else None
+
+
+_where = define("where", _choose, _where_rule, "condition", broadcasts=True, fresh=True)
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
@@ -200,8 +191,7 @@ def where(condition: Any, a: Any, b: Any) -> Tensor:
     >>> where([True, False], Tensor([1.0, 2.0]), 0)
     Tensor([1., 0.])
     """
-    result: Tensor = _where(condition, a, b)
-    return result
+    return _where(condition, a, b)
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:

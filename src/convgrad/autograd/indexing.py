@@ -1,5 +1,6 @@
 """Reading and writing by NumPy's indices."""
 
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,36 @@ import numpy as np
 from convgrad.autograd.elementwise import where
 from convgrad.autograd.precision import wide
 from convgrad.autograd.rules import Call, operation
-from convgrad.autograd.tensor import Tensor, is_basic
+from convgrad.autograd.tensor import Tensor
+
+_BASIC = int, np.integer, slice, EllipsisType, type(None)
+
+
+def frozen(index: Any) -> tuple[Any, ...]:
+    """Return an index as a tuple, copying its arrays so that later changes cannot reach it."""
+    return tuple(map(_frozen_part, index if isinstance(index, tuple) else (index,)))
+
+
+def _frozen_part(part: Any) -> Any:
+    if isinstance(part, _BASIC):
+        return part
+    if isinstance(part, Tensor):
+        return part.numpy().copy()
+    return np.array(part, int if isinstance(part, list) and not part else None)
+
+
+def is_basic(index: tuple[Any, ...]) -> bool:
+    """Return whether an index selects a view."""
+    return all(isinstance(part, _BASIC) and not isinstance(part, bool) for part in index)
+
+
+def subscript(x: Tensor, index: Any) -> Tensor:
+    """Serve `x[index]`. A view remembers its base, so that a change in place can reach it."""
+    index = frozen(index)
+    result: Tensor = getitem(x, index=index)
+    if is_basic(index):
+        result._view_of = x, index
+    return result
 
 
 @operation

@@ -1,13 +1,14 @@
 """The back end for Tensors. Each op is a recorded operation, whose rule is `algebra.adjoint`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from convgrad.autograd.devices import compute, shared_device
+from convgrad.autograd.devices import compute
 from convgrad.autograd.mode import recording
-from convgrad.autograd.rules import Call, Operation
+from convgrad.autograd.residence import shared_device
+from convgrad.autograd.rules import Call, define
 from convgrad.autograd.shapes import broadcast_to, moveaxis
 from convgrad.autograd.tensor import Tensor, beside, is_tracked, wrap
 from convgrad.geometry import Kind, Op, algebra
@@ -40,7 +41,7 @@ def _rule(grad: Tensor, call: Call) -> Any:
     return algebra.adjoint(_LIBRARY, op, grad, call.inputs, call.needs, kept)
 
 
-def _operation(kind: Kind, name: str) -> Operation:
+def _operation(kind: Kind, name: str) -> Callable[..., Any]:
     count = len(kind.operands)
 
     def forward(first: Any, second: Any = None, third: Any = None, *, op: Op) -> Any:
@@ -52,9 +53,7 @@ def _operation(kind: Kind, name: str) -> Operation:
         saves = f"{read} result"
     elif read == "first second":
         saves = {"first": "second", "second": "first"}
-    operation = Operation(forward, name)
-    operation.rule(saves=saves, fresh=kind is not Kind.GRAD_BIAS)(_rule)
-    return operation
+    return define(name, forward, _rule, saves, fresh=kind is not Kind.GRAD_BIAS)
 
 
 _OPERATIONS = {

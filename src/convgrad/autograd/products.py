@@ -3,7 +3,7 @@
 from typing import Any
 
 from convgrad.autograd.elementwise import conj, multiply
-from convgrad.autograd.rules import Call, operation
+from convgrad.autograd.rules import Call, define
 from convgrad.autograd.shapes import moveaxis, reshape, squeeze, swapaxes, transpose
 from convgrad.autograd.tensor import Tensor, beside
 from convgrad.ops.convolution import conv
@@ -13,18 +13,17 @@ from convgrad.ops.convolution import conv
 _LARGE = 1 << 18
 
 
-@operation
-def _matmul(a: Any, b: Any) -> Any:
-    return a @ b
-
-
-@_matmul.rule(saves={"a": "b", "b": "a"}, broadcasts=True, fresh=True)
 def _matmul_rule(grad: Tensor, call: Call) -> tuple[Any, Any]:
     a, b = call.inputs
     return (
         matmul(grad, swapaxes(conj(b), -1, -2)) if call.needs[0] else None,
         matmul(swapaxes(conj(a), -1, -2), grad) if call.needs[1] else None,
     )
+
+
+_matmul = define(
+    "matmul", lambda a, b: a @ b, _matmul_rule, {"a": "b", "b": "a"}, broadcasts=True, fresh=True
+)
 
 
 def _suits_tile(a: Tensor, b: Tensor) -> bool:
@@ -57,8 +56,7 @@ def matmul(a: Any, b: Any) -> Tensor:
         return squeeze(matmul(a, b[:, None]), -1)
     if a.ndim == 1:
         return squeeze(matmul(a[None], b), -2)
-    result: Tensor = _on_tile(a, b) if _suits_tile(a, b) else _matmul(a, b)
-    return result
+    return _on_tile(a, b) if _suits_tile(a, b) else _matmul(a, b)
 
 
 def dot(a: Any, b: Any) -> Tensor:

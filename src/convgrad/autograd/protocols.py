@@ -1,16 +1,12 @@
 """NumPy's own functions, called on Tensors."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from convgrad.autograd.memory import writes
 from convgrad.autograd.mode import is_grad_enabled
-from convgrad.autograd.tensor import Tensor, unwrapped
-
-NAMESAKES: dict[str, Callable[..., Any]] = {}
-"""The package's public functions, which stand in for NumPy's of the same names."""
+from convgrad.autograd.tensor import FUNCTIONS, Tensor, unwrapped
 
 _WRITERS = frozenset({"copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"})
 
@@ -18,8 +14,8 @@ _WRITERS = frozenset({"copyto", "fill_diagonal", "place", "put", "put_along_axis
 def from_numpy(function: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
     """Serve a NumPy function: ours of that name, or else NumPy's if no gradient is lost."""
     name = {"absolute": "abs", "conjugate": "conj"}.get(name, name)
-    if name in NAMESAKES and "out" not in options:
-        return NAMESAKES[name](*args, **options)
+    if name in FUNCTIONS and "out" not in options:
+        return FUNCTIONS[name](*args, **options)
     tensors: list[Tensor] = []
     written: list[Tensor] = []
     writing = name in _WRITERS or name.endswith(".at")

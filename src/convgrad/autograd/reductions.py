@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from convgrad.autograd.elementwise import conj, exp, log, real, sqrt, where
 from convgrad.autograd.precision import wide, widened
-from convgrad.autograd.rules import Call, Operation
+from convgrad.autograd.rules import Call, Rule, define
 from convgrad.autograd.shapes import broadcast_to, flip, reshape
 from convgrad.autograd.tensor import Tensor, as_tensor
 
@@ -38,16 +38,14 @@ def _extreme_rule(grad: Tensor, call: Call) -> Tensor:
     return where(winners, share / ties.astype(share.dtype), 0)
 
 
-def _reduction(name: str, saves: str, rule: Callable[[Tensor, Call], Tensor]) -> Operation:
-    defined = Operation(lambda x, **options: getattr(x, name)(**options), name)
-    defined.rule(saves=saves)(rule)
-    return defined
+def _reduction(name: str, saves: str, rule: Rule) -> Callable[[Any, Axes, bool], Tensor]:
+    defined = define(name, lambda x, **options: getattr(x, name)(**options), rule, saves)
 
+    def reduce(x: Any, axis: Axes, keepdims: bool) -> Tensor:
+        tensor = as_tensor(x)
+        return defined(tensor, axis=_axes(axis, tensor.ndim), keepdims=keepdims)
 
-def _reduce(reduction: Operation, x: Any, axis: Axes, keepdims: bool) -> Tensor:
-    tensor = as_tensor(x)
-    result: Tensor = reduction(tensor, axis=_axes(axis, tensor.ndim), keepdims=keepdims)
-    return result
+    return reduce
 
 
 def _count(shape: tuple[int, ...], axis: Axes) -> int:
@@ -71,23 +69,23 @@ def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     >>> sum([[1.0, 2.0], [3.0, 4.0]], axis=0)
     Tensor([4., 6.])
     """
-    return _reduce(_sum, x, axis, keepdims)
+    return _sum(x, axis, keepdims)
 
 
 @widened
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Average the elements along `axis`, or all of them."""
-    return _reduce(_mean, x, axis, keepdims)
+    return _mean(x, axis, keepdims)
 
 
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the largest elements. Ties share the gradient equally."""
-    return _reduce(_max, x, axis, keepdims)
+    return _max(x, axis, keepdims)
 
 
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the smallest elements. Ties share the gradient equally."""
-    return _reduce(_min, x, axis, keepdims)
+    return _min(x, axis, keepdims)
 
 
 @widened
@@ -106,20 +104,18 @@ def std(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> 
     return where(flat, 0, sqrt(where(flat, 1, variance)))
 
 
-_cumsum = Operation(lambda x, *, axis: x.cumsum(axis), "cumsum")
-
-
-@_cumsum.rule(saves="", fresh=True)
 def _cumsum_rule(grad: Tensor, call: Call) -> Tensor:
     axis = call.options["axis"]
     return flip(cumsum(flip(grad, axis), axis), axis)
 
 
+_cumsum = define("cumsum", lambda x, axis: x.cumsum(axis), _cumsum_rule, fresh=True)
+
+
 @widened
 def cumsum(x: Any, axis: int | None = None) -> Tensor:
     """Return the running sums along `axis`, or along the flattened Tensor."""
-    result: Tensor = _cumsum(reshape(x, -1) if axis is None else x, axis=axis or 0)
-    return result
+    return _cumsum(reshape(x, -1) if axis is None else x, axis=axis or 0)
 
 
 def _peak(x: Any, axis: Axes) -> Any:

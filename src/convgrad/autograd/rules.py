@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from convgrad.autograd.devices import moved, shared_device
+from convgrad.autograd.devices import moved
 from convgrad.autograd.memory import recorded_writes, tick, writes
 from convgrad.autograd.mode import recording
+from convgrad.autograd.residence import shared_device
 from convgrad.autograd.tensor import Hook, Tensor, as_array, wrap
 
 Rule = Callable[[Tensor, "Call"], Any]
@@ -238,3 +239,12 @@ def operation(forward: Callable[..., Any]) -> Operation:
     are constants that the rule finds in `call.extras`.
     """
     return Operation(forward)
+
+
+def define(
+    name: str, forward: Callable[..., Any], rule: Rule, saves: Any = "", **flags: bool
+) -> Callable[..., Tensor]:
+    """Make an operation and give it its rule. The rest is as for `Operation.rule`."""
+    defined = Operation(forward, name)
+    defined.rule(saves=saves, **flags)(rule)
+    return defined

@@ -7,30 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from convgrad.autograd.rules import Call, Operation, operation
+from convgrad.autograd.rules import Call, define
 from convgrad.autograd.tensor import Tensor, as_tensor
 
-_reshape = Operation(lambda x, *, shape: x.reshape(shape), "reshape")
-_reshape.rule(saves="", fresh=True)(lambda grad, call: _reshape(grad, shape=call.shapes[0]))
 
-_transpose = Operation(lambda x, *, axes: x.transpose(axes), "transpose")
-
-_broadcast_to = Operation(lambda x, *, shape: np.broadcast_to(x, shape), "broadcast_to")
-_broadcast_to.rule(saves="", broadcasts=True)(lambda grad, call: grad)
+def _reshape_rule(grad: Tensor, call: Call) -> Tensor:
+    return _reshape(grad, shape=call.shapes[0])
 
 
-@_transpose.rule(saves="", fresh=True)
-def _transpose_rule(grad: Tensor, call: Call) -> Any:
+def _transpose_rule(grad: Tensor, call: Call) -> Tensor:
     axes = call.options["axes"]
     return _transpose(grad, axes=[axes.index(i) for i in range(len(axes))])
 
 
-@operation
-def _concatenate(*arrays: Any, axis: int) -> Any:
-    return np.concatenate(arrays, axis=axis)
-
-
-@_concatenate.rule(saves="", fresh=True)
 def _concatenate_rule(grad: Tensor, call: Call) -> list[Tensor | None]:
     axis = call.options["axis"] % grad.ndim
     edges = [0, *itertools.accumulate(shape[axis] for shape in call.shapes)]
@@ -38,6 +27,20 @@ def _concatenate_rule(grad: Tensor, call: Call) -> list[Tensor | None]:
         grad[_along(axis, slice(edges[i], edges[i + 1]))] if need else None
         for i, need in enumerate(call.needs)
     ]
+
+
+def _pad_rule(grad: Tensor, call: Call) -> Tensor:
+    spans = zip(call.options["widths"], call.shapes[0], strict=True)
+    return grad[tuple(slice(before, before + size) for (before, _), size in spans)]
+
+
+_reshape = define("reshape", lambda x, shape: x.reshape(shape), _reshape_rule, fresh=True)
+_transpose = define("transpose", lambda x, axes: x.transpose(axes), _transpose_rule, fresh=True)
+_broadcast_to = define("broadcast_to", np.broadcast_to, lambda grad, _: grad, broadcasts=True)
+_concatenate = define(
+    "concatenate", lambda *arrays, axis: np.concatenate(arrays, axis), _concatenate_rule, fresh=True
+)
+_pad = define("pad", lambda x, widths, **fill: np.pad(x, widths, **fill), _pad_rule, fresh=True)
 
 
 def _along(axis: int, index: Any) -> tuple[Any, ...]:
@@ -55,30 +58,24 @@ def reshape(x: Any, shape: Any) -> Tensor:
     >>> reshape([1.0, 2.0], (-1, 1)).shape
     (2, 1)
     """
-    result: Tensor = _reshape(as_tensor(x), shape=shape)
-    return result
+    return _reshape(as_tensor(x), shape=shape)
 
 
 def transpose(x: Any, axes: Any = None) -> Tensor:
     """Permute the axes; by default, reverse them."""
     x = as_tensor(x)
     order = range(x.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, x.ndim)
-    result: Tensor = _transpose(x, axes=tuple(order))
-    return result
+    return _transpose(x, axes=tuple(order))
 
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
     """Return a read-only view that repeats `x` to fill `shape`."""
-    result: Tensor = _broadcast_to(x, shape=shape)
-    return result
+    return _broadcast_to(x, shape=shape)
 
 
 def concatenate(tensors: Iterable[Any], axis: int | None = 0) -> Tensor:
     """Join Tensors along an existing axis; with None, flatten them first."""
-    result: Tensor = _concatenate(
-        *(map(ravel, tensors) if axis is None else tensors), axis=axis or 0
-    )
-    return result
+    return _concatenate(*(map(ravel, tensors) if axis is None else tensors), axis=axis or 0)
 
 
 def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
@@ -138,17 +135,6 @@ def flip(x: Any, axis: Any = None) -> Tensor:
     return tensor[tuple(slice(None, None, -1 if i in axes else 1) for i in every)]
 
 
-@operation
-def _pad(x: Any, *, widths: list[list[int]], value: Any) -> Any:
-    return np.pad(x, widths, constant_values=value)
-
-
-@_pad.rule(saves="", fresh=True)
-def _pad_rule(grad: Tensor, call: Call) -> Tensor:
-    spans = zip(call.options["widths"], call.shapes[0], strict=True)
-    return grad[tuple(slice(before, before + size) for (before, _), size in spans)]
-
-
 def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     """Pad as `numpy.pad` does, in the mode "constant", "edge", "reflect", "symmetric" or "wrap".
 
@@ -161,8 +147,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
         raise ValueError(f"mode must be one of {modes}, not {mode!r}")
     widths = np.broadcast_to(pad_width, (result.ndim, 2)).tolist()
     if mode == "constant":
-        padded: Tensor = _pad(result, widths=widths, value=constant_values)
-        return padded
+        return _pad(result, widths=widths, constant_values=constant_values)
     pad_cells: Any = np.pad
     for axis, width in enumerate(widths):
         if any(width):

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from types import EllipsisType
 from typing import Any, Self
 
 import numpy as np
 
-from convgrad.autograd.devices import Remote, moved, parse_device, shared_device
-from convgrad.autograd.memory import owner, recorded_writes, tick, writes
+from convgrad.autograd.devices import moved, parse_device
+from convgrad.autograd.memory import recorded_writes, tick, writes
 from convgrad.autograd.mode import recording
+from convgrad.autograd.residence import Remote, shared_device
+from convgrad.geometry import Array
 
 Hook = Callable[["Tensor"], Any]
+Operator = Callable[[Any, Any], "Tensor"]
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
-"""What the methods call. These are built on Tensor, so the package enters them once they exist."""
-
-_BASIC = int, np.integer, slice, EllipsisType, type(None)
-_VIEWS = frozenset({"getitem", "reshape", "transpose", "real", "imag"})
+"""What methods and NumPy's functions call. These build on Tensor, so the package enters them."""
 
 
 def as_array(value: Any) -> Any:
@@ -80,24 +79,6 @@ def unwrapped(value: Any, tensors: list[Tensor]) -> Any:
     return value
 
 
-def frozen(index: Any) -> tuple[Any, ...]:
-    """Return an index as a tuple, copying its arrays so that later changes cannot reach it."""
-    return tuple(map(_frozen_part, index if isinstance(index, tuple) else (index,)))
-
-
-def _frozen_part(part: Any) -> Any:
-    if isinstance(part, _BASIC):
-        return part
-    if isinstance(part, Tensor):
-        return part.numpy().copy()
-    return np.array(part, int if isinstance(part, list) and not part else None)
-
-
-def is_basic(index: tuple[Any, ...]) -> bool:
-    """Return whether an index selects a view."""
-    return all(isinstance(part, _BASIC) and not isinstance(part, bool) for part in index)
-
-
 def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, /, *args: Any, **options: Any) -> Tensor:
         return FUNCTIONS[name](self, *args, **options)
@@ -106,11 +87,12 @@ def _method(name: str) -> Callable[..., Tensor]:
     return method
 
 
-def _operators(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
-    """Return a binary operator and its reflection."""
+def _operators(name: str, in_place: Any) -> tuple[Operator, Operator, Callable[..., Any]]:
+    """Return a binary operator, its reflection and its form in place."""
     return (
         lambda self, other: FUNCTIONS[name](self, other),
         lambda self, other: FUNCTIONS[name](other, self),
+        lambda self, other: FUNCTIONS["update"](self, other, name, in_place),
     )
 
 
@@ -153,7 +135,7 @@ class Tensor:
         self._requires_grad = bool(requires_grad)
 
     def _start(self, array: Any, call: Any) -> None:
-        self._data: Any = array
+        self._data: Array = array  # On a GPU, a `DeviceArray` that behaves as one.
         self._call = call  # The `Call` that made this Tensor, or None.
         self._requires_grad = call is not None
         self._grad: Tensor | None = None
@@ -262,98 +244,18 @@ class Tensor:
         getattr(self, "__dict__", {}).update(state[3])
 
     def __getitem__(self, index: Any) -> Tensor:
-        index = frozen(index)
-        result = FUNCTIONS["getitem"](self, index=index)
-        if is_basic(index):
-            result._view_of = self, index
-        return result
+        return FUNCTIONS["subscript"](self, index)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        index = frozen(index)
-        if self._records(value):
-            self._take_over(FUNCTIONS["setitem"](self, value, index=index))
-        else:
-            writes.note(self._data)  # First, in case the write is cut short.
-            self._data[index] = value._data if isinstance(value, Tensor) else value
+        FUNCTIONS["assign"](self, index, value)
 
     def copy_(self, source: Any) -> Self:
         """Overwrite the values with those of `source`, broadcast and cast."""
         self[...] = source.to(self.device) if isinstance(source, Tensor) else source
         return self
-
-    def __iadd__(self, other: Any) -> Self:
-        return self._update(operator.iadd, "add", other)
-
-    def __isub__(self, other: Any) -> Self:
-        return self._update(operator.isub, "subtract", other)
-
-    def __imul__(self, other: Any) -> Self:
-        return self._update(operator.imul, "multiply", other)
-
-    def __itruediv__(self, other: Any) -> Self:
-        return self._update(operator.itruediv, "divide", other)
-
-    def __ipow__(self, other: Any) -> Self:
-        return self._update(operator.ipow, "power", other)
-
-    def _update(self, in_place: Callable[..., Any], pure: str, other: Any) -> Self:
-        if self._records(other):
-            before = self.copy()  # The rule may need the values that are about to go.
-            self.copy_(FUNCTIONS[pure](before, before if other is self else other))
-        else:
-            if isinstance(other, Tensor) and other.ndim and other._data.device != self._data.device:
-                shared_device(in_place.__name__, [self._data, other._data])
-            writes.note(self._data)
-            in_place(self._data, other._data if isinstance(other, Tensor) else other)
-        return self
-
-    def _records(self, other: Any) -> bool:
-        """Return whether a change by `other` must be recorded, and refuse it if it cannot be."""
-        if not is_tracked((self, other)):
-            return False
-        if self._shows_a_variable():
-            raise RuntimeError(
-                "a leaf that requires gradients, or a view of one, "
-                "can only be changed in place under no_grad()"
-            )
-        view = self
-        while not view._requires_grad and view._view_of is not None:
-            view = view._view_of[0]
-        if view._requires_grad and not self._requires_grad:
-            raise RuntimeError(
-                "this view has no history but its base has, as when it is taken under no_grad(); "
-                "take the view again before changing it in place"
-            )
-        if self.dtype.kind in "biu":
-            raise TypeError(f"a Tensor of {self.dtype} cannot hold values that need gradients")
-        return True
-
-    def _shows_a_variable(self) -> bool:
-        """Return whether this is a leaf that requires gradients, or a recorded view of one."""
-        node: Any = self._call or self
-        while not isinstance(node, Tensor):
-            if node._operation._name not in _VIEWS:
-                return False
-            node = node._parents[0]
-        return node._requires_grad and owner(node._data) is owner(self._data)
-
-    def _take_over(self, new: Tensor) -> None:
-        """Take on the values and history of `new`, and pass them up to what this is a slice of."""
-        if self._view_of is not None:
-            base, index = self._view_of
-            if owner(base._data) is owner(self._data):  # Its data may have been replaced.
-                base[index] = new
-        writes.note(self._data)
-        recorded_writes.note(self._data)
-        self._data[...] = new._data
-        tensor: Tensor | None = self
-        while tensor is not None:
-            tensor._time = tick()
-            tensor = tensor._view_of[0] if tensor._view_of else None
-        self._call, self._requires_grad = new._call, True
 
     def _check_history(self, user: str) -> None:
         is_variable = self._requires_grad and self._call is None
@@ -366,26 +268,22 @@ class Tensor:
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
-        shape: tuple[int, ...] = self._data.shape
-        return shape
+        return self._data.shape
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        ndim: int = self._data.ndim
-        return ndim
+        return self._data.ndim
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        size: int = self._data.size
-        return size
+        return self._data.size
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the elements."""
-        dtype: np.dtype[Any] = self._data.dtype
-        return dtype
+        return self._data.dtype
 
     @property
     def T(self) -> Tensor:
@@ -460,12 +358,12 @@ class Tensor:
 
     __hash__ = object.__hash__
 
-    __add__, __radd__ = _operators("add")
-    __sub__, __rsub__ = _operators("subtract")
-    __mul__, __rmul__ = _operators("multiply")
-    __truediv__, __rtruediv__ = _operators("divide")
-    __pow__, __rpow__ = _operators("power")
-    __matmul__, __rmatmul__ = _operators("matmul")
+    __add__, __radd__, __iadd__ = _operators("add", operator.iadd)
+    __sub__, __rsub__, __isub__ = _operators("subtract", operator.isub)
+    __mul__, __rmul__, __imul__ = _operators("multiply", operator.imul)
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide", operator.itruediv)
+    __pow__, __rpow__, __ipow__ = _operators("power", operator.ipow)
+    __matmul__, __rmatmul__ = _operators("matmul", None)[:2]
     __neg__, __abs__ = _method("negative"), _method("abs")
 
     __eq__, __ne__ = _constant("__eq__"), _constant("__ne__")

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from convgrad.autograd import elementwise, indexing, reductions
-from convgrad.autograd.devices import moved, shared_device
+from convgrad.autograd.devices import moved
 from convgrad.autograd.memory import owner, writes
 from convgrad.autograd.mode import call_in_mode, recording
 from convgrad.autograd.precision import is_narrow, refined, rounded, wide
-from convgrad.autograd.rules import Call, Operation
-from convgrad.autograd.tensor import Hook, Tensor, as_array, as_tensor, beside, is_basic, wrap
+from convgrad.autograd.residence import shared_device
+from convgrad.autograd.rules import Call, define
+from convgrad.autograd.tensor import Hook, Tensor, as_array, as_tensor, beside, wrap
 
 Node = Call | Tensor  # Where a gradient goes: the call that made a Tensor, or a leaf.
 Pending = tuple[Tensor, bool]  # A gradient, and whether the walk alone holds its memory.
@@ -78,8 +79,7 @@ def backward(output: Tensor, seed: Any, create_graph: bool, retain_graph: bool |
                 leaf._grad = call_in_mode(create_graph, _accumulated, leaf, pending)
 
 
-_refined = Operation(refined)
-_refined.rule(saves="")(lambda grad, call: (grad, None))
+_refined = define("refined", refined, lambda grad, call: (grad, None))
 
 
 def _accumulated(leaf: Tensor, pending: Pending) -> Tensor:
@@ -188,7 +188,7 @@ def _added_to_slice(call: Call, gradient: Tensor, pending: dict[Node, Pending]) 
         whole is None
         or type(gradient._data) is not np.ndarray
         or whole not in pending
-        or not (pending[whole][1] and is_basic(index))
+        or not (pending[whole][1] and indexing.is_basic(index))
     ):
         return False
     total = wide(pending[whole][0])

@@ -9,10 +9,10 @@ import numpy as np
 
 from convgrad.autograd import Parameter, Tensor
 from convgrad.autograd.devices import moved, parse_device
-from convgrad.autograd.interrupts import completely
 from convgrad.autograd.tensor import beside
 from convgrad.geometry import Array
 from convgrad.nn.arguments import assign
+from convgrad.process import completely
 
 
 class IncompatibleKeys(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from convgrad.autograd import Tensor, as_tensor, relu
-from convgrad.autograd.devices import shared_device
 from convgrad.autograd.precision import wide
+from convgrad.autograd.residence import shared_device
 from convgrad.cpu import pointwise
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int

@@ -11,10 +11,10 @@ import numpy as np
 
 from convgrad.autograd import Tensor
 from convgrad.autograd.devices import moved
-from convgrad.autograd.interrupts import completely, uninterrupted
 from convgrad.autograd.memory import writes
 from convgrad.autograd.precision import is_narrow, refined, wide
 from convgrad.geometry import Array
+from convgrad.process import completely, uninterrupted
 
 Options = Mapping[str, Any]
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from convgrad.autograd.interrupts import completely
+from convgrad.process import completely
 from convgrad.train import generators
 
 # Set by a loop that resumes after an epoch's last batch. It tells `fit`, through whatever wraps

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from convgrad.autograd.interrupts import uninterrupted
 from convgrad.nn import Module
 from convgrad.optim import Optimizer
+from convgrad.process import uninterrupted
 from convgrad.train import files, generators
 from convgrad.train.batches import Batches
 from convgrad.train.files import Arrays

@@ -15,10 +15,10 @@ from numpy.typing import ArrayLike, NDArray
 from tqdm.auto import tqdm
 
 from convgrad.autograd import Tensor, no_grad
-from convgrad.autograd.interrupts import completely, uninterrupted
 from convgrad.nn import Module
 from convgrad.nn.arguments import assign
 from convgrad.optim import Optimizer
+from convgrad.process import completely, uninterrupted
 from convgrad.train import generators
 from convgrad.train.batches import Batches, resumed_at_end
 
