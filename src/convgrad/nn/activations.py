@@ -1,7 +1,5 @@
 """Activation functions as modules. None overflows on large inputs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

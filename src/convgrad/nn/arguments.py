@@ -1,7 +1,5 @@
 """Checks and conversions that the layers share."""
 
-from __future__ import annotations
-
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,10 +23,6 @@ def float_type(dtype: DTypeLike) -> np.dtype[Any]:
     if parsed.kind != "f":
         raise TypeError(f"dtype must be a real floating type such as 'float32', not {parsed}")
     return parsed
-
-
-def new_parameter(shape: tuple[int, ...], dtype: DTypeLike, fill: float = 0) -> Parameter:
-    return Parameter(np.full(shape, fill, float_type(dtype)))
 
 
 def uniform_parameter(

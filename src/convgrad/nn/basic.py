@@ -1,7 +1,5 @@
 """Linear, dropout and the layers that only change a shape."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 

@@ -1,7 +1,5 @@
 """Modules that hold other modules, named by their positions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from typing import Any, Self

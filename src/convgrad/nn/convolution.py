@@ -1,7 +1,5 @@
 """Convolution layers. Inputs are (batch, channels, *space), and the batch axis may be left out."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 from typing import Any, ClassVar
@@ -21,7 +19,7 @@ class _Layer(Module):
     """What a convolution and its transpose have in common."""
 
     _rank: ClassVar[int]
-    _transposed: ClassVar[bool]
+    _transposed: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -81,8 +79,6 @@ class _Layer(Module):
 
 
 class _Conv(_Layer):
-    _transposed = False
-
     def forward(self, x: Input) -> Tensor:
         return self._apply(conv, x)
 

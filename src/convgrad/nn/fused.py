@@ -4,8 +4,6 @@ A first-order backward pass is fused too. One that is being recorded uses Tensor
 instead, so that it can be differentiated in turn.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -5,8 +5,6 @@
 True
 """
 
-from __future__ import annotations
-
 from math import prod, sqrt
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Losses. `reduction` is "mean", "sum" or "none"."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,19 +1,17 @@
 """Batch normalisation. Inputs are (batch, channels, *space)."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from convgrad.autograd import Tensor, as_tensor, relu
+from convgrad.autograd import Parameter, Tensor, as_tensor, relu
 from convgrad.autograd.precision import wide
 from convgrad.autograd.residence import shared_device
 from convgrad.cpu import pointwise
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int
-from convgrad.nn.arguments import Input, assign, float_type, fraction, new_parameter
+from convgrad.nn.arguments import Input, assign, float_type, fraction
 from convgrad.nn.fused import Statistics, batch_norm
 from convgrad.nn.module import Module
 
@@ -41,13 +39,11 @@ class _BatchNorm(Module):
         self.eps = float(eps)
         self.momentum = None if momentum is None else fraction("momentum", momentum)
         self.affine, self.track_running_stats = affine, track_running_stats
-        self.weight = new_parameter((channels,), dtype, 1) if affine else None
-        self.bias = new_parameter((channels,), dtype, 0) if affine else None
-        for name, start in {
-            "running_mean": np.zeros(channels, float_type(dtype)),
-            "running_var": np.ones(channels, float_type(dtype)),
-            "num_batches_tracked": np.zeros((), np.int64),
-        }.items():
+        ones = np.ones(channels, float_type(dtype))
+        self.weight = Parameter(ones.copy()) if affine else None
+        self.bias = Parameter(np.zeros_like(ones)) if affine else None
+        starts = {"running_mean": np.zeros_like(ones), "running_var": ones}
+        for name, start in (starts | {"num_batches_tracked": np.zeros((), np.int64)}).items():
             self.register_buffer(name, start if track_running_stats else None)
         self.to(device)
 

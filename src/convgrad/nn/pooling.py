@@ -1,7 +1,5 @@
 """Pooling layers. Inputs are (batch, channels, *space), and the batch axis may be left out."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import numpy as np
@@ -72,7 +70,7 @@ class _AvgPool(_Pool):
 
 class _AdaptivePool(Module):
     _rank: ClassVar[int]
-    _averages: ClassVar[bool]
+    _averages: ClassVar[bool] = False
 
     def __init__(self, output_size: Ints | tuple[int | None, ...]) -> None:
         sizes = per_axis("output_size", output_size, self._rank)
@@ -105,9 +103,8 @@ class _AdaptivePool(Module):
         spread = x[(slice(None),) * axis + (np.minimum(cells, stops - 1).ravel(),)]
         if not self._averages:
             return spread
-        weights = ((cells < stops) * longest / (stops - starts)).astype(
-            np.result_type(x.dtype, 1.0)
-        )
+        shares = (cells < stops) * longest / (stops - starts)
+        weights = shares.astype(np.result_type(x.dtype, 1.0))
         return multiply(spread, weights.reshape(-1, *[1] * (x.ndim - axis - 1)))
 
 
@@ -159,7 +156,6 @@ class AdaptiveMaxPool1d(_AdaptivePool):
     """Maxima of `output_size` windows over (batch, channels, length)."""
 
     _rank = 1
-    _averages = False
 
 
 class AdaptiveMaxPool2d(_AdaptivePool):
@@ -172,14 +168,12 @@ class AdaptiveMaxPool2d(_AdaptivePool):
     """
 
     _rank = 2
-    _averages = False
 
 
 class AdaptiveMaxPool3d(_AdaptivePool):
     """Maxima of `output_size` windows over (batch, channels, depth, height, width)."""
 
     _rank = 3
-    _averages = False
 
 
 class AdaptiveAvgPool1d(_AdaptivePool):

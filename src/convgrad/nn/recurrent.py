@@ -1,7 +1,5 @@
 """The Elman recurrent network."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import DTypeLike
 

@@ -1,7 +1,5 @@
 """The update rules, with PyTorch's names, defaults and arithmetic."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What all optimisers share: parameter groups, checked options, state and the walk over memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
@@ -108,9 +106,10 @@ class Optimizer:
     @uninterrupted
     def step(self) -> None:
         """Update, in place, every parameter that has a gradient. Ctrl-C waits for the last."""
-        checked = [self.check_options(group) for group in self.param_groups]
+        checked = [(group["params"], self.check_options(group)) for group in self.param_groups]
+        paired = ((parameter, options) for params, options in checked for parameter in params)
         work = []
-        for position, (parameter, options) in enumerate(self._paired(checked)):
+        for position, (parameter, options) in enumerate(paired):
             if parameter.grad is not None:
                 if not parameter.data.flags.writeable:
                     raise ValueError(f"parameter {position} is read-only, so nothing was updated")
@@ -206,10 +205,6 @@ class Optimizer:
 
     def _parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
-
-    def _paired(self, checked: Sequence[Options]) -> Iterator[tuple[Tensor, Options]]:
-        for group, options in zip(self.param_groups, checked, strict=True):
-            yield from ((parameter, options) for parameter in group["params"])
 
 
 def _listed(params: Any) -> list[Any]:

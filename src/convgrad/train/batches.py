@@ -1,7 +1,5 @@
 """Shuffled mini-batches whose place can be saved."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any

@@ -1,7 +1,5 @@
 """Saving and restoring a training run. docs/training.md defines the format."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -137,12 +135,8 @@ def _restore(
         if wanted is not None and name not in record:
             raise ValueError(f"it was saved without {name}; leave that argument out")
     weights = {name: array for name, array in arrays.items() if not name.startswith(_RESERVED)}
-    states, rngs, before = (
-        record.get("generators", {}),
-        generators.of_layers(model),
-        model.state_dict(),
-    )
-
+    states, rngs = record.get("generators", {}), generators.of_layers(model)
+    before = model.state_dict()
     undo: list[Callable[[], object]] = [partial(model.load_state_dict, before)]
     undo += [
         partial(setattr, r.bit_generator, "state", r.bit_generator.state) for r in rngs.values()

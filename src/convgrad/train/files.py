@@ -1,7 +1,5 @@
 """Safetensors files with a format version and a checksum. docs/training.md defines the format."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Mapping

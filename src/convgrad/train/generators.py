@@ -1,7 +1,5 @@
 """The state of NumPy's random generators as plain JSON data."""
 
-from __future__ import annotations
-
 import copy
 import json
 from typing import Any

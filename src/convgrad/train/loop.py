@@ -1,7 +1,5 @@
 """The plain training loop, and running a model over a data set."""
 
-from __future__ import annotations
-
 import math
 import os
 import threading

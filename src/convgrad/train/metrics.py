@@ -1,7 +1,5 @@
 """How well a classifier did."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
