@@ -8,6 +8,7 @@ import importlib
 import operator
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -56,12 +57,12 @@ def completely(action: Callable[[], object]) -> None:
 
 def _holding(numbers: Iterable[int], work: Callable[[], Result], lock: Any) -> Result:
     """Run `work` under `lock`, and then the handlers of these signals, if they came meanwhile."""
-    waiting: dict[int, Any] = {}
+    waiting: dict[int, None] = {}  # Without their frames, which would put finalisers off too.
     holder: int | None = os.getpid()  # A child that is forked meanwhile must not hold them.
 
     def hold(number: int, frame: Any) -> None:
         if holder == os.getpid():
-            waiting[number] = frame
+            waiting[number] = None
         else:
             handlers[number](number, frame)
 
@@ -77,8 +78,8 @@ def _holding(numbers: Iterable[int], work: Callable[[], Result], lock: Any) -> R
         holder = None
         if waiting:
             with ExitStack() as calls:  # Each runs, even if another raises.
-                for number, frame in waiting.items():
-                    calls.callback(handlers[number], number, frame)
+                for number in waiting:
+                    calls.callback(handlers[number], number, sys._getframe(1))
 
 
 def _install(handlers: Iterable[tuple[int, Callable[..., object]]]) -> None:

@@ -154,3 +154,18 @@ def test_a_handler_put_off_by_a_compilation_may_wait_for_a_thread_that_compiles(
         cg.process.undisturbed(lambda: signal.raise_signal(signal.SIGUSR1))
     """
     assert run(tmp_path, source) == ["True"]
+
+
+def test_a_held_signal_keeps_nothing_of_the_work_alive(tmp_path):
+    """Its finalisers would run later, where a second signal could land in one and be dropped."""
+    source = """
+        import weakref
+        from convgrad.process import undisturbed
+        signal.signal(signal.SIGINT, lambda *_: print(watch() is None))
+        def work():
+            global watch
+            watch = weakref.ref(local := set())
+            signal.raise_signal(signal.SIGINT)
+        undisturbed(work)
+    """
+    assert run(tmp_path, source) == ["True"]
