@@ -244,3 +244,10 @@ def test_calls_allocate_no_more_than_explain_says(algorithm):
             finally:
                 tracemalloc.stop()
         assert peak <= choice.scratch_bytes + (256 << 10)  # the allowance is for Python's objects
+
+
+@pytest.mark.parametrize(("rank", "dilation"), [(2, 2**31), (2, 2**32), (3, 2**22)])
+def test_dilations_whose_product_overflows_are_served(rank, dilation):
+    x = np.ones((1, 2, *[3] * rank), np.float32)
+    y = cg.conv(x, np.concatenate([x, x]), dilation=dilation, padding=dilation)
+    assert np.array_equal(y, 2 * x)  # only the middle tap meets the input

@@ -14,6 +14,7 @@ _PRODUCTS = (4, 6, 7, 8)  # the points of a transform along one axis
 # The promised error over that of a direct sum, with a margin, by the bytes in a number.
 _MOST_GROWTH = {4: 22.0, 8: 110.0}
 _MOST_PIECES = 256
+_MOST_CELLS = 1 << 20  # in the smallest box. More never fit, and their bytes could overflow
 _SUMS_BYTES, _WEIGHTS_BYTES = 960 << 10, 16 << 20
 
 
@@ -45,7 +46,8 @@ def _tilings(work: Work) -> Iterator[Tilings]:
                 result[a] = Tiling(axes[a], products - taps + 1, taps)
             tilings = Tilings(result)
             is_accurate = prod(t.matrices.growth for t in result) <= _MOST_GROWTH[work.item]
-            if is_accurate and max(tilings.pieces, tilings.phases) <= _MOST_PIECES:
+            is_small = prod(t.source.extent(t.unit) for t in result) <= _MOST_CELLS
+            if is_accurate and is_small and max(tilings.pieces, tilings.phases) <= _MOST_PIECES:
                 yield tilings
 
 
