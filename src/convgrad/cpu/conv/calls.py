@@ -106,8 +106,8 @@ class Call:
             for (source, target, before), (*steps, mode) in zip(lengths, layer.windows, strict=True)
         )
         self.problem = Problem(batch, groups, inputs, outputs, axes)
-        x = [batch, groups * inputs, *(axis.source for axis in axes)]
-        y = [batch, groups * outputs, *(axis.target for axis in axes)]
+        x: list[Any] = [batch, groups * inputs, *(axis.source for axis in axes)]
+        y: list[Any] = [batch, groups * outputs, *(axis.target for axis in axes)]
         weight = groups * outputs, inputs, *(axis.taps for axis in axes)
         self.weight_shape = declared_order(weight, layer.weight_axes)
         shapes: dict[str, Any] = {
