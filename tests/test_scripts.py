@@ -17,7 +17,7 @@ SCRIPTS = sorted(
     path.relative_to(ROOT).as_posix()
     for folder in ("benchmarks", "tools")
     for path in (ROOT / folder).glob("*.py")
-    if path.name != "common.py"
+    if path.name not in ("common.py", "trained_layers.py")  # modules of the scripts
 )
 
 
@@ -32,6 +32,10 @@ MEAN = r"Geometric mean.*: \d+\.\d\d"
 RUNS = {
     "benchmarks/against_checkout.py": Run(f"tiny --other '{ROOT}' {ONCE} --seconds 0", MEAN),
     "benchmarks/changing_sizes.py": Run(f"FIR {ONCE}", MEAN),
+    "benchmarks/guard.py": Run(
+        f"--layer resnet-56 --other '{ROOT}' {ONCE} --seconds 0",
+        r"(?s)geometric mean \d.*Highest: \d.*Highest: \d.*SciPy",
+    ),
     "benchmarks/many_cores.py": Run(f"cifar-32 {ONCE}", r"Simulated.*64 cores \d"),
     "benchmarks/prepared.py": Run(f"'64 on 56' 'FIR 32' {ONCE} --seconds 0", "lfilter"),
     "benchmarks/dask_scale.py": Run(f"'32 channels, by space' {ONCE} --workers 1", "Tasks per"),
