@@ -21,12 +21,10 @@ class Cache(Generic[Entry]):
         self._max_entries = max_entries
         self._max_bytes = max_bytes
         self._entries: dict[Hashable, Entry] = {}
-        self._nbytes = 0
-        self._lock = threading.Lock()
+        self._nbytes: int | None = 0  # None during a change, which a fork or Ctrl-C may cut short
+        self._locks: dict[int, threading.Lock] = {}  # by process, so no fork inherits one held
         # Reading a dict is atomic, so a hit takes no lock and records nothing.
         self.get = self._entries.get
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._recover)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -34,23 +32,24 @@ class Cache(Generic[Entry]):
     def add(self, key: Hashable, entry: Entry) -> Entry:
         """Store `entry`, dropping the oldest to make room, and return it."""
         # A signal handler would wait for ever on the lock of the call that it interrupted.
-        if entry.nbytes > self._max_bytes or self._lock.locked():
+        if entry.nbytes > self._max_bytes or (lock := self._lock()).locked():
             return entry
-        with self._lock:
-            old = self._entries.get(key)
-            self._entries[key] = entry
-            self._nbytes += entry.nbytes - (old.nbytes if old else 0)
-            while len(self._entries) > self._max_entries or self._nbytes > self._max_bytes:
-                self._nbytes -= self._entries.pop(next(iter(self._entries))).nbytes
+        with lock:
+            entries, nbytes, self._nbytes = self._entries, self._nbytes, None
+            if nbytes is None:
+                nbytes = sum(each.nbytes for each in entries.values())
+            old, entries[key] = entries.get(key), entry
+            nbytes += entry.nbytes - (old.nbytes if old else 0)
+            while len(entries) > self._max_entries or nbytes > self._max_bytes:
+                nbytes -= entries.pop(next(iter(entries))).nbytes
+            self._nbytes = nbytes
         return entry
 
     def clear(self) -> None:
         """Drop every entry."""
-        with self._lock:
+        with self._lock():
+            self._nbytes = None
             self._entries.clear()
-            self._nbytes = 0
 
-    def _recover(self) -> None:
-        # A thread that was inside `add` at the fork does not exist in the child.
-        self._lock = threading.Lock()
-        self._nbytes = sum(entry.nbytes for entry in self._entries.values())
+    def _lock(self) -> "threading.Lock":
+        return self._locks.setdefault(os.getpid(), threading.Lock())
