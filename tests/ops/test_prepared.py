@@ -203,3 +203,32 @@ def test_a_bad_block_is_refused_and_the_stream_goes_on():
 def test_a_filter_that_looks_ahead_has_no_stream(shape, options, message):
     with pytest.raises(ValueError, match=message):
         cg.prepare(np.ones(shape), **options).stream()
+
+
+def test_a_pytorch_weight_that_numpy_cannot_read():
+    torch, narrow = pytest.importorskip("torch"), pytest.importorskip("ml_dtypes").bfloat16
+    weight = torch.tensor([[[1.0, 2.0]]], dtype=torch.bfloat16, requires_grad=True)
+    y = cg.prepare(weight, weight[0, 0, :1])(np.ones((1, 1, 3), narrow))
+    assert y.dtype == narrow and y.tolist() == [[[4, 4]]]
+    assert cg.prepare(torch.tensor([[[1j]]]).conj())([[[2.0]]]).tolist() == [[[-2j]]]
+    with pytest.raises(TypeError, match="weight"):
+        cg.prepare(torch.ones(1, 1, 2).to_sparse())
+
+
+def test_a_stream_refuses_to_drop_a_gradient_or_to_change_its_type():
+    stream = cg.prepare(np.ones((1, 1, 2), "f4"), padding="causal").stream()
+    block = np.ones((1, 1, 2), "f4")
+    assert stream(block).tolist() == [[[1, 2]]]
+    with pytest.raises(TypeError, match="passes no gradient"):
+        stream(cg.Tensor(block, requires_grad=True))
+    with pytest.raises(TypeError, match="float64 block does not continue this stream of float32"):
+        stream(block.astype("f8"))
+    assert_same(stream(block), np.full_like(block, 2))
+
+
+def test_the_plans_of_a_filter_are_bounded_in_bytes():
+    prepared = cg.prepare(np.ones((1, 1, 1 << 15), "f4"), algorithm="rows")
+    for length in range(200):
+        prepared(np.zeros((1, 1, (1 << 15) + length), "f4"))
+    held = [call.nbytes for call in prepared._calls._entries.values()]
+    assert sum(held) <= 32 << 20 < 200 * min(held)

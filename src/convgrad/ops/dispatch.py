@@ -5,6 +5,8 @@ A back end is a module with two functions:
 - `adopt(name, value, operands)` returns one of a call's operands as the back end's kind of array,
   or says why it cannot.
 - `run(op, *arrays)` returns the result, or a tuple of them. Some also take `out=`.
+
+If NumPy cannot read its arrays, it also has `as_numpy(name, value)`.
 """
 
 import functools
@@ -80,7 +82,7 @@ def call(kind: Kind, operands: Values, shared: Values, out: Any = None, **own: A
         a is None or (type(a) is np.ndarray and (a.shape, a.strides, a.dtype)) for a in operands
     ]
     if False in forms or not (out is None or type(out) is np.ndarray):
-        back_end = _find(operands, out)
+        back_end = find(operands, out)
         return getattr(back_end, "serve", serve)(back_end, kind, operands, shared, out, own)
     # A small call is mostly Python, so one on NumPy arrays finds its plan without finding its op.
     key = kind, freeze((*shared, *own.values())), *forms
@@ -106,7 +108,8 @@ def serve(
     return back_end.run(op, *arrays) if out is None else back_end.run(op, *arrays, out=out)
 
 
-def _find(operands: Values, out: Any) -> Any:
+def find(operands: Values, out: Any = None) -> Any:
+    """Return the back end for a call."""
     for package, names, back_end, no_out in _BACK_ENDS:
         for name in names if (module := sys.modules.get(package)) else ():
             array_type = getattr(module, name, ())

@@ -8,19 +8,18 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
+from convgrad.cache import Cache
 from convgrad.geometry import Array, Kind, Options, Shape, as_array, parse_algorithm
 from convgrad.geometry.keys import freeze
 from convgrad.geometry.options import parse_shape
 from convgrad.geometry.parsing import parse, result_types
 from convgrad.geometry.pooling import kept_type
 from convgrad.geometry.shapes import describe_layer
-from convgrad.ops import convolution, dense
+from convgrad.ops import convolution, dense, dispatch
 from convgrad.ops.streams import Stream
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
-
-_MOST_CALLS = 512
 
 
 def prepare(
@@ -60,7 +59,7 @@ class Filter:
                 f"not {self._bias.shape}"
             )
         self._packed = cpu.PackedWeight(None, self._weight, self._bias)
-        self._calls: dict[Hashable, dense.Call] = {}
+        self._calls: Cache[dense.Call] = Cache(max_entries=512, max_bytes=32 << 20)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The packed forms are this processor's, so they stay behind.
@@ -139,16 +138,11 @@ class Filter:
         """The plans are the filter's own, so that its packed forms go when it does."""
         shapes = tuple([None if array is None else array.shape for array in arrays])
         call = dense.prepare(parse(kind, shapes, **self._options | own), arrays, out, self._packed)
-        if len(self._calls) >= _MOST_CALLS:
-            self._calls = {}
-        self._calls[key] = call
-        return call
+        return self._calls.add(key, call)
 
 
 def _copied(name: str, value: Any) -> Array:
-    if hasattr(value, "detach"):  # a tensor of convgrad's or of PyTorch's
-        value = value.detach()
-    array = as_array(name, value)
+    array = getattr(dispatch.find([value]), "as_numpy", as_array)(name, value)
     array = np.array(array, kept_type(name, array.dtype), order="C")
     array.flags.writeable = False
     return array

@@ -10,6 +10,7 @@ from convgrad.geometry import Array, as_array
 from convgrad.geometry.padding import SAME, resolve_padding
 from convgrad.geometry.shapes import Layer
 from convgrad.geometry.window import spread
+from convgrad.ops import dense, dispatch
 
 
 class Stream:
@@ -40,7 +41,7 @@ class Stream:
 
     def __call__(self, block: ArrayLike) -> Any:
         """Return the outputs whose windows end in this block. There may be none."""
-        cells = self._joined(block if type(block) is np.ndarray else as_array("block", block))
+        cells = self._joined(block if type(block) is np.ndarray else _adopted(block))
         length, start, gap = cells.shape[self._time], self._start, self._gap
         count = max((spread(length, gap) - start - self._extent) // self._stride + 1, 0)
         if count:
@@ -67,10 +68,24 @@ class Stream:
             held = np.zeros(
                 (*block.shape[:time], self._zeros, *block.shape[time + 1 :]), block.dtype
             )
+        if block.dtype != held.dtype:
+            raise TypeError(
+                f"a {block.dtype} block does not continue this stream of {held.dtype}; "
+                f"convert it with .astype"
+            )
         try:
-            return np.concatenate((held, block), time)
+            return np.concatenate((held, block), time, dtype=held.dtype)
         except ValueError:
             raise ValueError(
                 f"a block of shape {block.shape} does not continue this stream: apart from its "
                 f"length, its shape must be that of the blocks before it"
             ) from None
+
+
+def _adopted(block: ArrayLike) -> Array:
+    if dispatch.find([block]) is not dense:
+        raise TypeError(
+            f"a stream takes NumPy arrays and passes no gradient, but the block is a "
+            f"{type(block).__name__}; convert it, or call the filter on the whole signal"
+        )
+    return as_array("block", block)

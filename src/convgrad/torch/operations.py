@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from convgrad import gpu
-from convgrad.geometry import Kind, Op, algebra, as_array
+from convgrad.geometry import Array, Kind, Op, algebra, as_array
 from convgrad.geometry.dtypes import check_dtype
 from convgrad.gpu.operands import check_devices, check_tensor, product_type
 from convgrad.ops import dispatch
 from convgrad.torch import needs, primitive
-from convgrad.torch.host import Tensor, to_tensor, untraced
+from convgrad.torch.host import Tensor, numpy_type, to_tensor, untraced
 
 
 @untraced
@@ -30,6 +30,14 @@ def adopt(name: str, value: Any, operands: Sequence[Any]) -> Tensor:
     device = next(other.device for other in operands if isinstance(other, torch.Tensor))
     # A copy, since PyTorch has no read-only, reversed or byte-swapped tensors.
     return to_tensor(np.array(array, array.dtype.newbyteorder("="), order="C")).to(device)
+
+
+def as_numpy(name: str, tensor: Tensor) -> Array:
+    """Copy a tensor's values, from any device."""
+    check_tensor(name, tensor)
+    dtype = numpy_type(tensor.dtype)
+    readable = tensor.float() if tensor.dtype == torch.bfloat16 else tensor.clone()
+    return np.asarray(readable.numpy(force=True), dtype)
 
 
 def run(op: Op, *tensors: Tensor) -> Any:
