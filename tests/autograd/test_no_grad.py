@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import signal
 
 import pytest
 import torch
@@ -110,3 +111,22 @@ def test_one_object_serves_nested_blocks():
             pass
         assert not ag.is_grad_enabled()
     assert ag.is_grad_enabled()
+
+
+@pytest.mark.parametrize("walk", [lambda y, x: y.backward(), ag.grad])
+def test_a_signal_handler_records_although_it_interrupts_a_walk(walk):
+    def handler(*_):
+        seen.append((x * 2).requires_grad)
+
+    def hook(_):
+        signal.raise_signal(signal.SIGTERM)
+        seen.append(ag.is_grad_enabled())
+
+    x, seen = ag.Tensor(1.0, requires_grad=True), []
+    (y := x * x).register_hook(hook)
+    before = signal.signal(signal.SIGTERM, handler)
+    try:
+        walk(y, x)
+    finally:
+        left = signal.signal(signal.SIGTERM, before)
+    assert seen == [True, False] and left is handler

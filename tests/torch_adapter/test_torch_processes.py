@@ -2,14 +2,17 @@
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 import torch
 from torch.nn import functional
 
-from convgrad.torch import enabled, override, report
+from convgrad.torch import disable, enable, enabled, override, report
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's loopback")
 
@@ -49,19 +52,45 @@ def test_data_loader_workers(threads):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_a_fork_while_another_thread_switches():
+def test_a_fork_while_another_thread_switches(monkeypatch):
     def child():
         torch.set_num_threads(1)  # PyTorch would wait for threads that stayed in the parent.
         with enabled():
             functional.conv1d(torch.ones(1, 1, 2), torch.ones(1, 1, 2))
         assert report().calls("pytorch") == 1
 
+    def slowly():
+        switching.set()
+        time.sleep(0.2)
+        install()
+
+    switching, install = threading.Event(), override._override._install
+    monkeypatch.setattr(override._override, "_install", slowly)
     process = multiprocessing.get_context("fork").Process(target=child)
-    with override._override._lock:
-        process.start()
+    (thread := threading.Thread(target=enable)).start()
+    switching.wait()
+    process.start()
+    thread.join()
+    disable()
     process.join(30)
     process.kill()
     assert process.exitcode == 0
+
+
+def test_a_signal_handler_may_switch_during_a_switch(monkeypatch):
+    def interrupted():
+        signal.raise_signal(signal.SIGUSR2)
+        install()
+
+    install = override._override._install
+    monkeypatch.setattr(override._override, "_install", interrupted)
+    before = signal.signal(signal.SIGUSR2, lambda *_: disable())
+    try:
+        enable()
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    functional.conv1d(torch.ones(1, 1, 2), torch.ones(1, 1, 2))
+    assert report().calls("pytorch") == 0  # the handler came last
 
 
 def test_distributed_data_parallel(tmp_path):

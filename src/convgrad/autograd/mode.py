@@ -1,8 +1,10 @@
 """Whether operations are being recorded, kept apart for each thread and asyncio task."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` takes a microsecond for each handler
 import functools
 import inspect
 import sys
+import threading
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextvars import ContextVar
@@ -12,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 recording: ContextVar[bool] = ContextVar("recording", default=True)
+_SIGNALS = sorted(_signal.valid_signals())
 
 
 def is_grad_enabled() -> bool:
@@ -27,6 +30,24 @@ def call_in_mode(enabled: bool, function: Callable[..., T], /, *args: Any, **opt
         return function(*args, **options)
     finally:
         recording.set(before)
+
+
+def call_privately(enabled: bool, function: Callable[..., T], /, *args: Any) -> T:
+    """`call_in_mode` for a mode that the user did not ask for. Signal handlers keep the user's."""
+    swaps = [
+        (number, handler, functools.partial(call_in_mode, recording.get(), handler))
+        for number in (_SIGNALS if threading.current_thread() is threading.main_thread() else ())
+        if callable(handler := _signal.getsignal(number))
+        and handler is not _signal.default_int_handler
+    ]
+    try:
+        for number, _, wrapper in swaps:
+            _signal.signal(number, wrapper)
+        return call_in_mode(enabled, function, *args)
+    finally:
+        for number, handler, wrapper in swaps:
+            if _signal.getsignal(number) is wrapper:  # A handler may have put in another.
+                _signal.signal(number, handler)
 
 
 @types.coroutine

@@ -10,7 +10,7 @@ import numpy as np
 from convgrad.autograd import elementwise, indexing, reductions
 from convgrad.autograd.devices import moved
 from convgrad.autograd.memory import owner, writes
-from convgrad.autograd.mode import call_in_mode, recording
+from convgrad.autograd.mode import call_privately, recording
 from convgrad.autograd.precision import is_narrow, refined, rounded, wide
 from convgrad.autograd.residence import shared_device
 from convgrad.autograd.rules import Call, define
@@ -51,7 +51,7 @@ def grad(
             raise TypeError(f"inputs[{i}] must be a Tensor, not {type(x).__name__}")
         if not x.requires_grad:
             raise ValueError(f"inputs[{i}] was made without requires_grad=True")
-    return call_in_mode(create_graph, _gradients, output, inputs, grad_output, retain_graph)
+    return call_privately(create_graph, _gradients, output, inputs, grad_output, retain_graph)
 
 
 def _gradients(
@@ -70,13 +70,17 @@ def _gradients(
 
 def backward(output: Tensor, seed: Any, create_graph: bool, retain_graph: bool | None) -> None:
     """Add to `.grad` of every leaf that `output` depends on; of none, if a rule fails."""
-    found = call_in_mode(create_graph, _walk, output, seed, None, retain_graph)
+    call_privately(create_graph, _backward, output, seed, retain_graph)
+
+
+def _backward(output: Tensor, seed: Any, retain: bool | None) -> None:
+    found = _walk(output, seed, None, retain)
     lock = _accumulating.setdefault(os.getpid(), threading.RLock())
     for leaf, pending in found.items():
         assert isinstance(leaf, Tensor)
         if leaf._requires_grad:  # It may have been frozen after the forward pass.
             with lock:
-                leaf._grad = call_in_mode(create_graph, _accumulated, leaf, pending)
+                leaf._grad = _accumulated(leaf, pending)
 
 
 _refined = define("refined", refined, lambda grad, call: (grad, None))

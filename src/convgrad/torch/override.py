@@ -4,10 +4,8 @@ They sit below autograd, autocast, `torch.func` and the compiler, so all of thos
 rules and reach us only with plain tensors.
 """
 
-import os
-import threading
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +14,7 @@ import torch
 from convgrad import geometry
 from convgrad.geometry.options import parse_flag
 from convgrad.ops.dense import plans as _plans
+from convgrad.process import undisturbed
 from convgrad.torch import needs, plans
 from convgrad.torch.host import Tensor, untraced
 from convgrad.torch.plans import Options, Settings
@@ -46,9 +45,8 @@ def _current_kernels() -> list[Any]:
 class _Override:
     def __init__(self) -> None:
         self.tally = Tally()
-        self._lock = threading.Lock()
         self._library: Any = None
-        # None during a change, so that one cut short by Ctrl-C or a fork is made again.
+        # None during a change, so that one cut short by an exception is made again.
         self._installed: bool | None = False
         # The settings outside any block, then those of each open block. The last ones hold, and
         # None is off. This is no stack: blocks on different threads may end in any order.
@@ -60,30 +58,23 @@ class _Override:
 
     def switch(self, settings: Settings | None) -> None:
         """Change the settings of the newest scope."""
-        with self._lock:
-            self._scopes[next(reversed(self._scopes))] = settings
-            self._apply()
+        self._change(lambda: self._scopes.update({next(reversed(self._scopes)): settings}))
 
     @contextmanager
     def scope(self, settings: Settings) -> Iterator[None]:
         token = object()
         try:
-            with self._lock:
-                self._scopes[token] = settings
-                self._apply()
+            self._change(lambda: self._scopes.update({token: settings}))
             yield
         finally:
-            with self._lock:
-                self._scopes.pop(token, None)
-                self._apply()
+            self._change(lambda: self._scopes.pop(token, None))
 
-    def after_fork(self) -> None:
-        """Take over from a thread that held the lock, and stayed behind in the parent."""
-        self._lock = threading.Lock()
-        if self._installed is None:
-            self._apply()
+    def _change(self, edit: Callable[[], object]) -> None:
+        """A signal handler may want to switch too, and a fork must not copy half a change."""
+        undisturbed(lambda: self._apply(edit))
 
-    def _apply(self) -> None:
+    def _apply(self, edit: Callable[[], object]) -> None:
+        edit()
         if settings := next(reversed(self._scopes.values())):
             self._settings = settings  # Never cleared: a call in flight may outlast `disable`.
         wanted = settings is not None and needs.are_met("enable()")
@@ -135,8 +126,6 @@ class _Override:
 
 
 _override = _Override()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_override.after_fork)
 
 
 def _settings(algorithm: str, always: bool) -> Settings:
