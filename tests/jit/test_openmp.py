@@ -4,12 +4,15 @@ A runtime is loaded in a process of its own, since two in one process may refuse
 """
 
 import ctypes.util
+import re
 from pathlib import Path
 
 import pytest
 from faults.programs import run
 
+from convgrad.jit import pool
 from convgrad.jit.openmp import find_team
+from convgrad.jit.target import describe
 
 SOURCE = """
     import ctypes
@@ -60,3 +63,8 @@ def test_loops_and_convolutions_on_a_borrowed_team(library, fork, tmp_path):
 
 def test_a_library_without_openmp_has_no_team(tmp_path):
     assert find_team([str(tmp_path / "missing"), ctypes.util.find_library("m") or "msvcrt"]) is None
+
+
+def test_apples_arm_gets_the_variadic_argument_on_the_stack():
+    code = pool._parallel_for.assembly(describe("arm64-apple-darwin23", "generic", {}))
+    assert re.search(r"str\s+x\d+, \[sp\]\n(?:\s+(?:mov|ldr).*\n)*\s+blr", code)

@@ -22,6 +22,7 @@ from convgrad.jit import machine
 from convgrad.jit.affinity import unpinned
 from convgrad.jit.compiler import kernel
 from convgrad.jit.control import call, finish, loop, repeat, when
+from convgrad.jit.function import current
 from convgrad.jit.machine import atomic_add, atomic_load, atomic_swap
 from convgrad.jit.openmp import Team
 from convgrad.jit.record import Fields, Record
@@ -147,7 +148,10 @@ def _parallel_for(base: Pointer, threads: Value, work: Value, job: Value, count:
         _SEAT.write(_seat(base, number), next=bounds[0], end=bounds[1])
     # A team keeps the size that its host gave it, since changing that restarts threads.
     with when(pool.location.differs(0)):
-        call(pool.fork, pool.location, I32(1), pool.member, base)
+        # This one is variadic, and on Apple's Arm such arguments go on the stack.
+        kind = "win64cc " * current().target.is_win64 + "void (i64, i32, i64, ...)"
+        arguments = f"{pool.location}, {I32(1)}, {pool.member}, {base}"
+        current().do(f"call {kind} {Pointer.at(pool.fork).name}({arguments})")
     with when(pool.location.equals(0) & pool.fork.differs(0)):
         call(pool.fork, pool.member, base, I32(0), I32(0))
     with when(pool.fork.equals(0)):
