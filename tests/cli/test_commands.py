@@ -1,6 +1,9 @@
 """The commands from end to end on tiny layers. Nothing here depends on how fast they run."""
 
 import json
+import os
+import subprocess
+import sys
 from contextlib import closing
 from functools import partial
 
@@ -120,3 +123,13 @@ def test_bad_input_gets_one_line(flags, message, capsys):
     assert main(["bench", *flags.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has another error for a closed pipe")
+@pytest.mark.parametrize("command", ["bench --list", "info", "--help"])
+def test_a_reader_that_has_left_is_no_error(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        line = [sys.executable, "-m", "convgrad", *command.split()]
+        assert not subprocess.run(line, stdout=pipe, stderr=subprocess.PIPE, timeout=120).stderr

@@ -219,8 +219,15 @@ def test_numbers_that_a_file_cannot_hold(read, field, value, message):
             read(BANNER + text)
 
 
+@pytest.mark.parametrize("tiny", ["1e-400", "-.2E-323", "0." + "0" * 330 + "1"])
+def test_a_number_that_rounds_to_zero_gets_one_warning(tiny):
+    text, said = f"{BANNER}array real general\n4 1\n0.0e-400\n5e-324\n{tiny}\n{tiny}\n", []
+    assert market.parse(text.encode(), False, said.append).ravel().tolist() == [0, 5e-324, 0, 0]
+    assert len(said) == 1 and said[0].startswith("line 5") and "too small" in said[0]
+
+
 def test_large_numbers_that_are_meant(read):
-    text = BANNER + "array real general\n5 1\n1E308\n1e+308\n-inf\n9007199254740993\n1e-400\n"
+    text = BANNER + "array real general\n5 1\n1E308\n1e+308\n-inf\n9007199254740993\n0e-400\n"
     assert read(text).ravel().tolist() == [1e308, 1e308, -np.inf, 2**53, 0]
     text = BANNER + f"array integer general\n2 1\n{2**53}\n{-(2**63)}\n"
     assert read(text).ravel().tolist() == [2**53, -(2**63)]

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -24,13 +25,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_arguments(commands.add_parser("run", help="compute a convolution or gradient of files"))
     commands.add_parser("info", help="show the CPU, threads, cache and optional packages")
     bench.add_arguments(commands.add_parser("bench", help="time layers beside PyTorch and JAX"))
-    args = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A layer's name must not cost a finished run.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if args.command == "info":
-            return info.run()
-        return run.run(args) if args.command == "run" else bench.run(args)
+        try:
+            args = parser.parse_args(argv)
+            if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not cost a finished run.
+                sys.stdout.reconfigure(errors="backslashreplace")
+            if args.command == "info":
+                return info.run()
+            return run.run(args) if args.command == "run" else bench.run(args)
+        finally:
+            print(end="", flush=True)  # Here, a failure can still be handled.
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141  # what a shell reports for other programs
     except (ValueError, OSError, MemoryError) as error:
         # Python's own MemoryError has no message.
         print(f"convgrad: {str(error) or 'out of memory'}", file=sys.stderr)

@@ -58,6 +58,7 @@ def parse(data: bytes, allow_short: bool, warn: Callable[[str], None]) -> Any:
 
     parts = np.ascontiguousarray(table[:, 2 * coordinate :])
     _check_values(text, parts, field)
+    _check_zeros(text, parts, warn)
     values = parts.view(complex if field == "complex" else float).ravel()
     if coordinate:
         values = np.ones(len(table)) if field == "pattern" else values
@@ -167,6 +168,16 @@ def _check_values(text: bytes, parts: Array, field: str) -> None:
                 raise _bad(line, "the number is too large for float64; write Inf if that is meant")
             if whole and Decimal(word) != float(word):
                 raise _bad(line, "float64 cannot hold this integer; to round it, declare it real")
+
+
+def _check_zeros(text: bytes, parts: Array, warn: Callable[[str], None]) -> None:
+    if re.search(rb"[eE]-\d{3}|0{200}", text):  # No other number can round to zero.
+        for number, line in compress(_lines(text), (parts == 0).any(axis=1)):
+            if any(float(word) == 0 and re.match("[^eE]*[1-9]", word) for word in line.split()):
+                warn(
+                    f"line {number}: a number in {line[:60]!r} is too small for float64; taken as 0"
+                )
+                return
 
 
 def _sparse(text: bytes, shape: tuple[int, int], symmetry: str, at: Array, values: Array) -> Any:
