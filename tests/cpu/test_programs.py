@@ -88,7 +88,7 @@ def test_one_program_serves_many_sizes_whatever_came_before(name, algorithm, mon
             guest.ready.clear()
         assert not guest.doubts
         # Else this would show nothing: of the four calls a size, a good part wrote no program.
-        assert len(written) <= 3 * len(earlier)
+        assert len(written) <= 2 * len(earlier)
     for case, seen in earlier[-2:]:
         with planning_for(guest.machine), borrowing(1):
             assert bits(run_passes(case, case.arrays("float32"), algorithm)) == seen
@@ -240,3 +240,13 @@ def test_a_thread_needs_at_most_two_mebibytes_of_scratch(number):
         for line in re.findall("each thread's bytes: .*", "\n".join(texts)):
             assert sum(int(n.replace(",", "")) for n in re.findall(r"\d[\d,]*", line)) <= 2 << 20
         assert any("each thread's bytes" in text for text in texts)
+
+
+@pytest.mark.parametrize("algorithm", ["dense", "depthwise", "rows"])
+@pytest.mark.parametrize(("targets", "side"), [(1, 40), (64, 64), (64, 201)])
+def test_the_running_sums_of_a_large_kernel(targets, side, algorithm):
+    case = layer((1, 64, 300, 300), (64 * targets, 1, side, side), {"groups": 64})
+    with planning_for(machine_with(16)), borrowing(1):
+        text = programs_of(case, algorithm)[2]
+    size = int(re.search(r"running sums ([\d,]+)", text)[1].replace(",", ""))
+    assert size <= max(1 << 20, 4 * 64 * side**2)

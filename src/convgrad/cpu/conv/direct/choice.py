@@ -53,11 +53,13 @@ def _blockings(work: Work, scheme: Scheme) -> list[tuple[int, int, int]]:
     """Blocks of groups, targets and sources. A group is split only if it has to be."""
     problem, width, dense = work.problem, scheme.width, scheme.lanes == "channels"
     targets, sources = problem.targets, problem.sources
-    if scheme.merged == 1:
-        summed_only = work.correlate and not work.apply
-        targets = even(targets, (128 if dense else 24) if summed_only else 1024, width)
     # A weight gradient's running sums have a vector for each weight, unless channels fill one.
     pair_bytes = problem.taps * work.item * (1 if dense else work.vector)
+    if scheme.merged == 1:
+        most = (128 if dense else 24) if work.correlate and not work.apply else 1024
+        if work.correlate:
+            most = min(most, _SUMS_BYTES // (pair_bytes * width) * width)
+        targets = even(targets, most, width)
     room = work.machine.room * 3 // 4 if dense and not work.apply else _SUMS_BYTES
     if work.correlate:
         sources = even(sources, room // (pair_bytes * round_up(targets, width)))
@@ -70,7 +72,7 @@ def _blockings(work: Work, scheme: Scheme) -> list[tuple[int, int, int]]:
     channels = max(sources, targets * scheme.merged)
     counts = {round_up(max(n // channels, 1), scheme.unit) for n in (1, 16, 64, 256)}
     if work.correlate:
-        most = max(room // (pair_bytes * sources * targets), 1) * scheme.unit
+        most = max(room // (pair_bytes * sources * round_up(targets, width)), 1) * scheme.unit
         counts = {count for count in counts if count <= most}
     groups = {even(problem.groups, count, scheme.unit) for count in counts}
     return [(count, targets, sources) for count in sorted(groups)]

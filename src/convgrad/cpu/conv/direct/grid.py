@@ -51,7 +51,9 @@ class Grid:
         shortest = self._positions[-1][-1] - self.boxes[-1].last.start
         return smaller(shortest, self.scheme.box[-1]) >= self.work.vector
 
-    def _has_vectors(self, box: InPlace, is_source: bool) -> bool:
+    # Whether a box stays in its array is asked once, as each `if` on a size may cost a program.
+
+    def _has_vectors(self, box: InPlace, is_source: bool) -> Size:
         """Whether every vector that the tile would touch is whole and inside the array."""
         problem, scheme, item = self.work.problem, self.scheme, self.work.item
         if box.side.operand.dtype != self.work.dtype:
@@ -59,23 +61,25 @@ class Grid:
         if not is_source and (problem.targets % scheme.width or scheme.merged > 1):
             return False
         if scheme.lanes == "width":
-            return bool(box.pitches[-1] == item and self.overlaps)
+            return (box.pitches[-1] == item) & self.overlaps
         if scheme.lanes == "groups":
-            return bool(problem.groups % self.work.vector == 0 and box.group_stride == item)
-        return bool((is_source and scheme.source_order == "planes") or box.channel_stride == item)
+            return problem.groups % self.work.vector == 0 and box.group_stride == item
+        return (is_source and scheme.source_order == "planes") or box.channel_stride == item
 
-    def _reads_inside(self, side: Side) -> bool:
+    def _reads_inside(self, side: Side) -> Size:
+        inside: Size = True
         for a, pattern in enumerate(self.scheme.patterns):
             reading = [(n, p.offsets) for n, p in enumerate(pattern.phases) if len(p.taps)]
             first = min((int(offsets.min()) for _, offsets in reading), default=0)
-            if side.origins[a] + first < 0:
-                return False
             lasts = (
                 (self._positions[a][n] - 1) * pattern.advance + int(o.max()) for n, o in reading
             )
-            if side.origins[a] + reduce(larger, lasts, 0) >= side.sizes[a]:
-                return False
-        return True
+            inside &= side.origins[a] + first >= 0
+            inside &= side.origins[a] + reduce(larger, lasts, 0) < side.sizes[a]
+        return inside
+
+    def _keeps_close(self, box: InPlace) -> Size:
+        return 1 - strays(self.work, self.scheme.lanes, box.pitches[-1])
 
     def _place_source(self, operands: Operands) -> Box:
         work, scheme = self.work, self.scheme
@@ -83,8 +87,8 @@ class Grid:
         origins = list(map(phases.shift_of, work.problem.all_axes))
         side = Side.source(work, operands.source, scheme.blocks, scheme.box, advances, origins)
         box = InPlace(side)
-        stays = not self._adds_twice and self._reads_inside(side) and self._has_vectors(box, True)
-        if stays and not (operands.gradient and strays(work, scheme.lanes, box.pitches[-1])):
+        stays = self._reads_inside(side) & self._has_vectors(box, True)
+        if not self._adds_twice and stays & (self._keeps_close(box) if operands.gradient else 1):
             return box
         room = round_up(scheme.blocks[0], scheme.unit), scheme.blocks[2]
         layout = scheme.source_spreads, scheme.source_order, room, self._overrun
@@ -111,8 +115,7 @@ class Grid:
 
     def place_paired(self, operand: Operand) -> Box:
         box = InPlace(side := self._side(operand))
-        stays = self._has_vectors(box, False)
-        if stays and not strays(self.work, self.scheme.lanes, box.pitches[-1]):
+        if self._has_vectors(box, False) & self._keeps_close(box):
             return box
         return self._packed("paired box", side)
 

@@ -14,7 +14,7 @@ from convgrad.cpu.conv.direct.scheme import Scheme
 from convgrad.cpu.parts import sums
 from convgrad.cpu.parts.problem import Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
-from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real
+from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, where
 
 _FEWEST_POSITIONS = 24
 
@@ -75,7 +75,7 @@ def _for_threads(program: Program, work: Work, scheme: Scheme, cycles: Size) -> 
     problem, threads = work.problem, program.threads_for(cycles)
     chunks = clipped(cycles / sums.CHUNK_CYCLES, 1, 4 * threads - 3 * (threads == 1))
     heavy = problem.weights > 1 << 16 and problem.target_cells < problem.targets * problem.taps / 4
-    most = scheme.boxes if heavy else real(prod(scheme.positions)) / _FEWEST_POSITIONS
+    most = where(heavy, scheme.boxes, real(prod(scheme.positions)) / _FEWEST_POSITIONS)
     while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * most < chunks:
         scheme = halved
     return _in_chunks(work, scheme, chunks)
