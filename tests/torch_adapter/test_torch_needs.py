@@ -88,7 +88,7 @@ def test_the_compiler_is_kept_out_by_public_means(name):
 
 def test_every_private_name_is_probed():
     listed = {name for part in needs.NEEDS.values() for names in part for name in names.split()}
-    listed |= {"_C._dynamo.eval_frame", "_C.__file__", "__version__"}
+    listed |= {"_C._dynamo.eval_frame", "_C.__file__", "__file__", "__version__"}
     for path in Path(needs.__file__).parent.glob("*.py"):
         used = re.findall(r"\btorch\.((?:\w+\.)*_[\w.]*\w)", path.read_text("utf-8"))
         assert set(used) <= listed, path.name

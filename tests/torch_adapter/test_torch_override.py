@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 import convgrad.torch
-from convgrad.jit import pool
+from convgrad.jit import get_num_threads, pool
 from convgrad.torch import enabled, host, report, routes
 
 
@@ -362,7 +362,7 @@ def test_follows_pytorchs_threads_with_the_same_bits():
         for count in (1, 3):
             torch.set_num_threads(count)
             with host.threads():
-                assert pool.ready()[1] == count
+                assert pool.ready(get_num_threads())[1] == count
             with enabled():
                 results.append(functional.conv2d(x, weight))
     finally:
