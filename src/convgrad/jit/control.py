@@ -41,6 +41,14 @@ def loop(stop: Value | int, start: Value | int = 0, step: Value | int = 1) -> It
         index.add(step)
 
 
+def set_bits(word: Value) -> Iterator[Value]:
+    """The positions of the bits that are set, from the lowest."""
+    left = Variable(word)
+    for _ in repeat(lambda: left.differs(0)):
+        yield left.lowest_bit()
+        left.set(left & (left - 1))
+
+
 def switch(number: Value, count: int) -> Iterator[int]:
     """`for case in switch(number, 3)` emits each case, and runs the one that `number` names."""
     function = current()

@@ -97,6 +97,7 @@ class Value:
     __ge__ = _comparison("sge", "oge")
     equals = _comparison("eq", "oeq")
     differs = _comparison("ne", "une")
+    below = _comparison("ult", "olt")  # for an integer: also not negative
 
     def __rsub__(self, other: float) -> Value:
         return self.type(other) - self
@@ -148,13 +149,32 @@ class Value:
     def __abs__(self) -> Value:
         return self._intrinsic("fabs")
 
-    def sum(self) -> Value:
-        """The sum of the lanes, by halves."""
+    def folded(self, join: Callable[[Value, Value], Value]) -> Value:
+        """The lanes joined into one, by halves."""
         half = self.type.lanes // 2
         if half <= 1:
-            return self[0] + self[1] if half else self
-        low, high = (shuffle(self, self, range(at, at + half)) for at in (0, half))
-        return (low + high).sum()
+            return join(self[0], self[1]) if half else self
+        return join(*(shuffle(self, self, range(at, at + half)) for at in (0, half))).folded(join)
+
+    def sum(self) -> Value:
+        return self.folded(Value.__add__)
+
+    def bits(self) -> Value:
+        """A number with a bit for each lane of a condition."""
+        packed = Type(False, self.type.lanes)
+        return emit(packed, f"bitcast {self} to {packed}").to(I64, signed=False)
+
+    def as_lanes(self, lanes: int) -> Value:
+        """The reverse of `bits`."""
+        kind = BOOL.times(lanes)
+        return emit(kind, f"bitcast {self.to(Type(False, lanes))} to {kind}")
+
+    def count_bits(self) -> Value:
+        return self._intrinsic("ctpop")
+
+    def lowest_bit(self) -> Value:
+        """The position of the lowest bit that is set."""
+        return (~self & (self - 1)).count_bits()
 
 
 Number = Value | float

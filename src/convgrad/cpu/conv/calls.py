@@ -1,6 +1,6 @@
 """From a convolution's `Op` and arrays to a layer and its sizes, and from those to a program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from operator import attrgetter
@@ -10,9 +10,19 @@ import numpy as np
 
 from convgrad.cpu.conv import passes, planner
 from convgrad.cpu.conv.frame import ForWeight, Frame
-from convgrad.cpu.conv.planner import Choice
+from convgrad.cpu.conv.planner import NEVER, Choice, Survey
+from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.kernels.epilogue import ACTIVATIONS
-from convgrad.cpu.parts.problem import Axis, Ending, Operand, Operands, Problem, arithmetic_type
+from convgrad.cpu.parts.problem import (
+    Axis,
+    Ending,
+    Operand,
+    Operands,
+    Problem,
+    Work,
+    arithmetic_type,
+)
+from convgrad.cpu.runtime.entry import NOT_FINITE
 from convgrad.cpu.runtime.plan import PackedWeight, Plan
 from convgrad.cpu.runtime.program import Program, argument
 from convgrad.geometry import Array, Axes, Epilogue, Kind, Op, result_type
@@ -21,6 +31,14 @@ from convgrad.geometry.layout import declared_order
 # Arrays in these roles have the same shape in every call of a layer.
 _SIZELESS = ("weight", "bias")
 _STEPS = attrgetter("kernel", "stride", "dilation", "input_dilation", "mode")
+
+
+class Attempt(NamedTuple):
+    """What earlier runs of a call have found out about its values."""
+
+    whole: bool = False  # both operands hold whole numbers
+    mends: bool = False  # the weight gradient is there, but some of its sums are not finite
+    strict: bool = False  # only the defining sums will do
 
 
 class Layer(NamedTuple):
@@ -35,7 +53,7 @@ class Layer(NamedTuple):
     data_axes: Axes
     weight_axes: Axes
     forms: tuple[Any, ...]
-    strict: bool = False  # each result is its defining sum, whatever the values
+    attempt: Attempt = Attempt()
 
 
 def describe(op: Op, arrays: Sequence[Array | None]) -> tuple[Layer, list[Sequence[int]]]:
@@ -68,10 +86,35 @@ def describe(op: Op, arrays: Sequence[Array | None]) -> tuple[Layer, list[Sequen
     return Layer(kind, op.algorithm, epilogue, channels, windows, *axes, tuple(forms)), sizes
 
 
-def plan(op: Op, arrays: Sequence[Array | None], kept: PackedWeight | None = None) -> Plan:
+def plan(
+    op: Op,
+    arrays: Sequence[Array | None],
+    kept: PackedWeight | None = None,
+    attempt: Attempt = Attempt(),
+) -> Plan:
     layer, sizes = describe(op, arrays)
-    redo = partial(Plan, write, layer._replace(request="direct", strict=True), sizes, len(arrays))
+    layer = layer._replace(attempt=attempt, request="direct" if attempt.strict else layer.request)
+    redo = partial(_redo, op, kept, attempt, [array is None for array in arrays])
     return Plan(write, layer, sizes, len(arrays), redo, kept)
+
+
+def _redo(
+    op: Op,
+    kept: PackedWeight | None,
+    last: Attempt,
+    unwanted: list[bool],
+    status: int,
+    given: Sequence[Any],
+) -> list[Plan]:
+    """The plans that finish a call. Two gradients go on apart, as only one may be concerned."""
+    arrays = [None if no else array for no, array in zip(unwanted, given, strict=True)]
+    operands, (dx, dw, db) = arrays[:3], arrays[3:] if op.kind is Kind.GRADIENTS else [None] * 3
+    if status == NOT_FINITE:
+        arrays = arrays if dw is None else [*operands, None, dw, None]
+        return [plan(op, arrays, kept, last._replace(mends=True, strict=last.mends))]
+    if dx is not None and dw is not None:
+        return [plan(op, [*operands, dx, None, None]), plan(op, [*operands, None, dw, db])]
+    return [plan(op, arrays, kept, Attempt(whole=True, strict=last.whole))]
 
 
 def write(program: Program, layer: Layer) -> list[Choice]:
@@ -137,6 +180,15 @@ class Call:
         real = arithmetic_type(dtype)
         return Frame(self.program, problem or self.problem, real, self.layer.data_axes, request)
 
+    def exact(self, frame: Frame, works: Callable[[Frame], list[Work]]) -> Frame:
+        """For whole numbers: direct sums, or a fast algorithm in float64 whose results are rounded."""
+        if not self.layer.attempt.whole or self.layer.attempt.strict:
+            return frame
+        wide, plain = self.frame(np.dtype(np.float64)), self.frame(frame.dtype)
+        wide.promise, plain.request = Promise.of(frame.dtype.itemsize, whole=True), "direct"
+        rival = Survey(works(plain), "direct").lowest if frame.request == "auto" else NEVER
+        return wide if Survey(works(wide), wide.request).lowest < rival else plain
+
     def for_apply(
         self, frame: Frame, source: Operand, weight: Operand, target: Operand, ending: Ending
     ) -> Operands:
@@ -166,6 +218,7 @@ class Call:
         if self.is_empty:
             passes.fill(frame, operands.target, operands.ending)
             return []
+        frame = self.exact(frame, lambda f: [f.work(f.backward if transposed else f.problem, True)])
         if transposed:
             operands = operands._replace(weight=operands.weight.transposed())
         return [passes.apply(frame, operands, transposed, conjugate)]
@@ -176,9 +229,13 @@ class Call:
                 passes.zeros(self.frame(dw.dtype), dw)
             return self.apply(grad, weight, dx, Ending(), True, True) if dx else []
         frame = self.frame(result_type(grad=grad.dtype, x=x.dtype))
-        results = self._results(frame, grad, x, dw)
-        is_real = "c" not in (grad.dtype.kind, x.dtype.kind)
-        way = frame.for_weight(results.step is not None, self.layer.strict, shares=is_real)
+        results, attempt = self._results(frame, grad, x, dw), self.layer.attempt
+        each, is_real = results.step is not None, "c" not in (grad.dtype.kind, x.dtype.kind)
+        frame = self.exact(frame, lambda f: f.gradient_works(each))
+        way = frame.for_weight(each, attempt.strict, shares=is_real and not attempt.whole)
+        if attempt.mends:
+            passes.mend(frame, way, frame.data(grad), frame.data(x), results, attempt.strict)
+            return [way.choice]
         also, choices = None, [way.choice]
         if dx and way.joint and dx.dtype.kind != "c" and arithmetic_type(dx.dtype) == frame.dtype:
             also = self.for_apply(frame, grad, weight, dx, Ending())
@@ -215,7 +272,7 @@ class Call:
         weight = Operand(
             db.ref, db.dtype, (1, channels, 1, *[1] * rank), (0, *db.strides, 0, *[0] * rank)
         )
-        choice = planner.Survey(frame.gradient_works(), "direct").choose()
+        choice = Survey(frame.gradient_works(), "direct").choose()
         way = ForWeight(choice, straight=choice.form == 0)
         passes.correlate(frame, way, grad, x, passes.Results(weight), checked=False)
         return []

@@ -4,6 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from convgrad.cpu.conv.planner import NEVER, Choice, Survey
+from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.problem import Axis, DType, Operand, Problem, Work
 from convgrad.cpu.runtime.program import Program
@@ -25,12 +26,19 @@ class Frame:
     def __init__(
         self, program: Program, problem: Problem, dtype: DType, axes: Axes, request: str
     ) -> None:
+        self.promise = Promise.of(dtype.itemsize)
         self.program, self.dtype, self.request, self._axes = program, dtype, request, axes
         space = [_plain(axis) for axis in problem.axes]
         kept = [a for a, axis in enumerate(space) if axis.taps > 1 or axis != Axis()] or [0]
         self._kept = (0, 1, *(2 + a for a in kept))
         self._channels_last = axes[1] > max(axes[2 + a] for a in kept)
         self.problem = problem._replace(axes=tuple(space[a] for a in kept))
+
+    @property
+    def order(self) -> list[int]:
+        """The data's axes from the one whose cells the layout puts nearest."""
+        space = list(range(len(self._kept) - 1, 1, -1))
+        return [1, *space, 0] if self._channels_last else [*space, 1, 0]
 
     def data(self, operand: Operand) -> Operand:
         return operand.pick(self._axes).pick(self._kept)
@@ -39,10 +47,10 @@ class Frame:
         return operand.pick(axes).pick(self._kept).grouped(self.problem.groups)
 
     def work(self, problem: Problem, apply: bool = False, correlate: bool = False) -> Work:
-        machine, packed = self.program.machine, self.program.packed
-        return Work(
-            machine, problem, self.dtype, self._channels_last, apply, correlate, packed=packed
+        work = Work(
+            self.program.machine, problem, self.dtype, self._channels_last, apply, correlate
         )
+        return work._replace(packed=self.program.packed, promise=self.promise)
 
     @property
     def backward(self) -> Problem:
@@ -77,9 +85,10 @@ class Frame:
         alone = Survey(works[:1] if strict else works, self.request)
         if shares and not (strict or per_example or self.folded_axes):
             joint = Survey([self.work(self.backward, True, True)], self.request)
-            for_input = Survey([self.work(self.backward, True)] * bool(joint.choices), self.request)
-            if joint.choices and joint.lowest < smaller(alone.lowest + for_input.lowest, NEVER):
-                return ForWeight(joint.choose(), False, True)
+            if joint.choices:
+                for_input = Survey([self.work(self.backward, True)], self.request)
+                if joint.lowest < smaller(alone.lowest + for_input.lowest, NEVER):
+                    return ForWeight(joint.choose(), False, True)
         choice = alone.choose()
         return ForWeight(choice, choice.form == 0)
 

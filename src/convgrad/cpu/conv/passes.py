@@ -8,12 +8,20 @@ from typing import NamedTuple
 from convgrad.cpu.conv import folding
 from convgrad.cpu.conv.frame import ForWeight, Frame
 from convgrad.cpu.conv.planner import Choice, Survey
+from convgrad.cpu.guard import wholes
+from convgrad.cpu.kernels.sums import Finish
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.problem import Axis, Ending, Operand, Operands, Problem
 from convgrad.cpu.parts.sums import Sums
 from convgrad.cpu.runtime.sizes import Size
 
 _MOST_NARROW_TERMS = 9  # that are added to a 16-bit result one by one, each with a rounding
+# While the products' magnitudes add up to less, float64 sums of whole numbers are near enough.
+_ROUNDED_SUM = 2.0**39
+
+_GUARDED = "guarded: each result that rounding may have spoiled is checked, and redone if need be"
+_WHOLE = "guarded: whole numbers are done again, by direct sums, or in float64 and rounded"
+_NOT_FINITE = "guarded: a weight gradient that is not finite is done again, with NaN apart"
 
 
 class _Term(NamedTuple):
@@ -58,16 +66,19 @@ def apply(frame: Frame, operands: Operands, transposed: bool, conjugate: bool) -
     slabs = list(folding.slabs(frame)) if transposed else []
     if slabs and (ending.activation or ending.residual):
         raise ValueError("with copied padding, a transpose takes only a bias and a scale")
-    narrow, request = None, frame.request
+    narrow = None
     if slabs and result.dtype.itemsize == 2 and folding.most_terms(frame) > _MOST_NARROW_TERMS:
         wide = program.shared("float32 result", prod(result.shape) * frame.dtype.itemsize)
-        narrow, result, request = result, result.like(wide, frame.dtype), "direct"  # one section
+        narrow, result = result, result.like(wide, frame.dtype)
+    request = "direct" if narrow else frame.request  # whose stages all share one section
     choice = Survey([frame.work(problem, apply=True)], request).choose()
-    request = "auto" if request == "auto" else "direct"
+    for_borders = "auto" if request == "auto" else "direct"
     borders = [
-        (Survey([frame.work(slab, apply=True)], request, folds=True).choose(), fold)
+        (Survey([frame.work(slab, apply=True)], for_borders, folds=True).choose(), fold)
         for slab, fold in slabs
     ]
+    if not all(each.algorithm.local for each in (choice, *(border for border, _ in borders))):
+        _watch_weight(frame, operands)
     if _leaves_gaps(problem):
         fill(frame, result, ending)
     biases, begun = ending.bias.planes() if ending.bias else [], set()
@@ -86,7 +97,6 @@ def apply(frame: Frame, operands: Operands, transposed: bool, conjugate: bool) -
             border.offer.write(program, term._replace(fold=fold))
     if narrow:
         Sums.of_one(program, frame.dtype, narrow, result.ref).finish()
-    _note(frame, choice)
     return choice
 
 
@@ -106,6 +116,7 @@ def correlate(
     results: Results,
     also: Operands | None = None,
     checked: bool = True,
+    finish: Finish = "",
 ) -> None:
     """The weight gradient. A joint way computes the input gradient that `also` describes with it.
 
@@ -119,18 +130,43 @@ def correlate(
     ]
     weight = results.weight if way.straight else results.weight.transposed()
     examples = None if results.step is None else frame.problem.batch
+    is_fast = not way.choice.algorithm.local
+    if is_fast and also:
+        _watch_weight(frame, also)
+    if is_fast and not (results.norms or x.finite):
+        _watch_cells(frame, grad, x)
+    if is_fast or checked:
+        program.notes[_NOT_FINITE] = None
+    if is_fast and frame.promise.exact_below and not results.norms:
+        finish = "round"
     if also and also.target and _leaves_gaps(frame.backward):
         fill(frame, also.target, also.ending)
     program.section()
-    sums = Sums(program, frame.dtype, weight, planes, examples, results.step, results.norms)
+    sums = Sums(program, frame.dtype, weight, planes, examples, results.step, results.norms, finish)
     for number, (_, _, grads, cells) in enumerate(terms):
         source, paired = (cells, grads) if way.straight else (grads, cells)
         gradient = partial(sums.partials, number, checked)
-        operands = (also or Operands(source))._replace(paired=paired, gradient=gradient)
+        operands = also or Operands(source, sifted=finish == "not finite")
+        operands = operands._replace(paired=paired, gradient=gradient)
         way.choice.offer.write(program, operands)
     sums.finish()
     program.section()
-    _note(frame, way.choice, doubtful=checked)
+
+
+def mend(
+    frame: Frame, way: ForWeight, grad: Operand, x: Operand, results: Results, strict: bool
+) -> None:
+    """Do a weight gradient again whose sums were not all finite.
+
+    The usual way sums the finite cells, and direct sums over the boxes that have others say where
+    those reach. If that overflows, a `strict` way replaces what is not finite.
+    """
+    if strict:
+        correlate(frame, way, grad, x, results, finish="gaps")
+        return
+    correlate(frame, way, grad._replace(finite=True), x._replace(finite=True), results)
+    direct = Survey(frame.gradient_works(results.step is not None)[:1], "direct").choose()
+    correlate(frame, ForWeight(direct, True), grad, x, results, finish="not finite")
 
 
 def zeros(frame: Frame, result: Operand) -> None:
@@ -139,6 +175,17 @@ def zeros(frame: Frame, result: Operand) -> None:
     Sums(frame.program, frame.dtype, flat, [(0, 0)] * len(result.planes())).finish()
 
 
-def _note(frame: Frame, choice: Choice, doubtful: bool = False) -> None:
-    if doubtful or not choice.algorithm.local:
-        frame.program.doubt = "if a sum is not finite, the call is done again by direct sums"
+def _watch_weight(frame: Frame, operands: Operands) -> None:
+    assert operands.weight
+    frame.program.notes[_GUARDED] = None
+    if not frame.promise.exact_below:
+        strides = list(map(abs, operands.weight.strides))
+        order = sorted(range(len(strides)), key=strides.__getitem__)
+        wholes.watch(frame.program, [(operands.weight, order), (operands.source, frame.order)])
+        frame.program.notes[_WHOLE] = None
+
+
+def _watch_cells(frame: Frame, grad: Operand, x: Operand) -> None:
+    bound = _ROUNDED_SUM / frame.problem.target_cells if frame.promise.exact_below else 0
+    wholes.watch(frame.program, [(grad, frame.order), (x, frame.order)], bound)
+    frame.program.notes[_WHOLE] = None

@@ -17,6 +17,7 @@ class Format(NamedTuple):
     kind: str  # NumPy's "b", "i", "u" or "f", or "bfloat"
     size: int
     swapped: bool = False
+    finite: bool = False  # NaN and infinity are read as zeros
 
     @classmethod
     def of(cls, dtype: np.dtype[Any]) -> Format:
@@ -30,7 +31,8 @@ class Format(NamedTuple):
 
     def read(self, address: Pointer, wanted: Type) -> Value:
         bits = address.load(Type(False, 8 * self.size, wanted.lanes))
-        return self.decode(bits.byteswap() if self.swapped else bits, wanted)
+        value = self.decode(bits.byteswap() if self.swapped else bits, wanted)
+        return select(abs(value) < float("inf"), value, 0) if self.finite else value
 
     def decode(self, bits: Value, wanted: Type) -> Value:
         if self.kind == "b":

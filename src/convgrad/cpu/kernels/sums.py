@@ -1,19 +1,35 @@
 """Adding up the copies in which chunks leave their partial sums, always in one order."""
 
 from collections.abc import Iterator
+from typing import Literal
 
+from convgrad.cpu.guard.noise import higher, highest, is_finite, nearest_whole
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.runtime.driver import REF_WORDS, resolve
-from convgrad.jit import kernel
+from convgrad.jit import control, kernel
 from convgrad.jit.control import loop, when
 from convgrad.jit.machine import vector
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import F64, Pointer, Type, Value, Variable, maximum, select, stack
+from convgrad.jit.values import F64, I64, Pointer, Type, Value, Variable, maximum, select, stack
 
 SUM = Record(f"source:{REF_WORDS} out:{REF_WORDS} count parts part_bytes term_bytes planes terms:4")
 """A *plane* is the real or the imaginary half of a result. `terms` has, for each plane, how many
 terms are added and how many subtracted after those. They follow each other, `parts` copies each.
 """
+
+
+Finish = Literal["", "round", "not finite", "gaps"]
+"""Sums may be rounded to whole numbers, or be written only where they are not finite, or only into
+the gaps where what is there is not."""
+
+
+def _put(cell: Pointer, value: Value, write: Format, finish: Finish) -> None:
+    if finish == "round":
+        value = nearest_whole(value)
+    elif finish:
+        old = write.read(cell, value.type)
+        value = select(is_finite(old if finish == "gaps" else value), old, value)
+    write.write(cell, value)
 
 
 def _totals(args: Fields, frame: Pointer, scalar: Type) -> Iterator[tuple[Value, Value, Value]]:
@@ -36,23 +52,27 @@ def _totals(args: Fields, frame: Pointer, scalar: Type) -> Iterator[tuple[Value,
 
 
 @kernel
-def add_up(arguments: Pointer, frame: Pointer, *, scalar: Type, write: Format) -> None:
+def add_up(
+    arguments: Pointer, frame: Pointer, *, scalar: Type, write: Format, finish: Finish
+) -> None:
     """Write the sums, with the planes interleaved. No terms give zeros."""
     args = SUM.read(arguments)
     out, step = resolve(args.out, frame), args.planes * write.size
     for plane, i, total in _totals(args, frame, scalar):
         cell = out + i * step + plane * write.size
         with when(args.planes.equals(1)):
-            write.write(cell, total)
+            _put(cell, total, write, finish)
         with when(args.planes > 1):
             lanes = stack(scalar, total.type.lanes)
             lanes.store(total)
             for lane in loop(total.type.lanes):
-                write.write(cell + lane * step, lanes[lane])
+                _put(cell + lane * step, lanes[lane], write, finish)
 
 
 @kernel
-def norm(arguments: Pointer, frame: Pointer, *, scalar: Type, write: Format) -> None:
+def norm(
+    arguments: Pointer, frame: Pointer, *, scalar: Type, write: Format, finish: Finish
+) -> None:
     """Write the L2 norm of the sums. Their squares may lie far outside the range of the type."""
     args, lanes = SUM.read(arguments), vector(scalar).lanes
     unit = Variable(F64(1))
@@ -70,10 +90,22 @@ def norm(arguments: Pointer, frame: Pointer, *, scalar: Type, write: Format) -> 
     for _, _, total in _totals(args, frame, scalar):
         scaled = total.to(F64) * unit
         squares[total.type.lanes].add(scaled * scaled)
-    write.write(resolve(args.out, frame), (squares[lanes].sum() + squares[1]).root() / unit)
+    _put(resolve(args.out, frame), (squares[lanes].sum() + squares[1]).root() / unit, write, finish)
 
 
 CLEAR = Record(f"out:{REF_WORDS} bytes")
+
+
+@kernel
+def sift(arguments: Pointer, frame: Pointer, *, scalar: Type) -> None:
+    """End the script if two buffers, each given as for `clear`, hold only finite numbers."""
+    full = vector(scalar)
+    top = Variable(full(0))
+    for buffer in (CLEAR.read(arguments + 8 * CLEAR.words * k) for k in (0, 1)):
+        start = resolve(buffer.out, frame)
+        for at in loop(buffer.bytes, step=full.size):
+            top.set(higher(top, abs((start + at).load(full))))
+    control.finish(is_finite(highest(top)).to(I64, signed=False))
 
 
 @kernel

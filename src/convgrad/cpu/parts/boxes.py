@@ -238,7 +238,8 @@ class Packed:
         if merged:
             piece = side.channel_block * self.channel_stride
         self._piece_strides = [piece * prod(counts[a + 1 :]) for a in range(len(counts))]
-        self.ref = program.private(name, size * (1 if merged else prod(counts)))
+        self.nbytes = size * (1 if merged else prod(counts))
+        self.ref = program.private(name, self.nbytes)
 
         origins = np.zeros((*counts, BOX_AXES + 1), np.int64)
         for a, along in enumerate(np.ix_(*(s.origins for s in spreads))):

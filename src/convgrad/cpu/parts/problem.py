@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.model.machine import Bill, Machine
 from convgrad.cpu.runtime.program import Program, Ref
@@ -109,6 +110,7 @@ class Operand(NamedTuple):
     dtype: DType
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
+    finite: bool = False  # NaN and infinity are read as zeros
 
     @classmethod
     def constant(cls, value: int, shape: Sequence[Size]) -> Operand:
@@ -118,7 +120,7 @@ class Operand(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return Format.of(self.dtype)
+        return Format.of(self.dtype)._replace(finite=self.finite)
 
     def planes(self) -> list[Operand]:
         """The real part, and the imaginary one if there is one."""
@@ -170,6 +172,7 @@ class Work(NamedTuple):
     correlate: bool
     per_example: bool = False  # `correlate` keeps each example's gradient apart
     packed: bool = False  # the forms of the weight are there already
+    promise: Promise = Promise.of(4)
 
     @property
     def item(self) -> int:
@@ -241,6 +244,7 @@ class Operands(NamedTuple):
     fold: Fold | None = None
     paired: Operand | None = None
     gradient: Gradient | None = None
+    sifted: bool = False  # `correlate` may leave out the boxes whose cells are all finite
 
 
 class Offer(NamedTuple):

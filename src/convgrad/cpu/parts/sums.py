@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from math import prod
 
 from convgrad.cpu.kernels import sums
-from convgrad.cpu.kernels.sums import CLEAR, SUM
+from convgrad.cpu.kernels.sums import CLEAR, SUM, Finish
 from convgrad.cpu.parts.problem import DType, Operand, Operands, Partials, Work, scalar_of
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, INDICES, PART, SEAT
 from convgrad.cpu.runtime.entry import ALIGNMENT
@@ -100,13 +100,14 @@ class Sums:
         examples: Size = None,
         step: Size = 0,
         norms: Operand | None = None,
+        finish: Finish = "",
     ) -> None:
         self._program, self._dtype, self._result, self._planes = program, dtype, result, planes
         self._examples, self._step, self._norms = examples, 0 if examples is None else step, norms
         self._count = prod(result.shape)
         self._size = round_up(self._count * dtype.itemsize, ALIGNMENT)
         self._copies, self._parts, self._held = Ref(0), 0, 1 if examples is None else examples
-        self._done = False
+        self._done, self._finish = False, finish
 
     @classmethod
     def of_one(cls, program: Program, dtype: DType, result: Operand, copy: Ref) -> Sums:
@@ -118,7 +119,7 @@ class Sums:
     def partials(self, term: int, checked: bool, parts: Size) -> Partials:
         """Room for one term. All have the same number of parts."""
         result, each = self._result, self._examples is not None
-        if result.dtype == self._dtype and self._norms is None and parts == 1:
+        if result.dtype == self._dtype and not (self._norms or self._finish) and parts == 1:
             self._done, ref = True, result.ref.stepping(PART, self._step)
             return Partials(result._replace(ref=ref), self._held, None, checked)
         size = sum(map(sum, self._planes)) * parts * self._size
@@ -159,7 +160,11 @@ class Sums:
                 planes=len(self._planes),
                 terms=(*terms, 0, 0)[:4],
             )
-            options = {"scalar": scalar_of(self._dtype), "write": out.planes()[0].format}
+            options = {
+                "scalar": scalar_of(self._dtype),
+                "write": out.planes()[0].format,
+                "finish": self._finish,
+            }
             return [program.step(sums.norm if self._norms else sums.add_up, words, **options)]
 
         copied = real(count) * examples * (sum(terms) * self._parts + 1) * self._dtype.itemsize

@@ -2,11 +2,15 @@
 
 The grid has three axes of channel *blocks* and five of *boxes* (the batch, then space). A chunk
 is one block and a run of boxes, called a *part*. A script is a list of kernels with their
-arguments; the last block or box along an axis may be smaller, and then has its own scripts.
+arguments; the last block or box along an axis may be smaller, and then has its own scripts. A
+kernel whose result is not 0 ends its script.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 from convgrad.jit import kernel
-from convgrad.jit.control import call, finish, loop, when
+from convgrad.jit.control import call, finish, loop, repeat, when
 from convgrad.jit.record import Record
 from convgrad.jit.values import I64, Pointer, Value, Variable, minimum, select, stack
 
@@ -49,6 +53,11 @@ _POLL_CYCLES = 100_000_000
 _LONGEST_SUM = 512  # boxes; a longer running sum would lose accuracy
 
 
+def along_axes(sizes: Sequence[Any]) -> list[Any]:
+    """For a record's field that has a word for each of the most axes that a box can have."""
+    return [*sizes, *[0] * (BOX_AXES - len(sizes))]
+
+
 def resolve(ref: Pointer, frame: Pointer) -> Pointer:
     """The address that a reference has at the frame's place in the grid."""
     fields = FRAME.read(frame)
@@ -63,10 +72,18 @@ def report_doubt(frame: Pointer) -> None:
     JOB.read(FRAME.read(frame).job).doubt[0] = 1
 
 
-def report_non_finite(total: Value, frame: Pointer) -> None:
-    """Report a doubt unless `total`, a sum of results, is finite."""
+def report_non_finite(total: Value, frame: Pointer, mended: bool = False) -> None:
+    """Unless `total`, a sum of results, is finite, say so when the run has ended."""
     with when((total - total).sum().differs(0)):
-        report_doubt(frame)
+        JOB.read(FRAME.read(frame).job).doubt[1 + mended] = 1
+
+
+def copied(frame: Pointer) -> Pointer:
+    """A frame of the kernel's own, in which to run steps at other places of the grid."""
+    own = stack(I64, FRAME.words)
+    for word in range(FRAME.words):
+        own[word] = frame[word]
+    return own
 
 
 def _poll(state: Pointer, cycles: Value | int) -> None:
@@ -110,8 +127,10 @@ def drive(state: Pointer, chunk: Value, thread: Value) -> None:
 
     def run(scripts: Value, which: int) -> None:
         script = Pointer.at(stage.scripts[3 * scripts + which])
-        for step in loop(script[0]):
-            call(script[1 + 2 * step], script[2 + 2 * step], frame)
+        step = Variable(0)
+        for _ in repeat(lambda: step < script[0]):
+            ends = call(script[1 + 2 * step], script[2 + 2 * step], frame).differs(0)
+            step.set(select(ends, script[0], step + 1))
 
     index[PART] = part = chunk // stage.blocks
     block = locate(chunk % stage.blocks, 0, BLOCK_AXES)

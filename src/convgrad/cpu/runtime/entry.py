@@ -10,7 +10,9 @@ from convgrad.jit.control import call, finish, loop, repeat, when
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import I64, Pointer, Value, Variable, minimum, select, stack
 
-DONE, IN_DOUBT, CANCELLED, NO_MEMORY = range(4)
+DONE, IN_DOUBT, CANCELLED, NO_MEMORY, NOT_FINITE, MENDED = range(6)
+"""A doubt stops the run. The last two tell of a whole run that met sums which were not finite, and
+left them so, or did them again."""
 
 ALIGNMENT = 128
 """Buffers take whole pairs of cache lines, since some processors fetch those together."""
@@ -68,7 +70,9 @@ def _run_stage(drive: Value, record: Pointer, first: Value, state: Pointer) -> N
 @kernel
 def run(description: Pointer, arguments: Pointer, runtime: Pointer) -> None:
     program, state = PROGRAM.read(description), stack(I64, JOB.words)
-    JOB.write(state, runtime=runtime.address, doubt=0, unpolled=0)
+    JOB.write(state, runtime=runtime.address, unpolled=0)
+    doubt = JOB.read(state).doubt
+    doubt[0] = doubt[1] = doubt[2] = 0
     for number in loop(program.count):
         section = SECTION.read(Pointer.at(program.sections[number]))
         _reserve(program, section, arguments, state)
@@ -81,4 +85,4 @@ def run(description: Pointer, arguments: Pointer, runtime: Pointer) -> None:
                 with when((repeats | turn.equals(section.rounds - 1)) & (first < stage.boxes)):
                     _run_stage(program.drive, record, first, state)
         call(RUNTIME.read(runtime).release, RUNTIME.read(runtime).memory)
-    finish(DONE)
+    finish(select(doubt[1].differs(0), NOT_FINITE, select(doubt[2].differs(0), MENDED, DONE)))

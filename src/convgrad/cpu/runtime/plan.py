@@ -82,8 +82,8 @@ class _Tree(NamedTuple):
 class Plan:
     """`run(*arrays)` for `arguments` arrays (or None) of the forms that `layer` and `sizes` give.
 
-    `layer` is hashable. A run that ends in doubt is handed to the plan that `redo` makes; without
-    one, `run` returns True.
+    `layer` is hashable. A run that leaves work undone is handed to the plans that
+    `redo(status, arrays)` makes; without that, `run` returns True.
     """
 
     _compiles = True
@@ -94,13 +94,13 @@ class Plan:
         layer: Hashable,
         sizes: Sizes,
         arguments: int,
-        redo: Callable[[], Plan] | None = None,
+        redo: Callable[[int, Sequence[Any]], list[Plan]] | None = None,
         kept: PackedWeight | None = None,
     ) -> None:
         assert arguments <= native.MOST_ARGUMENTS
         self._write, self._layer, self._sizes = write, layer, sizes
         self._arguments, self._kept, self._redo = arguments, kept, redo
-        self._second: Plan | None = None
+        self._seconds: dict[int, list[Plan]] = {}
         self._ready: dict[int, Ready] = {}
         self.nbytes = self._get(hosts.current.get(), get_num_threads()).nbytes
 
@@ -110,14 +110,15 @@ class Plan:
         if len(arrays) != self._arguments:
             raise TypeError(f"the plan takes {self._arguments} arrays, not {len(arrays)}")
         status = runtime.run(ready or self._get(runtime, threads), arrays)
-        if not status:
+        if not status or status == entry.MENDED:
             return False
-        if status != entry.IN_DOUBT:
+        if status not in (entry.IN_DOUBT, entry.NOT_FINITE):
             raise MemoryError("the runtime has no memory for the program's scratch")
         if self._redo is None:
             return True
-        self._second = self._second or self._redo()
-        return self._second.run(*arrays)
+        if status not in self._seconds:
+            self._seconds[status] = self._redo(status, arrays)
+        return any([plan.run(*arrays) for plan in self._seconds[status]])  # noqa: C419
 
     def _get(self, runtime: Runtime, threads: int) -> Ready:
         if runtime is not PROCESS:

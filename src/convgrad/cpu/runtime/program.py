@@ -173,8 +173,8 @@ class Program:
         self.sizes = [tuple(map(self.tape.new, row)) for row in sizes]
         self.packings: dict[Packing, Symbol] = {}
         """The kept forms that the program reads, and the registers that take their addresses."""
-        self.doubt = ""
-        """What is done if a kernel reports a doubt, for people to read."""
+        self.notes: dict[str, None] = {}
+        """Lines for people to read after the stages, each once."""
         self.cycles: Size = 0
         self.tables: list[Array] = []
         self._arguments, self._keep = arguments, keep
@@ -390,4 +390,4 @@ class Program:
             rounds = shown(section.rounds)
             lines += [f"{rounds} rounds of:"] * (rounds > 1)
             lines += ["  " * (rounds > 1) + line for line in section.lines]
-        return "\n".join(lines + [f"in doubt: {self.doubt}"] * bool(self.doubt))
+        return "\n".join([*lines, *self.notes])

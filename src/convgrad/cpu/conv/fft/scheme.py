@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convgrad.cpu.conv.fft.butterflies import fewest_cells
+from convgrad.cpu.conv.fft.steps import Measured
 from convgrad.cpu.model.machine import Bill, Machine, total
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.boxes import ideal, skewed
@@ -99,6 +100,10 @@ class Transforms(NamedTuple):
         groups, targets, sources = self.channels
         outputs = targets * prod(len(split.pattern.phases) for split in self.splits)
         return groups, outputs, sources * prod(len(split.origins) for split in self.splits)
+
+    @property
+    def measured(self) -> Measured:
+        return "bins" if self.counts[2] > 1 else "cells"
 
     def blocks(self, held: tuple[int, int]) -> list[int]:
         return list(map(pieces, self.counts, (1, *held)))

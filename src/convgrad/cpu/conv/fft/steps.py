@@ -1,10 +1,11 @@
 """The steps of an FFT script. Each goes through a block of terms, of outputs, or of both."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from convgrad.cpu.conv.fft import measures
 from convgrad.cpu.conv.fft.butterflies import Pair
-from convgrad.cpu.kernels import epilogue
+from convgrad.cpu.conv.fft.measures import Measures
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.runtime.driver import (
     BOX_AXES,
@@ -13,26 +14,28 @@ from convgrad.cpu.runtime.driver import (
     REF_WORDS,
     SOURCE_BLOCK,
     TARGET_BLOCK,
+    copied,
     report_non_finite,
     resolve,
 )
-from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
 from convgrad.jit.control import call, loop, when
 from convgrad.jit.machine import vector
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import BOOL, I64, Pointer, Type, Value, Variable, minimum, stack
+from convgrad.jit.values import Pointer, Type, Value, Variable, minimum, select
 
 RANK = BOX_AXES - 1
 _TRANSFORMS = f"box:{REF_WORDS} spectra:{REF_WORDS} bytes pitch transform:2"
 
 DATA = Record(
-    f"{_TRANSFORMS} index items:3 origins* box_steps:{BOX_AXES} move:2 filled "
-    f"residual:2 bias:{REF_WORDS} scale:{REF_WORDS}"
+    f"{_TRANSFORMS} index items:3 origins* box_steps:{BOX_AXES} move:2 filled cut:{REF_WORDS}"
 )
 """Items are counted as (in a block, in all, in a channel), and their blocks by the frame's `index`.
 `move` is a transfer, whose frame has the channel at that index and the box's first cell for its
-place. It concerns the box's first `filled` bytes."""
+place. It concerns the box's first `filled` bytes. Cells that are measured are left out unless they
+are below the number at `cut`."""
+
+Measured = Literal["", "cells", "bins"]
 
 TAPS = Record(
     f"{_TRANSFORMS} row outputs:3 terms:3 weight:{REF_WORDS} channel_strides:2 runs* "
@@ -67,78 +70,55 @@ def _items(items: Pointer, frame: Pointer, index: Value | int) -> Iterator[_Item
         yield _Item(slot, (first + slot) // items[2], (first + slot) % items[2])
 
 
-def _boxes(args: Fields, frame: Pointer) -> Iterator[tuple[Pointer, Pointer]]:
-    """Each item's spectrum, and the frame for its transfers."""
-    own, spectra = stack(I64, FRAME.words), resolve(args.spectra, frame)
-    for word in range(FRAME.words):
-        own[word] = frame[word]
+def boxes(args: Fields, frame: Pointer) -> Iterator[tuple[Pointer, Pointer, Value]]:
+    """Each item's spectrum, the frame for its transfers, and its number in the group."""
+    own, spectra = copied(frame), resolve(args.spectra, frame)
     index, outer = FRAME.read(own).index, FRAME.read(frame).index
     for item in _items(args.items, frame, args.index):
         index[args.index] = item.channel
         for a in range(BOX_AXES):
             origin = args.origins[item.part * BOX_AXES + a]
             index[FIRST_BOX_AXIS + a] = outer[FIRST_BOX_AXIS + a] * args.box_steps[a] + origin
-        yield spectra + item.slot * args.pitch, own
+        yield spectra + item.slot * args.pitch, own, item.channel * args.items[2] + item.part
 
 
-def _clear(box: Pointer, start: Value | int, stop: Value, full: Type) -> None:
+def clear(box: Pointer, start: Value | int, stop: Value, full: Type) -> None:
     for at in loop(stop, start=start, step=full.size):
         (box + at).store(full(0))
 
 
-def _transform(args: Fields, box: Pointer, spectrum: Pointer) -> None:
+def transform(args: Fields, box: Pointer, spectrum: Pointer) -> None:
     call(args.transform[0], box, spectrum, args.transform[1])
 
 
-def _shrinking(args: Fields, scalar: Type) -> Value:
+def shrinking(args: Fields, scalar: Type) -> Value:
     """What undoes the growth in an inverse transform."""
     size: Value = args.bytes
     return scalar(2 * scalar.size) / size.to(scalar)
 
 
 @kernel
-def to_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type) -> None:
+def to_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, measured: Measured) -> None:
     args, full = DATA.read(arguments), vector(scalar)
     box = resolve(args.box, frame)
-    for spectrum, own in _boxes(args, frame):
-        _clear(box, args.filled & -full.size, args.bytes, full)
+    for spectrum, own, _ in boxes(args, frame):
+        clear(box, args.filled & -full.size, args.bytes, full)
         call(args.move[0], args.move[1], own)
-        _transform(args, box, spectrum)
+        if measured:
+            cut = resolve(args.cut, frame).load(scalar)
+            cells, gaps = measures.of_cells(box, args.bytes, full, cut)
+        transform(args, box, spectrum)
+        if measured:
+            bins = _bins(args, spectrum, full, measured) * shrinking(args, scalar)
+            Measures(cells, bins, gaps).store(spectrum + args.bytes)
 
 
-@kernel
-def from_spectra(
-    arguments: Pointer,
-    frame: Pointer,
-    *,
-    scalar: Type,
-    final: Epilogue,
-    formats: tuple[Format, Format],
-    rounded: Format | None,
-) -> None:
-    """Finish and store the results. The residual goes where the first spectrum was."""
-    args, full = DATA.read(arguments), vector(scalar)
-    box, residual = resolve(args.box, frame), resolve(args.spectra, frame)
-    seen, factor = Variable(full(0)), full(_shrinking(args, scalar))
-    for spectrum, own in _boxes(args, frame):
-        _transform(args, box, spectrum)
-        if final.residual:
-            call(args.residual[0], args.residual[1], own)
-        bias = formats[epilogue.BIAS].read(resolve(args.bias, own), scalar)
-        scale = formats[epilogue.SCALE].read(resolve(args.scale, own), scalar)
-        bias = rounded.decode(rounded.encode(bias), scalar) if rounded else bias
-        rows = {epilogue.BIAS: [full(bias)], epilogue.SCALE: [full(scale)]}
-        for at in loop(args.filled, step=full.size):
-            total = Variable((box + at).load(full) * factor)
-            seen.add(total)
-            stored = [(residual + at).load(full)] if final.residual else [full(0)]
-            epilogue.finish(final, [total], rows.__getitem__, stored.copy, BOOL(final.residual))
-            (box + at).store(total)
-        call(args.move[0], args.move[1], own)
-    report_non_finite(seen, frame)
+def _bins(args: Fields, spectrum: Pointer, full: Type, measured: Measured) -> Value:
+    """It matters only where the products of several terms may cancel."""
+    return measures.peak_of(spectrum, args.bytes, full) if measured == "bins" else full.times(1)(0)
 
 
-def _kernels(args: Fields, frame: Pointer) -> Iterator[tuple[Pointer, Pointer, Fields]]:
+def kernels(args: Fields, frame: Pointer) -> Iterator[tuple[Pointer, Pointer, Fields]]:
     """For each output and term: its spectrum, its first tap and its run."""
     spectra, weight = resolve(args.spectra, frame), resolve(args.weight, frame)
     for output in _items(args.outputs, frame, TARGET_BLOCK):
@@ -162,23 +142,29 @@ def _taps(
 
 
 @kernel
-def taps_to_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, read: Format) -> None:
-    args = TAPS.read(arguments)
+def taps_to_spectra(
+    arguments: Pointer, frame: Pointer, *, scalar: Type, read: Format, measured: Measured
+) -> None:
+    args, full = TAPS.read(arguments), vector(scalar)
     box = resolve(args.box, frame)
-    for spectrum, first, run in _kernels(args, frame):
-        _clear(box, 0, args.bytes, vector(scalar))
+    for spectrum, first, run in kernels(args, frame):
+        clear(box, 0, args.bytes, vector(scalar))
         for tap, cell in _taps(args, run, first, box):
             cell.store(read.read(tap, scalar))
-        _transform(args, box, spectrum)
+        norm = measures.of_taps(box, args.bytes, full)
+        transform(args, box, spectrum)
+        Measures(norm, _bins(args, spectrum, full, measured), scalar(0)).store(
+            spectrum + args.bytes
+        )
 
 
 @kernel
 def taps_from_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type) -> None:
     args = TAPS.read(arguments)
     box, adds = resolve(args.box, frame), FRAME.read(frame).again.equals(1)
-    seen, factor = Variable(scalar(0)), _shrinking(args, scalar)
-    for spectrum, first, run in _kernels(args, frame):
-        _transform(args, box, spectrum)
+    seen, factor = Variable(scalar(0)), shrinking(args, scalar)
+    for spectrum, first, run in kernels(args, frame):
+        transform(args, box, spectrum)
         for tap, cell in _taps(args, run, first, box):
             total = Variable(cell.load(scalar) * factor)
             seen.add(total)
@@ -240,6 +226,16 @@ def multiply_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, correl
             with when(adds):
                 replace(totals, map(Pair.plus, pairs, load(own)))
             store(own, pairs)
+    for t in () if correlate else loop(outputs):
+        end = by_output + (args.bytes + t * pitch)
+        sums = [Variable(select(adds, each, 0)) for each in Measures.load(end, scalar)]
+        for k in loop(terms):
+            term = Measures.load(cells + (args.bytes + k * pitch), scalar)
+            taps = Measures.load(by_both + (args.bytes + t * args.row + k * pitch), scalar)
+            sums[0].add(term.cells * taps.cells)
+            sums[1].add(term.bins * taps.bins)
+            sums[2].add(term.gaps)
+        Measures(*sums).store(end)
 
 
 @kernel

@@ -3,6 +3,7 @@
 import numpy as np
 
 from convgrad.cpu.conv.winograd.grid import Grid, slices
+from convgrad.cpu.conv.winograd.guard import Guard
 from convgrad.cpu.conv.winograd.scheme import DEPTH
 from convgrad.cpu.conv.winograd.weights import Part
 from convgrad.cpu.kernels import epilogue
@@ -19,10 +20,8 @@ class Apply:
         assert operands.target and operands.weight
         program, scheme = grid.program, grid.scheme
         self.grid, self.ending = grid, operands.ending
-        self.target, self.weights = (
-            grid.place_target(operands.target),
-            grid.weights(operands.weight),
-        )
+        self.target = grid.place_target(operands.target)
+        self.weights = grid.weights(operands.weight, scheme.points)
         self.as_it_goes = scheme.shares_tiles and not program.packed
         if self.as_it_goes:
             self.place = self.weights.private(
@@ -31,17 +30,15 @@ class Apply:
         else:
             self.place = self.weights.whole(program.weights(self.weights), scheme.targets, 0)
         self.point_bytes = skewed(grid.most_tiles * scheme.result_pitch)
-        self.results = program.private("target tiles", grid.tilings.points * self.point_bytes)
+        self.results = program.private("target tiles", scheme.points * self.point_bytes)
         self.channel_bytes = round_up(scheme.targets, scheme.width) * grid.work.item
         self.channels = program.private("epilogue", epilogue.ROWS * self.channel_bytes)
+        self.guard = Guard(grid, operands, self.target, self.channels, self.channel_bytes)
 
     def before(self, blocks: Spans) -> list[Step]:
         """Pack the block's bias and scale."""
-        grid, program, (groups, targets) = (
-            self.grid,
-            self.grid.program,
-            self.weights.weight.shape[:2],
-        )
+        grid, program = self.grid, self.grid.program
+        groups, targets = self.weights.weight.shape[:2]
         numbers = padded(
             np.arange(groups * targets).reshape(groups, -1), 1, grid.scheme.width, True
         )
@@ -82,7 +79,7 @@ class Apply:
                 program.constant(grid.depth(len(slab))),
                 DEPTH,
                 adds=number > 0,
-                outer=(grid.tilings.points, grid.point_bytes, place.point_bytes, self.point_bytes),
+                outer=(scheme.points, grid.point_bytes, place.point_bytes, self.point_bytes),
                 inner=(scheme.panels_in(len(strip)), 0, place.panel_bytes, grid.row_bytes),
             )
             script.append(step)
@@ -94,6 +91,7 @@ class Apply:
         rows = Rows(program, grid.shape, [program.progression(grid.tile_count(box), *pitches)])
         starts = grid.tile_table(target, box, scheme.result_pitch)
         sizes, script = [span.size for span in box], []
+        settling = self.guard.steps(box)
         for strip in slices(blocks[1].size, scheme.strip):
             script += self._multiply(rows, strip)
             if residual := self.ending.residual:
@@ -101,9 +99,14 @@ class Apply:
             vectors = grid.target_vectors(target, len(strip), grid.row_bytes)
             change = grid.route(target, self.results, self.point_bytes, starts, vectors).back(
                 [tiling.matrices.outputs for tiling in grid.tilings.changed],
-                self.ending.epilogue._replace(bias=True),
+                self.guard.final,
+                marks=self.guard.marks.words,
                 channels=self.channels.plus(strip.start * grid.work.item).words,
                 row_bytes=self.channel_bytes,
             )
-            script += [change, *target.scatter(sizes, 1, len(strip), strip.start)]
+            script += [
+                change,
+                settling(strip, vectors),
+                *target.scatter(sizes, 1, len(strip), strip.start),
+            ]
         return script

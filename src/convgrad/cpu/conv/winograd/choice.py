@@ -5,6 +5,7 @@ from math import prod, sqrt
 
 from convgrad.cpu.conv.winograd import tiling
 from convgrad.cpu.conv.winograd.scheme import Scheme
+from convgrad.cpu.conv.winograd.settle import MOST_RESULTS
 from convgrad.cpu.conv.winograd.tiling import Tiling, Tilings
 from convgrad.cpu.parts import tiles
 from convgrad.cpu.parts.problem import Work
@@ -47,6 +48,7 @@ def _tilings(work: Work) -> Iterator[Tilings]:
             tilings = Tilings(result)
             is_accurate = prod(t.matrices.growth for t in result) <= _MOST_GROWTH[work.item]
             is_small = prod(t.source.extent(t.unit) for t in result) <= _MOST_CELLS
+            is_small &= tilings.results <= MOST_RESULTS
             if is_accurate and is_small and max(tilings.pieces, tilings.phases) <= _MOST_PIECES:
                 yield tilings
 

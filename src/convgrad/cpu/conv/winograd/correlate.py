@@ -20,7 +20,7 @@ class Correlate:
     def __init__(self, grid: Grid, paired: Operand, partials: Partials) -> None:
         program, scheme = grid.program, grid.scheme
         self.grid, self.paired, self.partials = grid, grid.place_target(paired), partials
-        self.weights = grid.weights(partials.weight)
+        self.weights = grid.weights(partials.weight, grid.tilings.points)
         self.sums = self.weights.private(program, "running sums", scheme.targets, scheme.sources)
         self.point_bytes = skewed(grid.most_tiles * scheme.panels_in(scheme.strip) * grid.row_bytes)
         size = grid.tilings.points * self.point_bytes

@@ -22,7 +22,7 @@ def _weights(scheme: Scheme, forward: bool) -> Bill:
     """To transform all the weights once, or to take their gradient back from all its sums."""
     work, problem = scheme.work, scheme.work.problem
     size = problem.groups * scheme.weight_bytes(problem.targets, problem.sources)
-    vectors = size / scheme.tilings.points / (work.vector * work.item)
+    vectors = size / scheme.points / (work.vector * work.item)
     fields = ("taps", "products") if forward else ("products", "taps")
     return {
         "weight transform": vectors * _transform_cycles(scheme, *fields),
@@ -82,7 +82,9 @@ def products(scheme: Scheme) -> Bill:
     is_far = 1 if scheme.shares_tiles else machine.past_core(held)
     bill: Bill = {"far tile": count * (a_tile * (work.apply + 2 * work.correlate)) * is_far}
     if work.apply:
-        bill["points"] = panels * tiles.cycles(machine, count, columns, depth)
+        bill["points"] = (
+            panels * (scheme.points / tilings.points) * tiles.cycles(machine, count, columns, depth)
+        )
         if work.packed or not scheme.shares_tiles:
             bill["far weight"] = weights * machine.past_core(held + weights)
             bill["memory weight"] = weights * machine.from_memory(weights)

@@ -46,15 +46,12 @@ class Grid:
         heights = tiles.heights(work.machine, columns)
         self.shape = Shape(scalar_of(work.dtype), heights, columns, x_vector=False, y_vector=True)
 
-        advances = [tiling.axis.stride for tiling in tilings]
-        origins = list(map(phases.shift_of, problem.all_axes))
-        blocks = (1, 1, scheme.slab if scheme.shares_tiles else scheme.sources)
-        side = Side.source(work, source, blocks, scheme.box, advances, origins)
         self.slab_room = round_up(scheme.slab, work.vector)
-        spreads, room = [tiling.source for tiling in tilings], (1, self.slab_room)
-        self.source = Packed(program, "box", work.dtype, side, spreads, "channels", room)
+        self.source = self.place_source(
+            source, scheme.slab if scheme.shares_tiles else scheme.sources
+        )
         self.point_bytes = skewed(self.most_tiles * scheme.source_pitch)
-        self.slab_bytes = tilings.points * self.point_bytes
+        self.slab_bytes = scheme.points * self.point_bytes
         if scheme.shares_tiles:
             slabs = pieces(problem.sources, scheme.slab)
             self.tiles = self.shared("source tiles", SOURCE_BLOCK, slabs, self.slab_bytes)
@@ -68,17 +65,25 @@ class Grid:
         ref = self.program.shared(name, self.span * a_box).stepping(SEAT, a_box)
         return ref.stepping(GROUP_BLOCK, count * size).stepping(index, size)
 
-    def weights(self, weight: Operand) -> Weights:
-        vector = self.shape.scalar.times(self.work.vector)
-        return Weights(weight, self.tilings, self.scheme.width, vector, self.work.channels_last)
+    def weights(self, weight: Operand, points: int) -> Weights:
+        vector, last = self.shape.scalar.times(self.work.vector), self.work.channels_last
+        return Weights(weight, self.tilings, self.scheme.width, vector, last, points)
 
-    def place_target(self, operand: Operand) -> Packed:
+    def place_source(self, operand: Operand, block: int, name: str = "box") -> Packed:
+        work, tilings = self.work, self.tilings
+        advances = [tiling.axis.stride for tiling in tilings]
+        origins = list(map(phases.shift_of, work.problem.all_axes))
+        side = Side.source(work, operand, (1, 1, block), self.scheme.box, advances, origins)
+        spreads, room = [tiling.source for tiling in tilings], (1, self.slab_room)
+        return Packed(self.program, name, work.dtype, side, spreads, "channels", room)
+
+    def place_target(self, operand: Operand, name: str = "box") -> Packed:
         scheme, work = self.scheme, self.work
         periods = [tiling.axis.spacing for tiling in self.tilings]
         origins = [axis.before % axis.spacing for axis in work.problem.all_axes]
         side = Side.target(work, operand, scheme.blocks, scheme.box, periods, origins)
         spreads, room = [t.target for t in self.tilings], (1, round_up(scheme.strip, work.vector))
-        return Packed(self.program, "box", work.dtype, side, spreads, "channels", room)
+        return Packed(self.program, name, work.dtype, side, spreads, "channels", room)
 
     def whole_tiles(self, box: Spans) -> list[Size]:
         return [round_up(span.size, t.unit) for span, t in zip(box, self.tilings, strict=True)]
@@ -147,5 +152,7 @@ class Grid:
             ref = self.tiles.plus(number * self.slab_bytes)
             route = self.route(source, ref, self.point_bytes, starts, vectors)
             script += source.gather(self.whole_tiles(box), 1, len(slab), slab.start)
-            script.append(route.there([t.matrices.inputs for t in tilings.changed]))
+            script.append(
+                route.there([t.matrices.inputs for t in tilings.changed], self.work.apply)
+            )
         return script

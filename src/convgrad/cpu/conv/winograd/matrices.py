@@ -14,7 +14,7 @@ from fractions import Fraction
 from math import prod, sqrt
 from typing import NamedTuple
 
-from convgrad.cpu.kernels.transform import Matrix
+from convgrad.cpu.conv.winograd.transform import Matrix
 
 # Infinity is always the last point. Points of like size around 1 keep the error low.
 _POINTS = {

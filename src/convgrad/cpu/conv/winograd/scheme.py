@@ -10,6 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from convgrad.cpu.conv.winograd.tiling import Tilings
+from convgrad.cpu.conv.winograd.transform import Marks
 from convgrad.cpu.parts import boxes, phases
 from convgrad.cpu.parts.problem import Work
 from convgrad.cpu.runtime.sizes import Size, clipped, larger, pieces, round_up
@@ -38,6 +39,11 @@ class Scheme(NamedTuple):
     def positions(self) -> list[Size]:
         return list(map(phases.merged_positions, self.work.problem.all_axes))
 
+    @property
+    def points(self) -> int:
+        """With the peak, where the weight is applied."""
+        return self.tilings.points + self.work.apply
+
     def blocked(self, targets: int, sources: int) -> Scheme:
         slab, strip = min(self.slab, sources), min(self.strip, targets)
         return self._replace(slab=slab, strip=strip, targets=targets, sources=sources)
@@ -56,7 +62,7 @@ class Scheme(NamedTuple):
 
     def weight_bytes(self, targets: int, sources: int) -> int:
         """Of the transformed weights, or of their gradient's sums."""
-        rows = self.tilings.points * self.tilings.pieces * sources
+        rows = self.points * self.tilings.pieces * sources
         return rows * self.panels_in(targets) * self.width * self.work.item
 
     @property
@@ -76,7 +82,7 @@ class Scheme(NamedTuple):
         problem = self.work.problem
         size = pieces(problem.sources, self.slab) * self.source_pitch
         size += pieces(problem.targets, self.strip) * self.result_pitch * self.work.correlate
-        return int(problem.groups * self.tilings.points * size)
+        return int(problem.groups * self.points * size)
 
     @property
     def round_bytes(self) -> int:
@@ -91,7 +97,13 @@ class Scheme(NamedTuple):
         work, tilings = self.work, self.tilings
         slabs = 0 if self.shares_tiles else pieces(self.sources, self.slab)
         strips = work.apply or not self.shares_tiles
-        size = tilings.points * (slabs * self.source_pitch + strips * self.result_pitch)
+        size = self.points * (slabs * self.source_pitch + strips * self.result_pitch)
+        size += (
+            work.apply
+            * self.result_pitch
+            // (work.vector * work.item)
+            * Marks.size(tilings.results)
+        )
         size *= tilings.tile_count(box)
         # Both sides pass through one box.
         source, target = (
@@ -100,7 +112,7 @@ class Scheme(NamedTuple):
             for side, channels in (("source", self.slab), ("target", self.strip))
         )
         size += larger(source, target)
-        staged = self.weight_bytes(self.width, self.slab) // tilings.phases // tilings.points
+        staged = self.weight_bytes(self.width, self.slab) // tilings.phases // self.points
         size += staged * prod(t.taps for t in tilings) + 256 * tilings.points * (slabs + 2)
         if work.correlate:
             return size + self.weight_bytes(self.targets, self.sources)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.kernels.transform import TRANSFORM, Matrix, transform
+from convgrad.cpu.conv.winograd.transform import TRANSFORM, Final, Matrix, transform
 from convgrad.cpu.runtime.program import Program, Ref, Step, Table
 from convgrad.cpu.runtime.sizes import Size
-from convgrad.geometry import Array, Epilogue
+from convgrad.geometry import Array
 from convgrad.jit.values import Type
 
 
@@ -26,13 +26,13 @@ class Route(NamedTuple):
     tiles: Table
     vectors: Table
 
-    def there(self, matrices: Sequence[Matrix]) -> Step:
-        return self._step(0, matrices, None)
+    def there(self, matrices: Sequence[Matrix], peaks: bool = False) -> Step:
+        return self._step(0, matrices, {"peaks": peaks})
 
-    def back(self, matrices: Sequence[Matrix], final: Epilogue | None = None, **rows: Any) -> Step:
-        return self._step(1, matrices, final, **rows)
+    def back(self, matrices: Sequence[Matrix], final: Final | None = None, **rows: Any) -> Step:
+        return self._step(1, matrices, {"final": final}, **rows)
 
-    def _step(self, source: int, matrices: Sequence[Matrix], final: Any, **rows: Any) -> Step:
+    def _step(self, source: int, matrices: Sequence[Matrix], options: Any, **rows: Any) -> Step:
         words = TRANSFORM.pack(
             ends=[word for ref in self.refs for word in ref.words],
             strides=[word for strides in self.strides for word in (*strides, 0, 0, 0)[:4]],
@@ -43,5 +43,5 @@ class Route(NamedTuple):
             vector_count=self.vectors.length,
             **rows,
         )
-        options = {"scalar": self.scalar, "matrices": tuple(matrices), "final": final}
+        options |= {"scalar": self.scalar, "matrices": tuple(matrices)}
         return self.program.step(transform, words, **options)

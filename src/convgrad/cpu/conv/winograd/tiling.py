@@ -103,6 +103,10 @@ class Tilings(tuple[Tiling, ...]):
         return prod(tiling.products for tiling in self)
 
     @property
+    def results(self) -> int:
+        return prod(tiling.results for tiling in self)
+
+    @property
     def pieces(self) -> int:
         return prod(len(tiling.pieces) for tiling in self)
 

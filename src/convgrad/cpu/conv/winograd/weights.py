@@ -57,6 +57,7 @@ class Weights(NamedTuple):
     width: int
     vector: Type
     taps_first: bool
+    points: int  # with the peak, if it is a weight
 
     @property
     def row_bytes(self) -> int:
@@ -70,20 +71,20 @@ class Weights(NamedTuple):
 
     def private(self, program: Program, name: str, targets: int, sources: int) -> AtPoints:
         place = self.layout(Ref(0), targets, sources)
-        return place._replace(ref=program.private(name, self.tilings.points * place.point_bytes))
+        return place._replace(ref=program.private(name, self.points * place.point_bytes))
 
     def whole(self, ref: Ref, targets: int, sources: int) -> AtPoints:
         """The packing at `ref`, moving with a grid whose blocks have so many channels."""
         place = self.layout(ref, *self.weight.shape[1:3])
         panels = pieces(targets, self.width) * self.tilings.phases
-        ref = ref.stepping(GROUP_BLOCK, self.tilings.points * place.point_bytes)
+        ref = ref.stepping(GROUP_BLOCK, self.points * place.point_bytes)
         ref = ref.stepping(TARGET_BLOCK, panels * place.panel_bytes)
         return place._replace(ref=ref.stepping(SOURCE_BLOCK, sources * place.channel_bytes))
 
     @property
     def nbytes(self) -> int:
         groups, targets, sources = self.weight.shape[:3]
-        return int(groups * self.tilings.points * self.layout(Ref(0), targets, sources).point_bytes)
+        return int(groups * self.points * self.layout(Ref(0), targets, sources).point_bytes)
 
     def fill(self, program: Program, ref: Ref) -> None:
         groups, targets, sources = self.weight.shape[:3]
@@ -151,7 +152,7 @@ class Weights(NamedTuple):
         matrices, script = [t.matrices.weights for t in self.tilings.changed], []
         for route, weight, fields in self._stagings(program, place, part, True):
             script.append(pack_step(program, self.vector, weight, route.refs[0], **fields))
-            script.append(route.there(matrices))
+            script.append(route.there(matrices, peaks=True))
         return script
 
     def back(self, program: Program, place: AtPoints, part: Part, partials: Partials) -> list[Step]:

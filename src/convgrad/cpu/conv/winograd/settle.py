@@ -1,0 +1,257 @@
+"""Settling the suspects that a final transform has marked: by witnesses, or else by direct sums."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import NamedTuple
+
+from convgrad.cpu.conv.winograd.transform import Marks
+from convgrad.cpu.guard.witness import NO_TAP, Reading, Witnesses
+from convgrad.cpu.kernels import epilogue
+from convgrad.cpu.runtime.driver import (
+    BOX_AXES,
+    FRAME,
+    INDICES,
+    REF_WORDS,
+    SOURCE_BLOCK,
+    TARGET_BLOCK,
+    copied,
+    resolve,
+)
+from convgrad.geometry import Epilogue
+from convgrad.jit import kernel
+from convgrad.jit.control import call, loop, repeat, set_bits, when
+from convgrad.jit.machine import vector
+from convgrad.jit.record import Fields, Record
+from convgrad.jit.values import (
+    BOOL,
+    I16,
+    I64,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    concatenate,
+    maximum,
+    minimum,
+    select,
+    stack,
+)
+
+MOST_RESULTS = 64
+"""In a tile, so that a word has a bit for each."""
+
+_ROWS, _DEPTH = 10, 128
+
+BOX = Record(
+    " ".join(f"{name}:{REF_WORDS}" for name in ("marks", "cells", "source", "target", "channels"))
+    + "".join(
+        f" {name}:{BOX_AXES}" for name in ("box", "origins", "periods", "sizes", "cell_strides")
+    )
+    + " witnesses* row_bytes block slab phases* phase_count results* places* tiles* tile_count"
+    + " gathers:4 redo"
+)
+"""A tile is its place in the source's box and in the target's, and then its first position along
+each axis. From there, `places` has each result's two places, and `results` their positions, an axis
+at a time. `gathers` are the steps that fetch a slab, and the last one."""
+STRIP = Record("box* first count vectors* residual:2")
+CELL = Record("source target lanes")
+
+
+class _Vector(NamedTuple):
+    number: Value  # within a tile
+    channel: Value  # its first, within the strip
+    lanes: Value  # that are real
+
+
+def _vectors(strip: Fields, phase: Value, lanes: int) -> Iterator[_Vector]:
+    each = (strip.count + (lanes - 1)) // lanes
+    for v in loop(each):
+        yield _Vector(phase * each + v, v * lanes, minimum(strip.count - v * lanes, lanes))
+
+
+def _first_mark(strip: Fields, tile: Value, lanes: int) -> Value:
+    number: Value = tile * BOX.read(strip.box).phase_count * ((strip.count + (lanes - 1)) // lanes)
+    return number
+
+
+@kernel
+def settle(
+    arguments: Pointer, frame: Pointer, *, scalar: Type, reading: Reading, results: int
+) -> None:
+    """Unmark the results that lie outside the target or have witnesses, and have the rest redone.
+
+    A tile's vector may spend on witnesses a small share of what its direct sums would take.
+    """
+    strip, index, axes = STRIP.read(arguments), FRAME.read(frame).index, range(1 + reading.rank)
+    box, lanes, wide = BOX.read(strip.box), vector(scalar).lanes, 1 << (results - 1).bit_length()
+    witnesses, all_marks = Witnesses(box.witnesses, frame, reading), resolve(box.marks, frame)
+    allowance = maximum(witnesses.args.count * witnesses.args.channels * results // 8, 256)
+    corner = [index[INDICES - len(axes) + a] * box.box[a] for a in axes]
+    first_channel = index[TARGET_BLOCK] * box.block + strip.first
+    positions = [
+        concatenate([box.results[a * results + min(r, results - 1)] for r in range(wide)])
+        * box.periods[a]
+        for a in axes
+    ]
+    exists = I64(2**results - 1).as_lanes(wide)
+    left = Variable(0)
+    for t in loop(box.tile_count):
+        starts = [corner[a] + box.tiles[t * (2 + len(axes)) + 2 + a] for a in axes]
+        first_mark = _first_mark(strip, t, lanes)
+        for phase in loop(box.phase_count):
+            inside = exists
+            for a in axes:
+                cell = (
+                    starts[a] * box.periods[a] + box.origins[a] + box.phases[phase * len(axes) + a]
+                )
+                inside &= (positions[a] + cell).below(box.sizes[a])
+            for own in _vectors(strip, phase, lanes):
+                marks = Marks.at(all_marks, first_mark + own.number, results)
+                real = ((I64(1) << own.lanes) - 1).to(I16)
+                suspects = select(inside, marks.lanes.load(I16.times(wide)) & real, 0)
+                marks.lanes.store(suspects)
+                waiting, budget = Variable(suspects.differs(0).bits()), Variable(allowance)
+                for _ in repeat(lambda: waiting.differs(0) & (budget > 0)):  # noqa: B023
+                    r = waiting.lowest_bit()
+                    bits = marks.lanes[r].to(I64, signed=False)
+                    lane, rest = bits.lowest_bit(), bits & (bits - 1)
+                    need = (marks.need + lane * scalar.size).load(scalar)
+                    # Where many lanes are suspects, it is not by chance.
+                    budget.set(select(bits.count_bits() > 1 + lanes // 2, 0, budget))
+                    place = [starts[a] + box.results[a * results + r] for a in axes]
+                    channel = first_channel + own.channel + lane
+                    cleared = witnesses.suffice(place, channel, phase, need, budget)
+                    budget.set(select(cleared, budget, 0))
+                    marks.lanes[r] = select(cleared, rest, bits).to(I16)
+                    waiting.set(select(cleared & rest.equals(0), waiting & (waiting - 1), waiting))
+                left.set(left | waiting)
+    with when(left.differs(0)):
+        call(box.redo, arguments, frame)
+
+
+def _list_cells(
+    strip: Fields, frame: Pointer, own: _Vector, lanes: int, results: int, width: int
+) -> Value:
+    """List the results that have a mark in one vector, and return how many they are."""
+    box, count = BOX.read(strip.box), Variable(0)
+    all_marks, cells = resolve(box.marks, frame), resolve(box.cells, frame)
+    wide = 1 << (results - 1).bit_length()
+    for t in loop(box.tile_count):
+        marks = Marks.at(all_marks, _first_mark(strip, t, lanes) + own.number, results)
+        for r in set_bits(marks.lanes.load(I16.times(wide)).differs(0).bits()):
+            CELL.write(
+                cells + count * (8 * CELL.words),
+                source=box.tiles[t * width] + box.places[2 * r],
+                target=box.tiles[t * width + 1]
+                + box.places[2 * r + 1]
+                + strip.vectors[3 * own.number],
+                lanes=marks.lanes[r].to(I64),
+            )
+            count.add(1)
+    return count.get()
+
+
+@kernel
+def redo(
+    arguments: Pointer,
+    frame: Pointer,
+    *,
+    scalar: Type,
+    reading: Reading,
+    results: int,
+    final: Epilogue,
+) -> None:
+    """Replace the marked lanes of the target's box with direct sums, a slab at a time."""
+    strip, full = STRIP.read(arguments), vector(scalar)
+    box, own_frame = BOX.read(strip.box), copied(frame)
+    operands = Witnesses(box.witnesses, frame, reading)
+    source, target, cells = (resolve(ref, frame) for ref in (box.source, box.target, box.cells))
+    first_channel = FRAME.read(frame).index[TARGET_BLOCK] * box.block + strip.first
+    weights, depth, steps = stack(full, _DEPTH), stack(I64, _DEPTH), operands.args.weight_steps
+
+    def marked() -> Iterator[tuple[Value, _Vector, Value]]:
+        for phase in loop(box.phase_count):
+            for own in _vectors(strip, phase, full.lanes):
+                count = _list_cells(strip, frame, own, full.lanes, results, 3 + reading.rank)
+                with when(count > 0):
+                    yield phase, own, count
+
+    def replace(cell: Fields, value: Value, old: Value) -> None:
+        (target + cell.target).store(select(cell.lanes.as_lanes(full.lanes), value, old))
+
+    def multiply(count: Value, length: Value, adds: Value) -> None:
+        for first in loop(count, step=_ROWS):
+            # Copies of the last cell fill the rows. All loads come first, so it is added once.
+            rows = [
+                CELL.read(cells + minimum(first + i, count - 1) * (8 * CELL.words))
+                for i in range(_ROWS)
+            ]
+            starts, sums = [source + row.source for row in rows], [Variable(full(0)) for _ in rows]
+            for d in loop(length):
+                at, factor = depth[d], weights[d]
+                for start, total in zip(starts, sums, strict=True):
+                    total.add(full((start + at).load(scalar)) * factor)
+            olds = [(target + row.target).load(full) for row in rows]
+            for row, total, old in zip(rows, sums, olds, strict=True):
+                replace(row, total + select(adds, old, 0), old)
+
+    channels = operands.args.channels
+    for first in loop(channels, step=box.slab):
+        FRAME.read(own_frame).index[SOURCE_BLOCK] = first // box.slab
+        gather = box.gathers + select(first + box.slab < channels, 0, 16)
+        call(gather[0], gather[1], own_frame)
+        size = minimum(box.slab, channels - first)
+        for phase, own, count in marked():
+            weight = operands.weight + (first_channel + own.channel) * steps[0] + first * steps[1]
+            columns = [minimum(own.lanes - 1, lane) * steps[0] for lane in range(full.lanes)]
+            number, channel, adds = Variable(0), Variable(0), Variable(first > 0)
+            for _ in repeat(lambda: number < operands.args.count):  # noqa: B023
+                length = Variable(0)
+                for _ in repeat(lambda: (number < operands.args.count) & (length < _DEPTH)):  # noqa: B023
+                    tap = operands.taps(phase) + number * (8 + 8 * reading.rank)
+                    offsets = [tap[1 + a] for a in range(reading.rank)]
+                    at = sum(o * box.cell_strides[1 + a] for a, o in enumerate(offsets))
+                    exists = reduce(Value.__and__, (o.differs(NO_TAP) for o in offsets))
+                    run = minimum(size - channel, _DEPTH - length)
+                    with when(exists):
+                        for c in loop(channel + run, start=channel.get()):
+                            row = weight + (tap[0] + c * steps[1])
+                            depth[length] = c * scalar.size + at
+                            weights[length] = _column(
+                                row, columns, steps[0], own.lanes, reading, full
+                            )
+                            length.add(1)
+                    is_last = ~exists | (channel + run).equals(size)
+                    number.add(select(is_last, 1, 0))
+                    channel.set(select(is_last, 0, channel + run))
+                multiply(count, length.get(), adds.get())
+                adds.set(BOOL(1))
+
+    if final.residual:
+        call(strip.residual[0], strip.residual[1], frame)
+    for _, own, count in marked():
+        rows = resolve(box.channels, frame) + (strip.first + own.channel) * scalar.size
+        for i in loop(count):
+            cell = CELL.read(cells + i * (8 * CELL.words))
+            old = (target + cell.target).load(full)
+            epilogue.finish(
+                final,
+                [total := Variable(old)],
+                lambda row: [(rows + row * box.row_bytes).load(full)],  # noqa: B023
+                lambda: [(source + cell.target).load(full)],  # noqa: B023
+                adds=BOOL(final.residual),
+            )
+            replace(cell, total, old)
+
+
+def _column(
+    row: Pointer, columns: list[Value], step: Value, lanes: Value, reading: Reading, full: Type
+) -> Value:
+    """The weights of a vector of target channels. Past the real ones it repeats the last."""
+    read, value = reading.formats[1], Variable(full(0))
+    adjacent = step.equals(read.size) & lanes.equals(full.lanes)
+    with when(adjacent):
+        value.set(read.read(row, full))
+    with when(~adjacent):
+        value.set(concatenate([read.read(row + column, full.times(1)) for column in columns]))
+    return value.get()
