@@ -41,6 +41,9 @@ class Attempt(NamedTuple):
     strict: bool = False  # only the defining sums will do
 
 
+_FIRST = Attempt()
+
+
 class Layer(NamedTuple):
     """All about a call that is not a size. `forms` has (role, type, shape, strides) for each array
     that is there; the last two only if they are the layer's."""
@@ -53,7 +56,7 @@ class Layer(NamedTuple):
     data_axes: Axes
     weight_axes: Axes
     forms: tuple[Any, ...]
-    attempt: Attempt = Attempt()
+    attempt: Attempt = _FIRST
 
 
 def describe(op: Op, arrays: Sequence[Array | None]) -> tuple[Layer, list[Sequence[int]]]:
@@ -90,7 +93,7 @@ def plan(
     op: Op,
     arrays: Sequence[Array | None],
     kept: PackedWeight | None = None,
-    attempt: Attempt = Attempt(),
+    attempt: Attempt = _FIRST,
 ) -> Plan:
     layer, sizes = describe(op, arrays)
     layer = layer._replace(attempt=attempt, request="direct" if attempt.strict else layer.request)
@@ -181,7 +184,7 @@ class Call:
         return Frame(self.program, problem or self.problem, real, self.layer.data_axes, request)
 
     def exact(self, frame: Frame, works: Callable[[Frame], list[Work]]) -> Frame:
-        """For whole numbers: direct sums, or a fast algorithm in float64 whose results are rounded."""
+        """For whole numbers: direct sums, or a fast algorithm in float64 that rounds."""
         if not self.layer.attempt.whole or self.layer.attempt.strict:
             return frame
         wide, plain = self.frame(np.dtype(np.float64)), self.frame(frame.dtype)

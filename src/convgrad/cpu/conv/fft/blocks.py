@@ -115,7 +115,7 @@ class Spectra(NamedTuple):
 
 
 class Blocks:
-    """For `held` outputs and terms at a time, in this `dtype` and the thread's buffer named `box`."""
+    """For `held` outputs and terms at a time, in this `dtype` and the buffer named `box`."""
 
     def __init__(
         self, program: Program, scheme: Scheme, dtype: DType, held: tuple[int, int], box: str

@@ -41,7 +41,7 @@ def peak_of(start: Pointer, size: Value, full: Type) -> Value:
 
 
 def of_cells(box: Pointer, size: Value, full: Type, cut: Value) -> tuple[Value, Value]:
-    """Zero the cells that are not below `cut`. Return the peak of the rest, and 1 if there were any."""
+    """Zero the cells that are not below `cut`. Return the others' peak, and 1 if any went."""
     top, gaps = Variable(peak_of(box, size, full)), Variable(full.times(1)(0))
     with when(~(top < cut)):
         for at in loop(size, step=full.size):

@@ -34,7 +34,7 @@ RESCUE = Record(
     f"needs:{REF_WORDS} reach:{REF_WORDS} cells* taps* wide:6 sums:{REF_WORDS} "
     f"results:{REF_WORDS} inverse:2 terms worth"
 )
-"""`cells` and `taps` are the arguments of `to_spectra` and `taps_to_spectra` for one term at a time.
+"""`cells` and `taps` are the arguments of `to_spectra` and `taps_to_spectra` for single terms.
 `wide` are the steps that add a term to the spectrum at `sums` in float64, which `inverse` takes to
 `results`. A round of them takes as long as direct sums for so many vectors as it is `worth`."""
 
@@ -219,7 +219,7 @@ def rescue(
     reading: Reading,
     promise: Promise,
 ) -> None:
-    """Leave an output's final sums in the box. `size` points at what their error is the rounding of."""
+    """Leave an output's final sums in the box. `size` points at the `Verdict`'s size."""
     self = _Rescue(Kept(arguments, frame, output, scalar, reading), output, frame, scalar)
     self.find_reach()
     self.begin(Verdict.on(self.full(size.load(scalar)), promise), self.kept.factor)
