@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 
@@ -15,6 +16,7 @@ from convgrad.bench.operands import LAYOUTS, make_operands, relative_error
 from convgrad.bench.ours import Ours
 from convgrad.bench.reader import parse_csv
 from convgrad.bench.remote import PeerProcess, RemotePeer
+from convgrad.bench.tensorflow_peer import mirrors_for_same
 from convgrad.bench.timing import Pace
 from convgrad.bench.torch_peer import TorchPeer
 from convgrad.cli import bench, main
@@ -24,6 +26,16 @@ KINDS = b"""name,dtype,batch,in_channels,out_channels,size,kernel,stride,padding
 line,float32,2,4,6,11,3,2,1,2,no
 up,float32,2,4,6,5x4,4x3,2,1,2,yes
 volume,float64,1,2,3,5x4x6,3,1,1,1,no
+"""
+TENSORFLOW_KINDS = b"""\
+name,in_channels,out_channels,size,kernel,stride,padding,dilation,groups,transposed
+down,4,6,8x7,3,2,1,1,1,no
+wide,4,6,8x7,3,1,2,1,1,no
+depthwise,4,8,8x8,5,2,2,1,4,no
+line,4,4,11,3,2,1,1,4,no
+dilated,4,6,9x9,3,1,2,2,1,no
+valid,2,3,5x4x6,3,1,0,1,1,no
+up,4,6,5x4,4x3,2,1,1,1,yes
 """
 
 
@@ -61,6 +73,27 @@ def test_every_contestant_does_the_same_job():
                     RemotePeer("jax", layer, layout, process),
                 ):
                     assert relative_error(ours, peer.results()) < 1e-5, (layer.name, peer.name)
+
+
+def test_tensorflow_does_the_same_job():
+    if not find_spec("tensorflow"):
+        pytest.skip("TensorFlow is not installed")
+    with closing(PeerProcess(threads=1, time_limit=120)) as process:
+        for layer in parse_csv(TENSORFLOW_KINDS):
+            ours = Ours(layer, make_operands(layer), "last", "auto").results()
+            theirs = RemotePeer("tensorflow", layer, "last", process).results()
+            assert relative_error(ours, theirs) < 1e-5, layer.name
+
+
+def test_the_paddings_that_tensorflow_can_name():
+    found = [mirrors_for_same(layer.plain) for layer in parse_csv(TENSORFLOW_KINDS)]
+    assert found == [(0,), None, (0, 1), (), (), None, ()]
+
+
+def test_missing_peers_are_named(monkeypatch, capsys):
+    monkeypatch.setattr(bench, "find_spec", lambda name: None)
+    assert main(["bench", *TINY.split()]) == 0
+    assert "Not installed, so skipped: torch, jax, tensorflow." in capsys.readouterr().out
 
 
 def test_file_to_table_json_markdown_and_chart(tmp_path, capsys):

@@ -54,9 +54,14 @@ def copy_bandwidth(threads: int) -> float:
     return 2 * COPY_BYTES / min(times)
 
 
-def floor(layer: Layer, threads: int) -> tuple[float, str]:
-    """Seconds, and the limit that sets them. Winograd, FFT and cached data can go below it."""
+def least_time(flops: float, traffic: float, dtype: str, threads: int) -> tuple[float, str]:
+    """Seconds for so many operations and bytes, and the limit that sets them."""
     return max(
-        (layer.step_flops / (1e9 * peak_gflops(layer.dtype, threads)), "arithmetic"),
-        (layer.step_bytes / copy_bandwidth(threads), "memory"),
+        (flops / (1e9 * peak_gflops(dtype, threads)), "arithmetic"),
+        (traffic / copy_bandwidth(threads), "memory"),
     )
+
+
+def floor(layer: Layer, threads: int) -> tuple[float, str]:
+    """That of a direct step. Winograd, FFT and cached data can go below it."""
+    return least_time(layer.step_flops, layer.step_bytes, layer.dtype, threads)

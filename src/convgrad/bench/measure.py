@@ -10,7 +10,7 @@ import convgrad as cg
 from convgrad import cpu
 from convgrad.bench.floor import floor, peak_gflops
 from convgrad.bench.layer import Layer
-from convgrad.bench.operands import Arrays, make_operands, relative_error
+from convgrad.bench.operands import LAYOUTS, Arrays, make_operands, relative_error
 from convgrad.bench.ours import Ours
 from convgrad.bench.remote import PeerProcess, RemotePeer
 from convgrad.bench.timing import Contestant, NoResultError, Pace, race
@@ -18,6 +18,8 @@ from convgrad.bench.timing import Contestant, NoResultError, Pace, race
 Record = dict[str, Any]
 # Looser than convgrad's own accuracy, since the peer's rounding is in the difference too.
 TOLERANCE = {"float32": 2e-4, "float64": 1e-11}
+# Channels last is JAX's quicker layout, and may let the other be cut off early.
+PEER_LAYOUTS = {"jax": ("last", "first"), "tensorflow": ("last",)}
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ def compare(layer: Layer, setup: Setup) -> list[Record]:
     peers = [
         RemotePeer(library, layer, layout, process)
         for library, process in setup.peers.items()
-        # Channels last is JAX's quicker layout, and may let the other be cut off early.
-        for layout in (setup.layouts[::-1] if library == "jax" else setup.layouts)
+        for layout in PEER_LAYOUTS.get(library, LAYOUTS)
+        if layout in setup.layouts
     ]
     error = disagreement(ours, peers)
     race(ours, peers, setup.pace)

@@ -15,10 +15,15 @@ import convgrad as cg
 from convgrad.bench.jax_peer import JaxPeer
 from convgrad.bench.layer import Layer
 from convgrad.bench.operands import Arrays, make_operands
+from convgrad.bench.tensorflow_peer import TensorFlowPeer
 from convgrad.bench.timing import HOPELESS, Contestant, NoResultError
 from convgrad.bench.torch_peer import TorchPeer
 
-PEERS: dict[str, Callable[[Layer, Arrays, str], Contestant]] = {"torch": TorchPeer, "jax": JaxPeer}
+PEERS: dict[str, Callable[[Layer, Arrays, str], Contestant]] = {
+    "torch": TorchPeer,
+    "jax": JaxPeer,
+    "tensorflow": TensorFlowPeer,
+}
 SET_UP_LIMIT = 120.0  # Seconds to import the library and compile a step.
 
 Key = tuple[str, Layer, str]
@@ -41,6 +46,7 @@ def _ask(key: Key, method: str, *arguments: object) -> Any:
 def _serve(pipe: Any, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_X64="1", PJRT_NPROC=str(threads))
+    os.environ.update(TF_ENABLE_ONEDNN_OPTS="1", TF_CPP_MIN_LOG_LEVEL="3")
     if hasattr(os, "sched_setaffinity"):  # Some of XLA's pools heed only the affinity mask.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     cg.set_num_threads(threads)

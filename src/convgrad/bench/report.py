@@ -1,5 +1,6 @@
 """Tables and summaries of the benchmark's records."""
 
+from collections.abc import Iterable
 from statistics import geometric_mean
 
 from convgrad.bench.measure import Record
@@ -14,6 +15,29 @@ DEVICE_LEGEND = (
     "Timed with device events, with cuDNN's autotuning on and TF32 off for both sides.\n"
     "Ratio: PyTorch's time over ours, each in its better layout. First: both channels first."
 )
+OUTLIER = 10  # A larger ratio says more about a hole in the rival than about convgrad.
+
+
+def mean_without_outliers(ratios: Iterable[float]) -> float | None:
+    usual = [ratio for ratio in ratios if ratio <= OUTLIER]
+    return geometric_mean(usual) if usual else None
+
+
+def standing(ratios: list[tuple[str, float]]) -> str:
+    """The means of some named ratios, and every loss.
+
+    >>> standing([("a", 0.5), ("b", 8), ("c", 16)])
+    'Geometric mean: 4.00x, or 2.00x without the 1 above 10x. Behind in 1 of 3: a (0.50x).'
+    """
+    values = [ratio for _, ratio in ratios]
+    text = f"Geometric mean: {geometric_mean(values):.2f}x"
+    if (usual := mean_without_outliers(values)) and max(values) > OUTLIER:
+        text += (
+            f", or {times(usual)} without the {sum(v > OUTLIER for v in values)} above {OUTLIER}x"
+        )
+    if losses := [f"{name} ({times(ratio)})" for name, ratio in ratios if ratio < 1]:
+        return f"{text}. Behind in {len(losses)} of {len(values)}: {'; '.join(losses)}."
+    return f"{text}. Behind in none of {len(values)}; the lowest is {times(min(values))}."
 
 
 def _statistics(records: list[Record], key: str) -> Record | None:
@@ -24,6 +48,7 @@ def _statistics(records: list[Record], key: str) -> Record | None:
     return {
         "layers": len(rated),
         "geometric_mean": geometric_mean(record[key] for record in rated),
+        "mean_without_outliers": mean_without_outliers(record[key] for record in rated),
         "level_or_ahead": sum(record[key] >= 1 for record in rated) / len(rated),
         "minimum": worst[key],
         "worst": worst["name"],
@@ -52,6 +77,7 @@ def _summary(records: list[Record]) -> Report:
     rows = [
         {"family": family["family"], "layers": str(family["ratio"]["layers"])}
         | cells(family["ratio"], "geometric mean", "at least 1x", "worst")
+        | {f"mean of those up to {OUTLIER}x": times(family["ratio"]["mean_without_outliers"])}
         | cells(family["first_ratio"], "first: mean", "first: at least 1x", "first: worst")
         for family in summarise(records)
         if family["ratio"]

@@ -2,7 +2,7 @@
 
 import re
 
-_NUMBER = re.compile(r"[\d.]+(x|%| [um]?s)?|slow|-?")
+_NUMBER = re.compile(r"[*]*[\d.]+(x|%| [um]?s)?[*]*|slow|-?")
 
 
 def duration(seconds: float | None) -> str:

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     run.add_arguments(commands.add_parser("run", help="compute a convolution or gradient of files"))
     commands.add_parser("info", help="show the CPU, threads, cache and optional packages")
-    bench.add_arguments(commands.add_parser("bench", help="time layers beside PyTorch and JAX"))
+    bench.add_arguments(commands.add_parser("bench", help="time layers beside other libraries"))
     try:
         try:
             args = parser.parse_args(argv)

@@ -45,7 +45,7 @@ def _names(text: str) -> list[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Time the forward pass and both gradients beside PyTorch and JAX."
+    parser.description = "Time forward pass and both gradients beside PyTorch, JAX and TensorFlow."
     add = parser.add_argument_group("which layers (default: the built-in suite)").add_argument
     add("file", nargs="?", type=Path, help=f"a CSV file with columns {', '.join(reader.COLUMNS)}")
     add("--sweep", type=_count, metavar="N", help="N random layers, against PyTorch")
@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--per-example", action="store_true", help="with cuda: only per-example weight gradients")
     add("--algorithm", default="auto", type=str.lower, help="a name that convgrad.explain prints")
     add("--layout", choices=LAYOUTS, help="only channels first or last (default: both)")
-    add("--peers", type=_names, metavar="A,B", help="torch, jax or none (default: those installed)")
+    add("--peers", type=_names, metavar="A,B", help=f"{', '.join(PEERS)} or none")
     add("--threads", type=_count, metavar="N", help="for every contestant (default: all cores)")
     add("--rounds", type=_count, metavar="N", help="turns for each (default 3; 2 in a sweep)")
     add("--time-limit", type=_seconds, default=20.0, metavar="S", help="for a peer's step (20 s)")
@@ -105,15 +105,16 @@ def _choose_layers(args: argparse.Namespace) -> list[Layer]:
     return [layer for layer in layers if labels(layer).intersection(args.only)]
 
 
-def _choose_peers(args: argparse.Namespace) -> tuple[str, ...]:
+def _wanted_peers(args: argparse.Namespace) -> tuple[str, ...]:
     if args.algorithms or args.scaling or args.peers == ["none"]:
         return ()
     if args.peers is None:
-        usual = ("torch",) if args.sweep or args.device == "cuda" else tuple(PEERS)
-        return tuple(peer for peer in usual if find_spec(peer))
+        return ("torch",) if args.sweep or args.device == "cuda" else tuple(PEERS)
     for peer in args.peers:
         if peer not in PEERS:
-            raise ValueError(f"--peers takes torch, jax or both, or none alone; got {peer!r}")
+            raise ValueError(
+                f"--peers takes any of {', '.join(PEERS)}, or none alone; got {peer!r}"
+            )
         if not find_spec(peer):
             raise ValueError(f"--peers: {peer} is not installed")
     return tuple(args.peers)
@@ -124,8 +125,15 @@ def _check_device(args: argparse.Namespace) -> None:
         planner.check_name(args.algorithm)
         if args.per_example:
             raise ValueError("--per-example needs --device cuda")
-    elif args.algorithms or args.scaling or args.chart or "jax" in (args.peers or ()):
-        raise ValueError("--algorithms, --scaling, --chart and the JAX peer are only for the CPU")
+    elif (
+        args.algorithms
+        or args.scaling
+        or args.chart
+        or {"jax", "tensorflow"} & {*(args.peers or ())}
+    ):
+        raise ValueError(
+            "--algorithms, --scaling, --chart, JAX and TensorFlow are only for the CPU"
+        )
     elif not find_spec("torch"):
         raise ValueError("--device cuda needs PyTorch: pip install 'convgrad[gpu]'")
 
@@ -171,7 +179,8 @@ def run(args: argparse.Namespace) -> int:
             print(f"{layer.name:<17} {layer.family:<14} {layer.flags()}")
         return 0
     _check_device(args)
-    peers = _choose_peers(args)
+    wanted = _wanted_peers(args)
+    peers = tuple(filter(find_spec, wanted))
     _prepare_outputs(args, peers)
     if args.threads:
         cg.set_num_threads(args.threads)
@@ -218,11 +227,14 @@ def run(args: argparse.Namespace) -> int:
     shown = (*gpu, "CPU", "threads", *peers, "float32 peak", "float64 peak", "copy bandwidth")
     heading = "; ".join(f"{key}: {machine[key]}" for key in shown if key in machine)
     parts: Report = [heading, *tabulate(records), *skipped]
+    if missing := [peer for peer in wanted if peer not in peers]:
+        parts.append(f"Not installed, so skipped: {', '.join(missing)}.")
     print(render(parts), end="")
     if args.markdown:
         args.markdown.write_text(render(parts, markdown=True), encoding="utf-8")
     if args.json:
         saved: measure.Record = {"machine": machine, "layers": records, "skipped": skipped}
+        saved["report"] = parts[1:]
         if comparing or gpu:
             saved["summary"] = report.summarise(records)
         args.json.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")

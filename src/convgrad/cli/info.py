@@ -7,15 +7,15 @@ from importlib import metadata
 import convgrad as cg
 from convgrad import jit
 
-OPTIONAL = ("torch", "jax", "ml_dtypes", "matplotlib", "scikit-image")
+OPTIONAL = ("torch", "jax", "tensorflow", "ml_dtypes", "matplotlib", "scikit-image")
 
 
 def version(package: str) -> str:
     """Read from the package's metadata, since importing PyTorch or JAX takes seconds."""
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+    for name in (package, f"{package}-cpu"):  # TensorFlow has both names.
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return "not installed"
 
 
 def describe() -> dict[str, str]:
