@@ -4,7 +4,7 @@ BIN := .venv/bin
 CASES ?= 20000
 SEED ?= 0
 
-.PHONY: demo test test-gpu test-safety test-arm test-versions lint format bench clean
+.PHONY: demo test test-gpu test-safety test-arm test-versions lint format bench results clean
 
 demo: .venv/.has-demo
 	$(BIN)/python examples/deblur.py
@@ -47,6 +47,10 @@ format: .venv/.has-dev
 # Pass flags through ARGS: make bench ARGS="--only grouped --peers torch"
 bench: .venv/.has-dev
 	$(BIN)/convgrad bench --json out/bench.json --chart out/bench.png $(ARGS)
+
+# Measure, save under docs/results and rewrite the tables: make results ARGS="suite blurs"
+results: .venv/.has-dev .venv/.has-rivals
+	$(BIN)/python benchmarks/record.py $(ARGS)
 
 clean:
 	rm -rf out build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -11,11 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from common import make_parser, shrunk
+from common import make_parser, report, shrunk
 
 from convgrad.bench.operands import LAYOUTS, axis_letters
 from convgrad.bench.reader import suite
-from convgrad.bench.table import draw, duration
+from convgrad.bench.table import duration
 
 HERE = Path(__file__).parents[1]
 
@@ -90,8 +90,8 @@ def main():
                     f"{ratios[-1]:.2f} ({', '.join(parts)})"
                 )
             rows.append(row)
-    print(draw(rows))
-    print(f"\nLowest {min(ratios):.2f}. Geometric mean: {statistics.geometric_mean(ratios):.2f}")
+    mean = statistics.geometric_mean(ratios)
+    report(args, rows, f"Lowest {min(ratios):.2f}. Geometric mean: {mean:.2f}")
 
 
 if __name__ == "__main__":

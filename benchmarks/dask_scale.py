@@ -8,10 +8,11 @@ from functools import partial
 
 import dask.array as da
 import numpy as np
-from common import count, make_parser, shrunk
+from common import count, make_parser, report, shrunk
 from distributed import Client, LocalCluster
 
 import convgrad as cg
+from convgrad.bench.table import duration
 
 WEIGHT = (4, 4, 3, 3)
 CHUNK = (1, 4, 1024, 1024)  # 16 MiB
@@ -63,10 +64,9 @@ def beyond_memory(gib, workers):
     one = generated(1).compute().astype(np.float64)
     scale = sum(n**2 for n in range(1, examples + 1))
     check(result, scale * cg.conv_grad_weight(one / 2, one, WEIGHT, padding=1))
-    print("| Input, GiB | Chunks | Workers of 1 GiB | Seconds | Peak worker memory, MiB |")
-    print("| ---: | ---: | ---: | ---: | ---: |")
-    row = f"{x.nbytes / 2**30:g} | {x.npartitions} | {workers} | {seconds:.1f}"
-    print(f"| {row} | {max(peaks.values()) >> 20} |\n")
+    row = {"input, GiB": f"{x.nbytes / 2**30:g}", "chunks": str(x.npartitions)}
+    row |= {"workers of 1 GiB": str(workers), "time": duration(seconds)}
+    return [row | {"peak worker memory, MiB": str(max(peaks.values()) >> 20)}]
 
 
 def timed(function):
@@ -82,9 +82,7 @@ def evaluated(method, function, *args):
 
 
 def within_memory(names, shrink, rounds):
-    print("| Layer and chunks | Pass | Direct, ms | compute() / direct | persist() / direct |")
-    print("| --- | --- | ---: | ---: | ---: |")
-    rng = np.random.default_rng(0)
+    rng, rows = np.random.default_rng(0), []
     for name in names:
         shape, weight_shape, chunks = IN_MEMORY[name]
         # The axes that are cut shrink, along with their chunks.
@@ -109,21 +107,25 @@ def within_memory(names, shrink, rounds):
             )
             check(joined(), direct())
             times = [list(map(timed, (direct, joined, chunked))) for _ in range(rounds)]
-            base, *others = np.min(times, axis=0)
-            ratios = " | ".join(f"{seconds / base:.2f}" for seconds in others)
-            print(f"| {name} | {title} | {1e3 * base:.0f} | {ratios} |")
-    print()
+            base, computed, persisted = np.min(times, axis=0)
+            rows.append(
+                {"layer and chunks": name, "pass": title, "direct": duration(base)}
+                | {"compute() / direct": f"{computed / base:.2f}"}
+                | {"persist() / direct": f"{persisted / base:.2f}"}
+            )
+    return rows
 
 
 def graph_size(shrink):
-    print("| Chunks | Tasks | Tasks per chunk | Time to build, ms |")
-    print("| ---: | ---: | ---: | ---: |")
+    rows = []
     for side in (shrunk(side, shrink) for side in (8, 16, 32, 64)):
         x = da.zeros((1, 4, 1024 * side, 1024 * side), dtype=np.float32, chunks=CHUNK)
         start = time.perf_counter()
         tasks = len(cg.conv_grad_weight(x, x, WEIGHT, padding=1).dask) - len(x.dask)
-        build = 1e3 * (time.perf_counter() - start)
-        print(f"| {x.npartitions} | {tasks} | {tasks / x.npartitions:.1f} | {build:.0f} |")
+        build = duration(time.perf_counter() - start)
+        row = {"chunks": str(x.npartitions), "tasks": str(tasks)}
+        rows.append(row | {"tasks per chunk": f"{tasks / x.npartitions:.1f}", "to build": build})
+    return rows
 
 
 def main():
@@ -131,9 +133,15 @@ def main():
     parser.add_argument("--gib", type=float, default=8, help="the size of the large input")
     parser.add_argument("--workers", type=count, default=2)
     args = parser.parse_args()
-    beyond_memory(args.gib / args.shrink, args.workers)
-    within_memory(args.names, args.shrink, args.rounds)
-    graph_size(args.shrink)
+    report(
+        args,
+        "A weight gradient over more than the workers can hold:",
+        beyond_memory(args.gib / args.shrink, args.workers),
+        "On data in memory, with the threaded scheduler:",
+        within_memory(args.names, args.shrink, args.rounds),
+        "The size of the graph:",
+        graph_size(args.shrink),
+    )
 
 
 if __name__ == "__main__":

@@ -16,12 +16,11 @@ import time
 from dataclasses import replace
 
 import numpy as np
-from common import make_parser, shrunk
+from common import make_parser, report, shrunk
 
 from convgrad.bench.operands import make_operands
 from convgrad.bench.ours import Ours
 from convgrad.bench.reader import suite
-from convgrad.bench.table import draw
 from convgrad.cpu.runtime.hosts import Runtime
 from convgrad.cpu.runtime.memory import Block
 from convgrad.cpu.runtime.native import runner
@@ -139,10 +138,9 @@ def main():
             seconds, scratch = simulate(ours, cores, args.rounds)
             row[f"{cores} cores"] = f"{alone / seconds:.1f}"
         rows.append(row | {"scratch a thread": f"{scratch / cores / 2**20:.2f} MiB"})
-    print(draw(rows))
     means = (statistics.geometric_mean(float(row[f"{n} cores"]) for row in rows) for n in CORES)
     listed = ", ".join(f"{n} cores {mean:.1f}" for n, mean in zip(CORES, means, strict=True))
-    print(f"\nSimulated speed-up, geometric mean: {listed}")
+    report(args, rows, f"Simulated speed-up, geometric mean: {listed}.")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Per-example weight gradients beside PyTorch's `vmap(grad)` and its grouped convolution."""
 
-import statistics
-
 import numpy as np
 import torch
-from common import make_parser, shrunk, turn
+from common import make_parser, report, shrunk, turn
 
 import convgrad as cg
+from convgrad.bench.report import standing
+from convgrad.bench.table import duration, times
 
 # name: batch, channels in and out, size, kernel, stride
 LAYERS = {
@@ -37,7 +37,7 @@ def contestants(batch, inputs, outputs, size, kernel, stride):
 
     return {
         "ours": lambda: cg.conv_grad_weight(grad, x, shape, per_example=True, **options),
-        "norms": lambda: cg.conv_grad_weight_norms(grad, x, shape, **options),
+        "norms only": lambda: cg.conv_grad_weight_norms(grad, x, shape, **options),
         "vmap": lambda: torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(weight, tx, tgrad),
         "grouped": grouped,
     }
@@ -45,19 +45,19 @@ def contestants(batch, inputs, outputs, size, kernel, stride):
 
 def main():
     args = make_parser(__doc__, LAYERS, rounds=3, seconds=0.1).parse_args()
-    print("| Layer | Ours, ms | Norms only, ms | `vmap(grad)`, ms | Grouped, ms | Ratio |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: |")
-    ratios = []
+    rows, ratios = [], []
     for name in args.names:
         batch, *layer = LAYERS[name]
         functions = contestants(shrunk(batch, args.shrink), *layer)
         ours, theirs = functions["ours"](), functions["grouped"]().numpy()
         assert np.linalg.norm(ours - theirs) < 2e-5 * np.linalg.norm(theirs), name
         rounds = [[turn(f, args.seconds) for f in functions.values()] for _ in range(args.rounds)]
-        best = np.min(rounds, axis=0) * 1e3
-        ratios.append(min(best[2:]) / best[0])
-        print(f"| {name} | " + " | ".join(f"{t:.2f}" for t in best) + f" | {ratios[-1]:.2f}x |")
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")
+        best = np.min(rounds, axis=0)
+        ratio = min(best[2:]) / best[0]
+        cells = dict(zip(functions, map(duration, best), strict=True))
+        rows.append({"layer": name} | cells | {"ratio": times(ratio)})
+        ratios.append((name, ratio))
+    report(args, rows, standing(ratios))
 
 
 if __name__ == "__main__":

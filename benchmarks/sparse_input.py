@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from common import make_parser, shrunk
+from common import make_parser, report, shrunk
 from scipy.sparse import coo_array
 
 import convgrad as cg
+from convgrad.bench.table import duration, times
 
 # name: batch, input channels, output channels, side, kernel, stride
 LAYERS = {
@@ -69,14 +70,15 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=cg.get_num_threads())
     arguments = parser.parse_args()
     cg.set_num_threads(arguments.threads)
-    print(f"{arguments.which} pass, {arguments.layout}, float32, {arguments.threads} threads.")
-    print("Speed-up over the dense path (and over converting to dense first), by density.\n")
-    print("| Layer | Dense, ms | " + " | ".join(f"{100 * d:g}%" for d in DENSITIES) + " |")
-    print("| --- |" + " ---: |" * (len(DENSITIES) + 1))
+    rows = []
     for name in arguments.names:
-        rows = [measure(name, d, arguments) for d in DENSITIES]
-        cells = [f"{dense / ours:.2f} ({both / ours:.2f})" for dense, both, ours in rows]
-        print(f"| {name} | {1e3 * min(row[0] for row in rows):.2f} | " + " | ".join(cells) + " |")
+        found = {density: measure(name, density, arguments) for density in DENSITIES}
+        row = {"layer": name, "dense": duration(min(dense for dense, _, _ in found.values()))}
+        for density, (dense, both, ours) in found.items():
+            row[f"ratio at {100 * density:g}%"] = f"{times(dense / ours)} ({times(both / ours)})"
+        rows.append(row)
+    legend = "Speed-up over the dense path (and over converting to dense first), by density"
+    report(arguments, rows, f"{legend}: {arguments.which} pass, {arguments.layout}, float32.")
 
 
 if __name__ == "__main__":

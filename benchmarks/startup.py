@@ -12,11 +12,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import count
+from common import add_save, count, report
 
 import convgrad
 from convgrad.bench.reader import suite
-from convgrad.bench.table import draw, duration
+from convgrad.bench.table import duration
 
 IMPORT = """
 import time
@@ -71,6 +71,7 @@ def main() -> None:
     default = ["tiny", "resnet-28", "resnet-down", "squeeze-56", "mobilenet-dw", "f64-pde"]
     parser.add_argument("layers", nargs="*", default=default, help="names from the suite")
     parser.add_argument("--rounds", type=count, default=5, help="processes for each median")
+    add_save(parser)
     args = parser.parse_args()
     if unknown := [name for name in args.layers if name not in layers]:
         parser.error(f"no layer named {unknown[0]!r}; `convgrad bench --list` shows them")
@@ -79,9 +80,13 @@ def main() -> None:
     compileall.compile_dir(Path(convgrad.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as cache:
         seconds = statistics.median(run(IMPORT, cache) for _ in range(args.rounds))
-        print(f"import convgrad, after NumPy: {duration(seconds)}")
-        print(f"repeated minimal call: {duration(run(REPEATED_CALL, cache))}\n")
-    print(draw([first_steps(layers[name], args.rounds) for name in args.layers]))
+        call = run(REPEATED_CALL, cache)
+    report(
+        args,
+        f"`import convgrad` adds {duration(seconds)} to NumPy's import, "
+        f"and a repeated minimal call takes {duration(call)}.",
+        [first_steps(layers[name], args.rounds) for name in args.layers],
+    )
 
 
 if __name__ == "__main__":

@@ -9,10 +9,11 @@ import time
 from pathlib import Path
 
 import torch
-from common import make_parser, shrunk
+from common import make_parser, report, shrunk
 from torch import nn
 
 import convgrad.torch
+from convgrad.bench.table import duration, times
 
 resnet18 = runpy.run_path(Path(__file__).parents[1] / "examples/pretrained_resnet.py")["resnet18"]
 
@@ -154,10 +155,7 @@ def convolution_share(step):
 
 def main():
     args = make_parser(__doc__, MODELS, rounds=5).parse_args()
-    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads; ms per step.\n")
-    times = " | ".join(f"{side.title()}, {layout}" for side in SIDES for layout in LAYOUTS)
-    print(f"| Model | Input | {times} | Ratio | Convolution in stock step |")
-    print("| --- | --- |" + " ---: |" * 6)
+    titles, rows = [f"{side}, {layout}" for side in SIDES for layout in LAYOUTS], []
     for name in args.names:
         build, batch, size = MODELS[name]
         batch = shrunk(batch, args.shrink)
@@ -168,11 +166,15 @@ def main():
         for stock, ours in zip(steps[:2], steps[2:], strict=True):
             check(name, stock, ours)
         rounds = [[seconds(step) for step in steps] for _ in range(args.rounds)]
-        best = [min(times) * 1e3 for times in zip(*rounds, strict=True)]
-        cells = " | ".join(f"{milliseconds:.0f}" for milliseconds in best)
-        ratio = min(best[:2]) / min(best[2:])
+        best = [min(each) for each in zip(*rounds, strict=True)]
         share = convolution_share(steps[best.index(min(best[:2]))])
-        print(f"| {name} | {batch} x {size}² | {cells} | {ratio:.2f}x | {share:.0%} |", flush=True)
+        rows.append(
+            {"model": name, "input": f"{batch} x {size}²"}
+            | dict(zip(titles, map(duration, best), strict=True))
+            | {"ratio": times(min(best[:2]) / min(best[2:]))}
+            | {"convolution in stock step": f"{share:.0%}"}
+        )
+    report(args, rows)
 
 
 if __name__ == "__main__":

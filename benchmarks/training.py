@@ -12,7 +12,7 @@ import sys
 import time
 
 import numpy as np
-from common import make_parser, shrunk
+from common import make_parser, report, shrunk
 
 BATCH = 64
 CONTESTANTS = ("convgrad", "PyTorch NCHW", "PyTorch NHWC")
@@ -131,15 +131,17 @@ def main():
     args.threads = args.threads or convgrad.get_num_threads()
     # Memory comes first, because a child's peak starts from its parent's size.
     memory = {(n, c): measure_memory(n, c, args) for n in args.names for c in CONTESTANTS}
-    print(f"Batch {shrunk(BATCH, args.shrink)}, float32, {args.threads} threads\n")
-    print("| Network | Library | Step, ms | Time over ours | Peak, MB | Added by the steps, MB |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    rows = []
     for network in args.names:
         times = measure_times(network, args)
         for name, seconds in times.items():
             peak, added = memory[network, name]
-            timing = f"{seconds * 1e3:.2f} | {seconds / times['convgrad']:.2f}"
-            print(f"| {network} | {name} | {timing} | {peak:.0f} | {added:.0f} |")
+            rows.append(
+                {"network": network, "library": name, "step": f"{seconds * 1e3:.2f} ms"}
+                | {"ratio": f"{seconds / times['convgrad']:.2f}x"}
+                | {"peak, MB": f"{peak:.0f}", "added by the steps, MB": f"{added:.0f}"}
+            )
+    report(args, rows)
 
 
 if __name__ == "__main__":

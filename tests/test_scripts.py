@@ -31,22 +31,29 @@ ONCE = "--shrink 64 --rounds 1"
 MEAN = r"Geometric mean.*: \d+\.\d\d"
 RUNS = {
     "benchmarks/against_checkout.py": Run(f"tiny --other '{ROOT}' {ONCE} --seconds 0", MEAN),
-    "benchmarks/changing_sizes.py": Run(f"FIR {ONCE}", MEAN),
+    "benchmarks/changing_sizes.py": Run(f"FIR 'adaptive max' {ONCE}", MEAN),
     "benchmarks/guard.py": Run(
         f"--layer resnet-56 --other '{ROOT}' {ONCE} --seconds 0",
         r"(?s)geometric mean \d.*Highest: \d.*Highest: \d.*SciPy",
     ),
     "benchmarks/many_cores.py": Run(f"cifar-32 {ONCE}", r"Simulated.*64 cores \d"),
-    "benchmarks/prepared.py": Run(f"'64 on 56' 'FIR 32' {ONCE} --seconds 0", "lfilter"),
-    "benchmarks/dask_scale.py": Run(f"'32 channels, by space' {ONCE} --workers 1", "Tasks per"),
-    "benchmarks/jax_stencil.py": Run(f"'1-D, 1 field, 4096, width 9' {ONCE} --seconds 0", MEAN),
+    "benchmarks/prepared.py": Run(f"'3x3, 64 on 56' {ONCE} --seconds 0", r"on 56 .*\d%"),
+    "benchmarks/blurs.py": Run(f"'1024², kernel 15²' {ONCE} --seconds 0", MEAN),
+    "benchmarks/separable.py": Run(f"'1024², 5 taps' {ONCE} --seconds 0", MEAN),
+    "benchmarks/signals.py": Run(f"'FIR 32' 'resample 1/3' {ONCE} --seconds 0", MEAN),
+    "benchmarks/record.py": Run("--list", "suite +convgrad bench"),
+    "benchmarks/dask_scale.py": Run(f"'32 channels, by space' {ONCE} --workers 1", "tasks per"),
+    "benchmarks/jax_stencil.py": Run(
+        f"'5-point, 128², float64' 'learned 9, 4096' {ONCE} --seconds 0", MEAN
+    ),
     "benchmarks/per_example.py": Run(f"pointwise {ONCE} --seconds 0", MEAN),
     "benchmarks/pooling.py": Run(f"'1-D, 4 stride 4' {ONCE} --seconds 0", MEAN),
-    "benchmarks/sparse_input.py": Run(f"mnist-1 {ONCE}", r"\| mnist-1 \| \d"),
-    "benchmarks/startup.py": Run("tiny --rounds 1", r"tiny +\d.*s +\d"),
-    "benchmarks/torch_models.py": Run(f"float64 {ONCE}", r"\| float64 \|.*\dx \| \d+%"),
-    "benchmarks/training.py": Run(f"LeNet {ONCE} --seconds 0", r"LeNet \| PyTorch NHWC \| \d"),
+    "benchmarks/sparse_input.py": Run(f"mnist-1 {ONCE}", r"\| mnist-1 +\| +\d"),
+    "benchmarks/startup.py": Run("tiny --rounds 1", r"tiny +\| +\d.*s \| +\d"),
+    "benchmarks/torch_models.py": Run(f"float64 {ONCE}", r"\| float64 \|.*\dx \| +\d+%"),
+    "benchmarks/training.py": Run(f"LeNet {ONCE} --seconds 0", r"LeNet +\| PyTorch NHWC \| +\d"),
     "tools/fit_costs.py": Run("--layers 1 --shrink 64 --seconds 0", r'"step": \d'),
+    "tools/tables.py": Run("--check", "match the saved results"),
     "tools/train_through_adapters.py": Run("", r"jax .*: loss \d"),
     "tools/check_install.py": Run("git --python empty-python", "(?s)LLVM.*passed: git"),
     # These get as far as their first download.
