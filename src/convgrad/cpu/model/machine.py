@@ -46,7 +46,7 @@ class Machine(NamedTuple):
         return spill(size, min(self.caches.shared, 32 << 20) // 2)
 
 
-def spill(size: Any, cache: int) -> Any:
+def spill(size: Any, cache: float) -> Any:
     ratio = size / cache
     return 1 - 1 / (1 + ratio * ratio)
 

@@ -25,6 +25,9 @@ _PRICES: dict[str, tuple[float, float]] = {
     # A cycle of Winograd's transforms at their best.
     "transform": (0.84, 1.5),
     "weight transform": (2, 3),
+    # The guard: looking at a tile's vector, and seeking a result's witnesses.
+    "guarded vector": (40, 40),
+    "suspect": (150, 150),
     # The FFT, on vectors of complex numbers, and the bytes that each needs from beyond the core.
     "butterfly": (4.5, 7),
     "spectrum product": (3, 6),

@@ -100,6 +100,7 @@ class Apply:
             change = grid.route(target, self.results, self.point_bytes, starts, vectors).back(
                 [tiling.matrices.outputs for tiling in grid.tilings.changed],
                 self.guard.final,
+                errors=[program.tape.symbol(error) for error in scheme.errors],
                 marks=self.guard.marks.words,
                 channels=self.channels.plus(strip.start * grid.work.item).words,
                 row_bytes=self.channel_bytes,

@@ -1,11 +1,15 @@
 """What a scheme for a Winograd convolution should cost."""
 
-from math import prod
+from math import prod, sqrt
 
 from convgrad.cpu.conv.winograd.scheme import Scheme
-from convgrad.cpu.model.machine import Bill, total
+from convgrad.cpu.guard.noise import roundoff
+from convgrad.cpu.model.machine import Bill, spill, total
 from convgrad.cpu.parts import tiles, traffic
+from convgrad.cpu.parts.problem import scalar_of
 from convgrad.cpu.runtime.sizes import Size, larger, pieces, real, smaller
+
+_USUAL_FLOOR = 0.012  # over the peak, in the poorer tiles of a trained network
 
 
 def _transform_cycles(scheme: Scheme, old_field: str, new_field: str) -> float:
@@ -95,6 +99,19 @@ def products(scheme: Scheme) -> Bill:
     return total((boxes, bill), (boxes * strips * slabs * problem.groups, {"step": 1}))
 
 
+def _guard(scheme: Scheme) -> Bill:
+    """A floor that is zero, or far below the estimate of the error, leaves suspects."""
+    work, problem, tilings = scheme.work, scheme.work.problem, scheme.tilings
+    point, peak = scheme.errors
+    unit = roundoff(scalar_of(work.dtype)) / work.promise.tolerance
+    by_points = point * 0.55 * prod(t.matrices.growth for t in tilings)
+    small = unit * max(by_points, peak * sqrt(problem.sources * tilings.pieces))
+    floorless = 1 - prod(t.full_share for t in tilings) * (1 - spill(peak * unit, _USUAL_FLOOR))
+    suspects = problem.target_cells * (problem.groups * problem.targets * small * floorless)
+    vectors = problem.groups * tilings.phases * pieces(problem.targets, work.vector)
+    return {"guarded vector": _tile_count(scheme) * vectors, "suspect": suspects}
+
+
 def rounds(scheme: Scheme) -> Size:
     return larger(_tile_count(scheme) * scheme.round_tile_bytes / scheme.round_bytes, 1.0)
 
@@ -111,6 +128,8 @@ def bill(scheme: Scheme) -> Bill:
         (source_times, transforms(scheme, True)),
         (target_times, transforms(scheme, False)),
     ]
+    if work.apply:
+        bills.append((1, _guard(scheme)))
     if work.apply and not work.packed:
         weights = problem.weights * work.item
         far = {"memory weight": weights * work.machine.from_memory(weights)}

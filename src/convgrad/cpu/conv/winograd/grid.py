@@ -23,7 +23,7 @@ from convgrad.cpu.parts.problem import Operand, scalar_of
 from convgrad.cpu.parts.weights import outer_sum
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, SEAT, SOURCE_BLOCK
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Step, Table
-from convgrad.cpu.runtime.sizes import Size, pieces, round_up
+from convgrad.cpu.runtime.sizes import Size, larger, pieces, round_up
 from convgrad.geometry import Array
 
 
@@ -91,15 +91,26 @@ class Grid:
     def tile_count(self, box: Spans) -> Size:
         return self.tilings.tile_count([span.size for span in box])
 
-    def tile_table(self, place: Packed, box: Spans, pitch: int) -> Table:
-        """Where each tile starts in the box, and at a point where tiles are `pitch` apart."""
+    def tile_table(self, place: Packed, box: Spans, pitch: int, lacks: bool = False) -> Table:
+        """Where each tile starts in the box, and at a point where tiles are `pitch` apart. With
+        `lacks`, also how many of its results lie past the box along each changed axis."""
         counts = [t.tile_count(span.size) for t, span in zip(self.tilings, box, strict=True)]
+        changed = [a for a, tiling in enumerate(self.tilings) if lacks and tiling.products > 1]
 
         def along(a: int) -> Table:
-            start, step = self.tilings[a].tile_start, pitch * prod(counts[a + 1 :])
-            return self.program.tabulate(
-                counts[a], lambda i: [start(i) * place.pitches[a], i * step], 2
-            )
+            tiling, step = self.tilings[a], pitch * prod(counts[a + 1 :])
+
+            def entry(i: Size) -> list[Size]:
+                start = tiling.tile_start(i)
+                past = [
+                    larger(tiling.results - pieces(box[a].size - start, tiling.gap), 0)
+                    if a == b
+                    else 0
+                    for b in changed
+                ]
+                return [start * place.pitches[a], i * step, *past]
+
+            return self.program.tabulate(counts[a], entry, 2 + len(changed))
 
         return self.program.outer(*map(along, range(len(counts))))
 
@@ -144,7 +155,8 @@ class Grid:
     def transform_source(self, sources: int, box: Spans) -> list[Step]:
         """Gather and transform a block's slabs."""
         source, tilings, script = self.source, self.tilings, []
-        starts = self.tile_table(source, box, self.scheme.source_pitch)
+        starts = self.tile_table(source, box, self.scheme.source_pitch, lacks=self.work.apply)
+        windows = tuple(t.taps for t in tilings.changed) if self.work.apply else None
         firsts = np.array(list(product(*(np.array(t.pieces) * t.axis.dilation for t in tilings))))
         piece_bytes = self.slab_room * self.work.item
         for number, slab in enumerate(slices(sources, self.scheme.slab)):
@@ -152,7 +164,5 @@ class Grid:
             ref = self.tiles.plus(number * self.slab_bytes)
             route = self.route(source, ref, self.point_bytes, starts, vectors)
             script += source.gather(self.whole_tiles(box), 1, len(slab), slab.start)
-            script.append(
-                route.there([t.matrices.inputs for t in tilings.changed], self.work.apply)
-            )
+            script.append(route.there([t.matrices.inputs for t in tilings.changed], windows))
         return script

@@ -13,6 +13,7 @@ from convgrad.cpu.guard import witness
 from convgrad.cpu.parts.boxes import Packed
 from convgrad.cpu.parts.problem import Operands
 from convgrad.cpu.runtime.driver import along_axes
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import Ref, Spans, Step, Table
 from convgrad.cpu.runtime.sizes import Size, pieces
 
@@ -38,7 +39,7 @@ class Guard:
         self.final = Final(ending.epilogue._replace(bias=True), work.promise)
         vectors = tilings.phases * pieces(scheme.strip, work.vector)
         self.marks = program.private(
-            "marks", grid.most_tiles * vectors * Marks.size(tilings.results)
+            "marks", grid.most_tiles * vectors * Marks.size(tilings.results) + LINE
         )
         self.source = grid.place_source(operands.source, scheme.slab, _SPARE)
         self.residual = ending.residual and grid.place_target(ending.residual, _SPARE)

@@ -14,6 +14,8 @@ from fractions import Fraction
 from math import prod, sqrt
 from typing import NamedTuple
 
+import numpy as np
+
 from convgrad.cpu.conv.winograd.transform import Matrix
 
 # Infinity is always the last point. Points of like size around 1 keep the error low.
@@ -32,6 +34,8 @@ class Transforms(NamedTuple):
     outputs: Matrix
     growth: float
     """How much larger the rounding error is than a direct sum's, on Gaussian data."""
+    spike: float
+    """The most that one cell's magnitude grows on its way to a result, for taps of magnitude 1."""
 
 
 def _polynomial(roots: list[Fraction]) -> list[Fraction]:
@@ -67,4 +71,5 @@ def transforms(results: int, taps: int) -> Transforms:
         for rows in zip(inputs, weights, outputs, strict=True)
     )
     growth = sqrt(power / (results * taps))
-    return Transforms(tuple(inputs), tuple(weights), transposed(tuple(outputs)), growth)
+    spike = sqrt((np.square(outputs).T * np.square(weights).sum(1) @ np.square(inputs)).max())
+    return Transforms(tuple(inputs), tuple(weights), transposed(tuple(outputs)), growth, spike)

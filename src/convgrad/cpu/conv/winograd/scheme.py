@@ -6,11 +6,11 @@ time, so that what it holds stays small however many channels there are.
 
 from __future__ import annotations
 
-from math import prod
+from math import prod, sqrt
 from typing import NamedTuple
 
 from convgrad.cpu.conv.winograd.tiling import Tilings
-from convgrad.cpu.conv.winograd.transform import Marks
+from convgrad.cpu.conv.winograd.transform import EXTRA_POINTS, Marks
 from convgrad.cpu.parts import boxes, phases
 from convgrad.cpu.parts.problem import Work
 from convgrad.cpu.runtime.sizes import Size, clipped, larger, pieces, round_up
@@ -41,8 +41,17 @@ class Scheme(NamedTuple):
 
     @property
     def points(self) -> int:
-        """With the peak, where the weight is applied."""
-        return self.tilings.points + self.work.apply
+        """With the peak and the floor, where the weight is applied."""
+        return self.tilings.points + EXTRA_POINTS * self.work.apply
+
+    @property
+    def errors(self) -> tuple[float, float]:
+        """The factors of a tile's largest point and of its peak in the guard's estimate.
+
+        Both are about twice what the worst of the hostile trials needs.
+        """
+        depth = min(self.work.problem.sources * self.tilings.pieces, 128)
+        return max(13 * sqrt(depth), 32.0), 1.7 * prod(t.matrices.spike for t in self.tilings)
 
     def blocked(self, targets: int, sources: int) -> Scheme:
         slab, strip = min(self.slab, sources), min(self.strip, targets)

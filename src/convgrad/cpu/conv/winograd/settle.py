@@ -19,7 +19,7 @@ from convgrad.cpu.runtime.driver import (
 )
 from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
-from convgrad.jit.control import call, loop, repeat, set_bits, when
+from convgrad.jit.control import call, finish, loop, repeat, set_bits, when
 from convgrad.jit.machine import vector
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
@@ -85,6 +85,8 @@ def settle(
     strip, index, axes = STRIP.read(arguments), FRAME.read(frame).index, range(1 + reading.rank)
     box, lanes, wide = BOX.read(strip.box), vector(scalar).lanes, 1 << (results - 1).bit_length()
     witnesses, all_marks = Witnesses(box.witnesses, frame, reading), resolve(box.marks, frame)
+    with when(all_marks[0].equals(0)):
+        finish()
     allowance = maximum(witnesses.args.count * witnesses.args.channels * results // 8, 256)
     corner = [index[INDICES - len(axes) + a] * box.box[a] for a in axes]
     first_channel = index[TARGET_BLOCK] * box.block + strip.first

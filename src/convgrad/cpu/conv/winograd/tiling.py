@@ -85,6 +85,12 @@ class Tiling(NamedTuple):
     def tile_start(self, number: Size) -> Size:
         return number // self.gap * self.unit + number % self.gap
 
+    @property
+    def full_share(self) -> float:
+        """The share of the phases in which a piece has all its taps."""
+        lasts = (self.weight_taps(phase)[0, -1] for phase in range(self.axis.spacing))
+        return float(np.mean([last < self.axis.taps for last in lasts]))
+
     def weight_taps(self, phase: int) -> Array:
         """The kernel's tap for each (piece, tap of the transform); past the end there is none."""
         steps = np.add.outer(self.pieces, np.arange(self.taps) * self.axis.stride)

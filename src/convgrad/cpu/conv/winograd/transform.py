@@ -5,13 +5,15 @@
 The matrices are compiled in. Winograd's points come in pairs (p, -p), whose rows or columns differ
 only in signs, so each pair shares the sums of its even and odd terms.
 
-For the guard, a tile has one more point after the last: its *peak*, the largest magnitude before
-the transform. It is multiplied and summed like the others, but nothing in it can cancel.
+For the guard, a tile has two more points, which are multiplied and summed like the others. Its
+*peak* is its largest magnitude, and bounds the error even where large terms cancel. Its *floor* is
+the least magnitude of the taps, or the least sum of a window's magnitudes. The floors' products
+add up to less than any result's terms do, and for most tiles that is enough to clear them all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import pairwise, product
+from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -21,24 +23,39 @@ from convgrad.cpu.runtime.driver import REF_WORDS, report_non_finite, resolve
 from convgrad.cpu.runtime.memory import LINE
 from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
-from convgrad.jit.control import loop
+from convgrad.jit.control import loop, when
 from convgrad.jit.machine import vector
-from convgrad.jit.record import Record
-from convgrad.jit.values import BOOL, I16, Pointer, Type, Value, Variable, stack
+from convgrad.jit.record import Fields, Record
+from convgrad.jit.values import (
+    BOOL,
+    F64,
+    I16,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    minimum,
+    select,
+    stack,
+)
 
 Matrix = tuple[tuple[float, ...], ...]
 Term = tuple[float, Value]
 
 TRANSFORM = Record(
     f"ends:{2 * REF_WORDS} strides:8 source tiles* tile_count vectors* vector_count "
-    f"channels:{REF_WORDS} row_bytes marks:{REF_WORDS}"
+    f"channels:{REF_WORDS} row_bytes marks:{REF_WORDS} errors:2"
 )
 """There are two ends, each with four strides, and `source` says which is read. A tile is an offset
-at each end. A vector is those two and an offset in `channels`, which holds the epilogue's rows.
+at each end, and with `windows` also how many results it lacks along each axis. A vector is those
+two offsets and one in `channels`, which holds the epilogue's rows.
+
+`errors` are floats: a result's error is at most that of rounding one of them times the largest
+weighted point, or the other times the peak.
 """
 
-# The error over the unit roundoff is at most these times the largest weighted point, and the peak.
-_POINT_ERROR, _PEAK_ERROR = 32, 24
+EXTRA_POINTS = 2
+_INFINITY = float("inf")
 _HEADROOM = 256  # a result is the sum of at most so many weighted points
 
 
@@ -50,8 +67,13 @@ class Marks(NamedTuple):
 
     @classmethod
     def at(cls, first: Pointer, number: Value, results: int) -> "Marks":
-        start = first + number * cls.size(results)
+        """The first line of the buffer says whether there are any suspects."""
+        start = first + (number * cls.size(results) + LINE)
         return cls(start, Pointer((start + LINE).name, I16))
+
+    @staticmethod
+    def kind(results: int) -> Type:
+        return I16.times(1 << (results - 1).bit_length())
 
     @staticmethod
     def size(results: int) -> int:
@@ -116,6 +138,150 @@ def _weighted_peak(weights: Sequence[float], line: Sequence[Value]) -> Value:
     return reduce(higher, peaks)
 
 
+class _Line(NamedTuple):
+    step: int  # the last axis goes first, as its cells are nearest in the source
+    place: list[Value]  # along the other axes
+    number: Value | int  # the same in row-major order
+    cells: list[Value]
+    results: list[Pointer]
+
+
+class _Lines:
+    """A walk through a tile, one axis after the other, by way of arrays on the stack."""
+
+    def __init__(self, full: Type, olds: list[int], news: list[int], ends: Sequence[Any]) -> None:
+        self.full, self.rank = full, len(olds)
+        self.shapes = [olds[:a] + news[a:] for a in range(self.rank, -1, -1)]
+        self.between = [stack(full, prod(shape)) for shape in self.shapes[1:-1]]
+        dense = (
+            [prod(s[a + 1 :]) * full.size for a in range(self.rank)] for s in self.shapes[1:-1]
+        )
+        self.strides = [ends[0], *dense, ends[1]]
+
+    def walk(self, first: Pointer, last: Pointer, step: int) -> Iterator[_Line]:
+        axis, (old, new) = self.rank - 1 - step, self.shapes[step : step + 2]
+        source, to = self.strides[step : step + 2]
+
+        def sweep(
+            read: Pointer, write: Pointer, place: list[Value], number: Any
+        ) -> Iterator[_Line]:
+            if (a := len(place) + (len(place) >= axis)) == self.rank:
+                cells = [(read + k * source[axis]).load(self.full) for k in range(old[axis])]
+                yield _Line(
+                    step, place, number, cells, [write + k * to[axis] for k in range(new[axis])]
+                )
+                return
+            for i in loop(old[a]):
+                moved = read + i * source[a], write + i * to[a]
+                yield from sweep(*moved, [*place, i], number * old[a] + i)
+
+        read, write = [first, *self.between, last][step : step + 2]
+        return sweep(read, write, [], 0)
+
+    def extra(self, start: Pointer, end: int, number: int) -> Pointer:
+        """Where the peak or the floor is, after the points at one end."""
+        strides = self.strides[-end]
+        return start + (self.shapes[-end][0] * strides[0] + number * strides[-1])
+
+
+class _Bounds:
+    """Finds the peak and the floor of cells that have these `windows`, or else of taps."""
+
+    def __init__(self, full: Type, sizes: list[int], windows: tuple[int, ...]) -> None:
+        self.peak, self.floor, self._windows = Variable(full(0)), Variable(full(0)), windows
+        if windows:
+            results = [n - window + 1 for n, window in zip(sizes, windows, strict=True)]
+            self._sums = _Lines(full, sizes, results, [[0] * len(sizes)] * 2)
+            # A result past the target's end must not count, and reads infinity from here.
+            self._most, self._ends = max(results), stack(full.times(1), 2 * max(results))
+            for k in range(2 * self._most):
+                self._ends[k] = 0 if k < self._most else _INFINITY
+
+    def begin(self, lacks: Pointer) -> None:
+        self.peak.set(0)
+        self.floor.set(_INFINITY)
+        self._lacks = lacks
+
+    def _add_windows(self, axis: int, sizes: list[Value], results: Sequence[Pointer]) -> None:
+        window = self._windows[axis]
+        count = len(sizes) - window + 1
+        ends = self._ends + (self._lacks[axis] + (self._most - count)) * self._ends.element.size
+        for k in range(count):
+            # Neighbours share all their cells but one.
+            first, own = (k + 1, k) if k % 2 == 0 else (k, k + window - 1)
+            shared = sizes[first : first + window - 1]
+            total = sum(shared[1:], shared[0]) + (sizes[own] + self.peak.type(ends[k]))
+            if axis:
+                results[k].store(total)
+            else:
+                self.floor.set(minimum(total, self.floor))
+
+    def take(self, line: _Line) -> None:
+        sizes = list(map(abs, line.cells))
+        self.peak.set(higher(self.peak, reduce(higher, sizes)))
+        if not self._windows:
+            self.floor.set(minimum(reduce(minimum, sizes), self.floor))
+            return
+        count, size = self._sums.shapes[-1][-1], self.peak.type.size
+        starts = [array + line.number * (count * size) for array in self._sums.between[:1]]
+        places = [start + k * size for start in starts for k in range(count)]
+        self._add_windows(len(self._windows) - 1, sizes, places)
+
+    def finish(self) -> tuple[Value, Value]:
+        for step in range(1, len(self._windows)):
+            for line in self._sums.walk(self._ends, self._ends, step):
+                self._add_windows(len(self._windows) - 1 - step, line.cells, line.results)
+        return floored(self.peak), self.floor
+
+
+class _Judge:
+    """Estimates a tile's error, and marks its suspects."""
+
+    def __init__(
+        self, args: Fields, frame: Pointer, lines: _Lines, matrices: Sequence[Matrix], final: Final
+    ) -> None:
+        full, scalar = lines.full, lines.full.times(1)
+        self._lines, self._promise, self._results = lines, final.promise, prod(lines.shapes[-1])
+        self.largest, self.seen = Variable(full(0)), Variable(full(0))
+        *others, self._weights = (
+            [max(map(abs, c)) for c in zip(*m, strict=True)] for m in matrices
+        )
+        self._line_weights = stack(scalar, prod(map(len, others)))
+        for number, factors in enumerate(product(*others)):
+            self._line_weights[number] = prod(factors)
+        self._errors = [full(args.errors[k].view(F64).to(scalar)) for k in (0, 1)]
+        self._all_marks = resolve(args.marks, frame)
+        self._all_marks[0] = 0
+
+    def take(self, line: _Line) -> None:
+        pairs = list(zip(line.cells, self._weights, strict=True))
+        peaks = [peak(c for c, own in pairs if own == w) * w for w in sorted(set(self._weights))]
+        factor = self._lines.full(self._line_weights[line.number])
+        self.largest.set(higher(self.largest, reduce(higher, peaks) * factor))
+
+    def decide(self, first: Pointer, number: Value) -> None:
+        top, floor = (self._lines.extra(first, 0, k).load(self._lines.full) for k in (0, 1))
+        # The detour through a larger number makes it overflow wherever a result may.
+        by_points = self.largest * _HEADROOM * (self._errors[0] * (1 / _HEADROOM))
+        verdict = Verdict.on(higher(abs(by_points), abs(top * self._errors[1])), self._promise)
+        self.largest.set(0)
+        is_open = verdict.suspects(floor)
+        self.verdict = verdict._replace(need=select(is_open, verdict.need, 0))
+        self._is_open = is_open.bits().differs(0)
+        self._marks = Marks.at(self._all_marks, number, self._results)
+        self._marks.lanes.store(Marks.kind(self._results)(0))
+        with when(self._is_open):
+            self._all_marks[0] = 1
+            self._marks.need.store(self.verdict.need)
+            self.seen.add(verdict.need)
+
+    def mark(self, line: _Line, results: list[Value]) -> None:
+        with when(self._is_open):
+            for k, result in enumerate(results):
+                place = k * (self._results // len(results)) + line.number
+                self._marks.lanes[place] = self.verdict.suspects(result).bits().to(I16)
+
+
 @kernel
 def transform(
     arguments: Pointer,
@@ -123,99 +289,48 @@ def transform(
     *,
     scalar: Type,
     matrices: tuple[Matrix, ...],
-    peaks: bool = False,
+    windows: tuple[int, ...] | None = None,
     final: Final | None = None,
 ) -> None:
-    """With `peaks` it also writes each tile's. A `final` transform reads them, leaves `Marks`, and
-    applies the epilogue."""
+    """With `windows` it also writes peaks and floors: of cells, or of taps if there are none. A
+    `final` transform reads those, leaves `Marks`, and applies the epilogue."""
     args, full, rank = TRANSFORM.read(arguments), vector(scalar), len(matrices)
-    read_end, write_end = args.source, 1 - args.source
-    source, out = (resolve(args.ends + 8 * REF_WORDS * end, frame) for end in (read_end, write_end))
-    seen, largest = Variable(full(0)), Variable(full(0))
-
-    # The last axis goes first, as its cells are nearest in the source.
-    shapes = [
-        [len(m) if a >= done else len(m[0]) for a, m in enumerate(matrices)]
-        for done in range(rank, -1, -1)
-    ]
-    between = [stack(full, prod(shape)) for shape in shapes[1:-1]]
-    strides: list[Sequence[Value | int]] = [
-        [args.strides[4 * read_end + a] for a in range(rank)],
-        *([prod(shape[a + 1 :]) * full.size for a in range(rank)] for shape in shapes[1:-1]),
-        [args.strides[4 * write_end + a] for a in range(rank)],
-    ]
-    if final:
-        channels, all_marks = resolve(args.channels, frame), resolve(args.marks, frame)
-        weights = [[max(map(abs, column)) for column in zip(*m, strict=True)] for m in matrices]
-        line_weights = stack(scalar, prod(shapes[0][:-1]))
-        for number, factors in enumerate(product(*weights[:-1])):
-            line_weights[number] = prod(factors)
-
-    def sweep(step: int, read: Pointer, write: Pointer, a: int = 0, number: Any = 0) -> Any:
-        """Yield each line's number, cells and results' places."""
-        axis = rank - 1 - step
-        if a == rank:
-            line = [(read + k * strides[step][axis]).load(full) for k in range(shapes[step][axis])]
-            yield (
-                number,
-                line,
-                [write + k * strides[step + 1][axis] for k in range(shapes[-1][axis])],
-            )
-        elif a == axis:
-            yield from sweep(step, read, write, a + 1, number)
-        else:
-            for i in loop(shapes[step][a]):
-                moved = read + i * strides[step][a], write + i * strides[step + 1][a]
-                yield from sweep(step, *moved, a + 1, number * shapes[step][a] + i)
-
-    def judge(first: Pointer, marks: Marks, promise: Promise) -> Verdict:
-        # The detour through a larger number makes it overflow wherever a result may.
-        by_points = largest * _HEADROOM * (_POINT_ERROR / _HEADROOM)
-        by_peak = (first + shapes[0][0] * strides[0][0]).load(full) * _PEAK_ERROR
-        verdict = Verdict.on(higher(abs(by_points), abs(by_peak)), promise)
-        marks.need.store(verdict.need)
-        seen.add(verdict.need)
-        return verdict
-
-    def change(first: Pointer, last: Pointer, vector_number: Value, rows: Pointer | None) -> None:
-        largest.set(0)
-        for step, (read, write) in enumerate(pairwise([first, *between, last])):
-            axis = rank - 1 - step
-            if final and not axis:
-                marks = Marks.at(all_marks, vector_number, prod(shapes[-1]))
-                verdict = judge(first, marks, final.promise) if step else None
-            for number, line, cells in sweep(step, read, write):
-                if peaks and not step:
-                    largest.set(higher(largest, peak(line)))
-                if final and not step:
-                    own = _weighted_peak(weights[-1], line) * full(line_weights[number])
-                    largest.set(higher(largest, own))
-                results = _multiply(matrices[axis], line)
-                if final and rows and not axis:
-                    verdict = verdict or judge(first, marks, final.promise)
-                    for k, result in enumerate(results):
-                        place = k * prod(shapes[-1][1:]) + number
-                        marks.lanes[place] = verdict.suspects(result).bits().to(I16)
-                    results = _finished(
-                        final, list(map(verdict.result, results)), cells, rows, args.row_bytes
-                    )
-                for cell, result in zip(cells, results, strict=True):
-                    cell.store(result)
-        if peaks:
-            (last + shapes[-1][0] * strides[-1][0]).store(floored(largest))
-
+    ends = args.source, 1 - args.source
+    source, out = (resolve(args.ends + 8 * REF_WORDS * end, frame) for end in ends)
+    olds, news = [len(m[0]) for m in matrices], list(map(len, matrices))
+    lines = _Lines(full, olds, news, [[args.strides[4 * e + a] for a in range(rank)] for e in ends])
+    bounds = None if windows is None else _Bounds(full, olds, windows)
+    judge = final and _Judge(args, frame, lines, matrices, final)
+    channels = resolve(args.channels, frame)
     for t in loop(args.tile_count):
-        tile_source = source + args.tiles[2 * t + read_end]
-        tile_out = out + args.tiles[2 * t + write_end]
+        tile = args.tiles + t * (8 * (2 + len(windows or ())))
         for v in loop(args.vector_count):
-            change(
-                tile_source + args.vectors[3 * v + read_end],
-                tile_out + args.vectors[3 * v + write_end],
-                t * args.vector_count + v,
-                channels + args.vectors[3 * v + 2] if final else None,
+            first, last = (
+                start + (tile[end] + args.vectors[3 * v + end])
+                for start, end in zip((source, out), ends, strict=True)
             )
-    if final:
-        report_non_finite(seen, frame, mended=True)
+            if bounds:
+                bounds.begin(tile + 16)
+            for step in range(rank):
+                for line in lines.walk(first, last, step):
+                    if not step and (taker := bounds or judge):
+                        taker.take(line)
+                    if judge and rank == 1:
+                        judge.decide(first, t * args.vector_count + v)
+                    results = _multiply(matrices[rank - 1 - step], line.cells)
+                    if judge and final and step == rank - 1:
+                        judge.mark(line, results)
+                        sums = list(map(judge.verdict.result, results))
+                        rows = channels + args.vectors[3 * v + 2]
+                        results = _finished(final, sums, line.results, rows, args.row_bytes)
+                    for cell, result in zip(line.results, results, strict=True):
+                        cell.store(result)
+                if judge and not step and rank > 1:
+                    judge.decide(first, t * args.vector_count + v)
+            for k, bound in enumerate(bounds.finish() if bounds else ()):
+                lines.extra(last, 1, k).store(bound)
+    if judge:
+        report_non_finite(judge.seen, frame, mended=True)
 
 
 def _finished(

@@ -57,7 +57,7 @@ class Weights(NamedTuple):
     width: int
     vector: Type
     taps_first: bool
-    points: int  # with the peak, if it is a weight
+    points: int  # with the peak and the floor, if it is a weight
 
     @property
     def row_bytes(self) -> int:
@@ -152,7 +152,7 @@ class Weights(NamedTuple):
         matrices, script = [t.matrices.weights for t in self.tilings.changed], []
         for route, weight, fields in self._stagings(program, place, part, True):
             script.append(pack_step(program, self.vector, weight, route.refs[0], **fields))
-            script.append(route.there(matrices, peaks=True))
+            script.append(route.there(matrices, windows=()))
         return script
 
     def back(self, program: Program, place: AtPoints, part: Part, partials: Partials) -> list[Step]:
