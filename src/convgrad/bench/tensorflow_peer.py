@@ -65,6 +65,7 @@ class TensorFlowPeer(Contestant):
             backward, dw = tf.gradients(forward, (source, weight), target)
             return (backward, dw, forward) if layer.transposed else (forward, dw, backward)
 
+        self._warm = False
         self._mirrors = tuple(2 + axis for axis in mirrors_for_same(layer.plain) or ())
         self._tensors = [tf.constant(each) for each in to_layout(self._mirrored(operands), layout)]
         self._traced = tf.function(passes, autograph=False).get_concrete_function(*self._tensors)
@@ -75,6 +76,13 @@ class TensorFlowPeer(Contestant):
 
     def step(self) -> Any:
         return self._traced(*self._tensors)
+
+    def turn(self, seconds: float, best_peer: float) -> float:
+        # The first call optimises the graph. It is made here, where a slow layer is soon cut off.
+        if not self._warm:
+            self.step()
+            self._warm = True
+        return super().turn(seconds, best_peer)
 
     def results(self) -> Arrays:
         y, dw, dx = map(np.asarray, self.step())
