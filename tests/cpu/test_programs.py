@@ -250,3 +250,55 @@ def test_the_running_sums_of_a_large_kernel(targets, side, algorithm):
         text = programs_of(case, algorithm)[2]
     size = int(re.search(r"running sums ([\d,]+)", text)[1].replace(",", ""))
     assert size <= max(1 << 20, 4 * 64 * side**2)
+
+
+# A weight, options, and the range of the input's lengths.
+CHANGING = {
+    "frames": ((4, 1, 50), {"stride": 20}, (60, 400)),
+    "mirrored frames": ((4, 1, 50), {"stride": 20, "padding_mode": "reflect"}, (60, 400)),
+    "patches": ((8, 3, 6, 6), {"stride": 6}, (20, 50)),
+    "gaps": ((16, 16, 2), {"stride": 9, "dilation": 2}, (20, 200)),
+    "resampling": ((1, 1, 61), {"stride": 14, "input_dilation": 15}, (60, 400)),
+}
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "fft"])
+@pytest.mark.parametrize("name", CHANGING)
+def test_same_padding_on_changing_sizes_needs_few_programs(name, algorithm, monkeypatch):
+    written, finish = [], Program.finish
+    monkeypatch.setattr(Program, "finish", lambda program: written.append(1) or finish(program))
+    weight_shape, options, lengths = CHANGING[name]
+    rng = np.random.default_rng(0)
+    with fenced_back_end(algorithm == "fft") as guest, borrowing(1):
+        for _ in range(16):
+            shape = 2, weight_shape[1], *rng.integers(*lengths, len(weight_shape) - 2).tolist()
+            case = layer(shape, weight_shape, {**options, "padding": "same"}, name == "gaps")
+            arrays = case.arrays("float32")
+            expected = definition(case, arrays)
+            for role, result in run_passes(case, arrays, algorithm):
+                assert_close(result, expected[role], TOLERANCES["float32"])
+            guest.ready.clear()
+        assert not guest.doubts
+    assert len(written) <= 14  # for 64 calls, of four kinds
+
+
+def test_the_slabs_of_copied_padding_do_not_multiply_the_programs(monkeypatch):
+    written, finish = [], Program.finish
+    monkeypatch.setattr(Program, "finish", lambda program: written.append(1) or finish(program))
+    weight, options = np.ones((16, 1, 15, 15), "f4"), {"padding": 7, "padding_mode": "reflect"}
+    with planning_for():
+        for space in np.random.default_rng(0).integers(40, 120, (30, 2)).tolist():
+            grad = np.full((1, 16, *space), 0.5, "f4")
+            dx = cg.conv_grad_input(grad, weight / 225, grad.shape, groups=16, **options)
+            assert np.isclose(dx.sum(dtype="f8"), grad.sum(dtype="f8"))
+    assert len(written) <= 10
+
+
+def test_an_infinity_reaches_only_its_own_taps_through_a_dilated_input():
+    x, weight_shape = np.ones((1, 1, 9), "f4"), (1, 1, 11)
+    x[0, 0, 0] = np.inf
+    for before in range(5):
+        options = {"input_dilation": 5, "padding": [(before, 0)]}
+        grad = np.ones((1, 1, 31 + before), "f4")
+        dw = cg.conv_grad_weight(grad, x, weight_shape, algorithm="direct", **options).ravel()
+        assert np.isposinf(dw[: before + 1]).all() and np.isfinite(dw[before + 1 :]).all()

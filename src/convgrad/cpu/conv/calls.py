@@ -147,8 +147,9 @@ class Call:
         self.program, self.layer = program, layer
         rank, (groups, inputs, outputs) = len(layer.windows), layer.channels
         (batch,), *lengths = program.sizes[: 1 + rank]
+        pinned = layer.attempt.mends or layer.attempt.strict
         axes = tuple(
-            Axis(source, target, *steps, before, mode)  # type: ignore[call-arg, arg-type]
+            Axis(source, target, *steps, before, mode, pinned)  # type: ignore[call-arg, arg-type]
             for (source, target, before), (*steps, mode) in zip(lengths, layer.windows, strict=True)
         )
         self.problem = Problem(batch, groups, inputs, outputs, axes)

@@ -5,11 +5,15 @@ each a problem of its own whose results are added to the cells that its padding 
 """
 
 from collections.abc import Iterator
+from itertools import starmap
 from math import prod
 
 from convgrad.cpu.conv.frame import Frame
+from convgrad.cpu.conv.planner import Choice, Survey
 from convgrad.cpu.parts.problem import Axis, Fold, Problem
 from convgrad.cpu.runtime.sizes import Size, larger, pieces, real, smaller
+
+_USUAL_CELLS = 1 << 14
 
 
 def _read(axis: Axis) -> tuple[Size, Size]:
@@ -17,8 +21,8 @@ def _read(axis: Axis) -> tuple[Size, Size]:
     return -axis.before, (axis.target - 1) * axis.stride + axis.reach + 1 - axis.before
 
 
-def slabs(frame: Frame) -> Iterator[tuple[Problem, Fold]]:
-    """Disjoint slabs of the padded input that make up its border."""
+def slabs(frame: Frame) -> Iterator[tuple[Problem, int, Fold]]:
+    """Disjoint slabs that make up the padded input's border, and the axis that each ends."""
     axes, back = frame.problem.axes, frame.backward
     spans: list[tuple[Size, Size]] = [(0, axis.source) for axis in axes]
     for a in frame.folded_axes:
@@ -31,8 +35,35 @@ def slabs(frame: Frame) -> Iterator[tuple[Problem, Fold]]:
                     for axis, (low, high) in zip(back.axes, slab, strict=True)
                 )
                 fold = Fold([low for low, _ in slab], [axis.mode for axis in axes])
-                yield back._replace(axes=moved), fold
+                yield back._replace(axes=moved), a, fold
         spans[a] = smaller(start, 0), larger(stop, axes[a].source)
+
+
+def choose(frame: Frame, slab: Problem, across: int, request: str) -> Choice:
+    """The offer that is best for a slab of the usual size.
+
+    Slabs are a small share of the work. If each chose by its own size, every combination of their
+    choices would be another program.
+    """
+
+    def usual(a: int, axis: Axis) -> Axis:
+        length = max(round(_USUAL_CELLS ** (1 / len(slab.axes))), axis.reach)
+        target = axis.reach // 2 + 1 if a == across else length
+        source = pieces(length * axis.stride, axis.spacing)
+        return axis._replace(source=source, target=target, before=axis.reach)
+
+    model = slab._replace(batch=4, axes=tuple(starmap(usual, enumerate(slab.axes))))
+    survey = Survey(
+        [frame.work(model, apply=True)], "auto" if request == "auto" else "direct", True
+    )
+    best, work = survey.choose(), frame.work(slab, apply=True)
+    place = [each.offer for each in survey.choices if each.algorithm is best.algorithm].index(
+        best.offer
+    )
+    offers = best.algorithm.offers(work)
+    if not isinstance(offers, str) and place < len(offers) and offers[place].fits:
+        return best._replace(offer=offers[place])
+    return Survey([work], "direct").choose()
 
 
 def most_terms(frame: Frame) -> Size:

@@ -72,11 +72,7 @@ def apply(frame: Frame, operands: Operands, transposed: bool, conjugate: bool) -
         narrow, result = result, result.like(wide, frame.dtype)
     request = "direct" if narrow else frame.request  # whose stages all share one section
     choice = Survey([frame.work(problem, apply=True)], request).choose()
-    for_borders = "auto" if request == "auto" else "direct"
-    borders = [
-        (Survey([frame.work(slab, apply=True)], for_borders, folds=True).choose(), fold)
-        for slab, fold in slabs
-    ]
+    borders = [(folding.choose(frame, slab, a, request), fold) for slab, a, fold in slabs]
     if not all(each.algorithm.local for each in (choice, *(border for border, _ in borders))):
         _watch_weight(frame, operands)
     if _leaves_gaps(problem):
@@ -120,9 +116,10 @@ def correlate(
 ) -> None:
     """The weight gradient. A joint way computes the input gradient that `also` describes with it.
 
-    Unless it need not be `checked`, a way that is not straight doubts sums that are not finite.
+    Unless it need not be `checked`, a way that multiplies by zeros around the output gradient
+    doubts sums that are not finite.
     """
-    checked &= not way.straight
+    checked &= not way.straight or any(map(phases.slides, frame.problem.axes))
     program, terms = frame.program, _terms(grad, x, conjugate=True)
     planes = [
         tuple(sum(term[:2] == (plane, negative) for term in terms) for negative in (False, True))

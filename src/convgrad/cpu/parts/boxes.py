@@ -11,10 +11,11 @@ import numpy as np
 from convgrad.cpu.kernels import copy
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.kernels.transfer import AXIS, TRANSFER, extension, transfer
+from convgrad.cpu.parts.phases import lead_of
 from convgrad.cpu.parts.problem import DType, Fold, Operand, Work, scalar_of
 from convgrad.cpu.runtime.driver import BOX_AXES, GROUP_BLOCK, INDICES, SOURCE_BLOCK, TARGET_BLOCK
 from convgrad.cpu.runtime.memory import LINE
-from convgrad.cpu.runtime.program import Program, Ref, Step
+from convgrad.cpu.runtime.program import Program, Ref, Step, Table
 from convgrad.cpu.runtime.sizes import Size, even, larger, real, round_up, whole
 from convgrad.geometry import Array
 
@@ -125,6 +126,7 @@ class Side(NamedTuple):
     origins: Sequence[Size]  # the cell at position and offset 0
     modes: Sequence[str]
     windows: Sequence[Size] | None = None  # for a fold: the cells from the origins on that count
+    leads: Sequence[Size] = ()  # cells that come before the origins, and are not the operand's
 
     @classmethod
     def source(
@@ -153,6 +155,8 @@ class Side(NamedTuple):
     ) -> Side:
         channels, zeros = (work.problem.targets, *blocks[:2], TARGET_BLOCK), [0] * len(box)
         side = cls(operand, *channels, box, periods, origins or zeros, ["zeros"] * len(box))
+        if origins is None:
+            side = side._replace(leads=list(map(lead_of, work.problem.all_axes)))
         if fold is None:
             return side
         windows = [axis.target for axis in work.problem.all_axes]
@@ -246,6 +250,9 @@ class Packed:
             origins[..., BOX_AXES - len(counts) + a] = along
         origins[..., BOX_AXES] = np.arange(prod(counts)).reshape(counts)
         self._pieces, self._piece_bytes = program.constant(origins, BOX_AXES + 1), piece
+        if any(type(lead) is not int or lead for lead in side.leads):
+            back = [0] * (BOX_AXES - len(counts)) + [-lead for lead in side.leads] + [0]
+            self._pieces = program.outer(self._pieces, Table(program.record(back), 1, len(back)))
 
     def offsets(self, axis: int, offsets: Array) -> tuple[list[Array], list[Size]]:
         piece, cell = self.spreads[axis].locate(offsets)

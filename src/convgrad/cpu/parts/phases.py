@@ -2,6 +2,10 @@
 
 Target cell `q * period + residue` reads source cells `q * advance + shift + offset`, for those taps
 alone that land on a real cell. Each residue is a *phase*: an ordinary strided correlation.
+
+The padding decides which residue gets which taps, and "same" padding changes with the size. So that
+one program serves all, most axes *slide*: they count target cells from a `lead` before the first,
+which makes the padding the same modulo the spacing. The cells of the lead are dropped.
 """
 
 import functools
@@ -17,6 +21,7 @@ from convgrad.geometry import Array
 # Up to this period, phases without taps are run like the others and so write the bias. Past it
 # there may be very many, and the target is filled beforehand instead.
 _SHORT_PERIOD = 4
+_LONGEST_SLIDE = 1 << 20  # so that products of three steps fit in a register
 
 MANY = 64
 """Each phase has its own tables, so past this many a form with fewer is taken if there is one."""
@@ -91,24 +96,43 @@ def can_merge(axis: Axis) -> bool:
     return axis.spacing == 1 or axis.stride == axis.dilation == 1
 
 
+def slides(axis: Axis) -> bool:
+    """A period of two has few patterns, and its target can often be written in place."""
+    steps = axis.stride, axis.spacing
+    return not axis.pinned and axis.spacing > 2 * gcd(*steps) and max(steps) <= _LONGEST_SLIDE
+
+
+def lead_of(axis: Axis) -> Size:
+    """Under one period. Without a stride it changes neither the shift nor the positions."""
+    if not slides(axis):
+        return 0
+    common = gcd(axis.stride, axis.spacing)
+    period, missing = axis.spacing // common, (-1 - axis.before) % axis.spacing // common
+    return missing * pow(axis.stride // common, -1, period) % period
+
+
+def _before(axis: Axis) -> Size:
+    return axis.before + lead_of(axis) * axis.stride
+
+
 def pattern_of(axis: Axis, merges: bool = False) -> Pattern:
-    before, merges = fixed(axis.before % axis.spacing), merges and axis.spacing > 1
+    before, merges = fixed(_before(axis) % axis.spacing), merges and axis.spacing > 1
     pattern = Pattern(axis._replace(source=1, target=1, before=before, mode="zeros"), merges)
     if merges or pattern.period == 1:
         return pattern
-    residues = fixed(smaller(axis.target, pattern.period))
+    residues = pattern.period if slides(axis) else fixed(smaller(axis.target, pattern.period))
     return Pattern(pattern.axis._replace(target=residues), merges)
 
 
 def shift_of(axis: Axis) -> Size:
-    return -(axis.before // axis.spacing)
+    return -(_before(axis) // axis.spacing)
 
 
 def positions_of(axis: Axis, pattern: Pattern, phase: int = 0) -> Size:
-    """How many values q takes in a phase. The first has the most."""
+    """How many values q takes in a phase. The first has the most, and others may have none."""
     if pattern.merges:
         return merged_positions(axis)
-    return pieces(axis.target - pattern.phases[phase].residue, pattern.period)
+    return pieces(axis.target + lead_of(axis) - pattern.phases[phase].residue, pattern.period)
 
 
 def merged_positions(axis: Axis) -> Size:

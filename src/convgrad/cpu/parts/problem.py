@@ -50,6 +50,7 @@ class Axis(NamedTuple):
     spacing: int = 1
     before: Size = 0
     mode: str = "zeros"
+    pinned: bool = False  # it may not slide; see `phases`
 
     @property
     def reach(self) -> int:

@@ -60,11 +60,13 @@ class Grid:
             return False
         if not is_source and (problem.targets % scheme.width or scheme.merged > 1):
             return False
+        inside = sum(box.side.leads) == 0
         if scheme.lanes == "width":
-            return (box.pitches[-1] == item) & self.overlaps
+            return inside & (box.pitches[-1] == item) & self.overlaps
         if scheme.lanes == "groups":
-            return problem.groups % self.work.vector == 0 and box.group_stride == item
-        return (is_source and scheme.source_order == "planes") or box.channel_stride == item
+            return problem.groups % self.work.vector == 0 and inside & (box.group_stride == item)
+        planar = is_source and scheme.source_order == "planes"
+        return planar or inside & (box.channel_stride == item)
 
     def _reads_inside(self, side: Side) -> Size:
         inside: Size = True

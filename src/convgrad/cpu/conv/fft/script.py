@@ -13,7 +13,7 @@ from convgrad.cpu.conv.fft.rescue import RESCUE, rescue
 from convgrad.cpu.conv.fft.scheme import Scheme
 from convgrad.cpu.conv.fft.steps import REPEAT
 from convgrad.cpu.guard import witness
-from convgrad.cpu.parts import sums
+from convgrad.cpu.parts import phases, sums
 from convgrad.cpu.parts.problem import Operand, Operands
 from convgrad.cpu.runtime.driver import SOURCE_BLOCK, TARGET_BLOCK, along_axes
 from convgrad.cpu.runtime.memory import LINE
@@ -92,7 +92,7 @@ class _Script:
             rescuer=program.link(rescue, **guard),
             positions=along_axes([1, *self.scheme.positions]),
             periods=along_axes([1, *self.form.steps(TARGET_BLOCK)]),
-            sizes=along_axes([axis.target for axis in problem.all_axes]),
+            sizes=along_axes([axis.target + phases.lead_of(axis) for axis in problem.all_axes]),
             strides=along_axes([0, *blocks.strides]),
         )
         return program.step(
