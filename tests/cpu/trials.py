@@ -20,6 +20,7 @@ import convgrad as cg
 from convgrad import reference
 from convgrad.cpu import pointwise as layers
 from convgrad.cpu.conv import planner
+from convgrad.cpu.pooling import folding
 from convgrad.cpu.runtime import hosts
 from convgrad.cpu.sparse import passes as sparse_passes
 from convgrad.cpu.sparse import scheme, tiles
@@ -129,6 +130,13 @@ def convolution_trial(algorithm, rng):
     return Trial(description, case.arrays(dtype), calls, tolerance, views=views)
 
 
+def fold_everything(patch):
+    """Fold windows however little they overlap, in boxes so small that there are many."""
+    patch.setattr(folding, "_LEAST_OVERLAP", 0)
+    patch.setattr(folding, "_MOST_BYTES", 6000)
+    patch.setattr(folding, "_NEAR_BYTES", 1000)
+
+
 def pooling_trial(shared, rng):
     rank = pick(shared, 1, 1, 2, 2, 2, 2, 3, 4)
 
@@ -147,6 +155,8 @@ def pooling_trial(shared, rng):
     dtype = pick(shared, *["float32"] * 4, "float64", "float64", "float16", "uint8", "int64")
     views = _views(shared, 4)
     operation = pick(shared, "max_pool", "min_pool", "avg_pool", "im2col")
+    if folded := operation != "im2col" and shared.random() < 0.4:
+        window = rng.integers(1, (70, 14, 6, 4)[rank - 1], rank).tolist()
     if operation != "im2col":
         options["ceil_mode"] = bool(rng.integers(2))
     if operation == "avg_pool":
@@ -181,11 +191,12 @@ def pooling_trial(shared, rng):
 
     rounding = {"float32": 1e-6, "float16": 2**-10}.get(dtype, 1e-14)
     return Trial(
-        f"{operation} {shape} {dtype} window={window} {options} views={views}",
+        f"{operation} {shape} {dtype} window={window} {options} {views=} {folded=}",
         [x, grad, rng.integers(-1, cells, y.shape)],
         calls,
         rounding if operation == "avg_pool" else 0.0,
         views=views,
+        prepare=fold_everything if folded else lambda patch: None,
     )
 
 

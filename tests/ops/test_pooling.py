@@ -1,14 +1,19 @@
 """Pooling and patches against the reference, which is itself checked against PyTorch."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 from cases import lookup
+from cpu.fences import fenced_back_end
+from cpu.trials import fold_everything
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import ndimage
 
 import convgrad as cg
 from convgrad import nn, reference
 from convgrad.autograd import Tensor
-from convgrad.cpu.pooling import tiling
+from convgrad.cpu.pooling import grid, tiling
 from convgrad.cpu.runtime.hosts import Guest
 from convgrad.cpu.runtime.program import Program
 from convgrad.geometry import Kind, Op
@@ -358,7 +363,7 @@ def test_adaptive_pooling_shares_a_few_kernels_among_all_sizes(monkeypatch):
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 def test_small_boxes_and_blocks_with_ragged_ends(monkeypatch, layout, dtype):
     monkeypatch.setattr(tiling, "_BOX_TAPS", 150)
-    monkeypatch.setattr(tiling, "_WIDE_BYTES", 9 * 4 * 5 * 37)
+    monkeypatch.setattr(grid, "_WIDE_BYTES", 9 * 4 * 5 * 37)
     rng = np.random.default_rng(8)
     options = {"stride": 2, "padding": 1, "layout": layout}
     with Guest().hosting():
@@ -379,3 +384,72 @@ def test_the_strides_of_x_change_no_bit_of_its_gradient():
     x, grad = rng.standard_normal((2, 2, 8, 19, 19), "f4")
     last = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
     same(*(cg.max_pool_grad(grad, each, 3, stride=1, padding=1) for each in (x, last)))
+
+
+@contextmanager
+def folded_in_small_boxes():
+    with fenced_back_end(True), pytest.MonkeyPatch.context() as patch:
+        fold_everything(patch)
+        yield
+
+
+@pytest.mark.parametrize("layout", ["NCW", "NWC", "NCHW", "NHWC", "HNWC", "NCDHW"])
+def test_folded_windows_of_random_geometry(layout):
+    rank = len(layout) - 2
+    rng, longest = np.random.default_rng(rank), (300, 50, 14)[rank - 1]
+    for _ in range(12):
+        sizes = {"N": rng.integers(1, 3), "C": rng.choice([1, 3, 5, 18])}
+        shape = [sizes.get(letter, rng.integers(longest // 2, longest)) for letter in layout]
+        window = rng.integers(1, longest // 4 + 1, rank)
+        options = {
+            "stride": rng.choice([1, 1, 2, 3], rank),
+            "dilation": rng.choice([1, 1, 2], rank),
+            "padding": rng.integers(-2, 4, (rank, 2)) + np.array([longest // 3, 0]),
+            "layout": layout,
+            "ceil_mode": bool(rng.integers(2)),
+        }
+        x = integers(rng, shape, "f4")
+        with folded_in_small_boxes():
+            check_average(rng, x, window, count_padding=bool(rng.integers(2)), **options)
+            x[rng.random(shape) < 0.002] = np.nan
+            x[x < rng.choice([-9, 4, 9])] = -np.inf
+            check_extreme(rng, x, window, **options)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "u8", "f2", ">f8"])
+def test_wide_extremes_keep_every_type_exactly(dtype):
+    rng = np.random.default_rng(10)
+    x, options = integers(rng, (1, 2, 150), dtype), {"stride": 1, "padding": 21}
+    for name in ("max_pool", "min_pool"):
+        same(*(getattr(library, name)(x, 19, **options) for library in (cg, reference)))
+    check_extreme(rng, x, 19, "min_pool", "f2" if dtype == "f2" else "c8", **options)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("u1", 1e-14), ("f2", 1e-3), ("c8", 1e-6)])
+def test_wide_averages_in_other_types(dtype, tolerance):
+    rng = np.random.default_rng(11)
+    check_average(rng, integers(rng, (2, 2, 200), dtype), 37, tolerance, stride=1, padding=40)
+
+
+@pytest.mark.parametrize("outlier", [1e30, np.inf, np.nan])
+def test_a_cell_reaches_only_the_wide_averages_that_hold_it(outlier):
+    x, reached = np.zeros((1, 1, 300, 700), "f4"), np.zeros((1, 1, 300, 700), bool)
+    x[..., 100, 200], reached[..., 50:151, 150:251] = outlier, True
+    options = {"stride": 1, "padding": "same"}
+    assert_array_equal(cg.avg_pool(x, 101, **options) != 0, reached)
+    assert_array_equal(cg.avg_pool_grad(x, x.shape, 101, **options) != 0, reached)
+
+
+def test_very_wide_windows_match_scipy():
+    """Tap by tap, these would take hours."""
+    x = np.random.default_rng(12).random((1, 1, 1500, 1500), "f4")
+    options, window = {"stride": 1, "padding": "same"}, (1, 1, 701, 701)
+    y, indices = cg.max_pool(x, 701, return_indices=True, **options)
+    same(y, ndimage.maximum_filter(x, window, mode="constant"))
+    same(y, x.ravel()[indices])
+    counts = np.bincount(indices.ravel(), minlength=x.size).reshape(x.shape)
+    same(cg.max_pool_grad(np.ones_like(x), x, 701, **options), counts.astype("f4"))
+    means = ndimage.uniform_filter(x.astype("f8"), window, mode="constant")
+    assert_allclose(cg.avg_pool(x, 701, count_padding=True, **options), means, 1e-6)
+    assert_allclose(cg.avg_pool_grad(x, x.shape, 701, count_padding=True, **options), means, 1e-6)
+    assert (cg.max_pool(x, 2**40, **options) == x.max()).all()

@@ -52,6 +52,7 @@ _PRICES: dict[str, tuple[float, float]] = {
     # Pooling: one element of a window, and one that is found by its index.
     "window tap": (0.7, 0.7),
     "lookup": (2.8, 2.8),
+    "folded byte": (0.5, 0.3),  # of the scratch in which wide windows are joined
     # A sparse operand's entry: sorted, read back, and written into a dense tile.
     "sorted entry": (14, 14),
     "entry": (20, 20),

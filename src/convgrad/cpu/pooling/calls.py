@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 from convgrad.cpu.parts.problem import DType, arithmetic_type, scalar_of
-from convgrad.cpu.pooling import kernels
+from convgrad.cpu.pooling import folding, kernels, tiling
+from convgrad.cpu.pooling.grid import Layer, Slide
 from convgrad.cpu.pooling.kernels import LOOKUPS, Operation, Task
-from convgrad.cpu.pooling.tiling import Layer, Slide, write
 from convgrad.cpu.pooling.walk import DX, OUT, WINNERS, X
-from convgrad.cpu.runtime.plan import Plan
+from convgrad.cpu.runtime.plan import Plan, Write
 from convgrad.geometry import Array, Kind, Op
 from convgrad.geometry.pooling import Pooling, check_index_range
 from convgrad.jit.values import F64, I32, I64
@@ -64,7 +65,7 @@ class _Lookup(Plan):
         # It walks over the indices as if each were a window of one tap. Any number of them may
         # meet in a cell, but those of a pooling seldom do: float32 is enough.
         slides = [Slide.over(size) for size in flat[OUT].shape[2:]]
-        super().__init__(write, *_describe(op, operation, flat, slides, overlap=2), count)
+        super().__init__(*_describe(op, operation, flat, slides, overlap=2), count)
         self._place, self._cells = views[WINNERS].place, prod(w.size for w in op.geometry.windows)
 
     def run(self, *arrays: Any) -> bool:
@@ -102,25 +103,33 @@ def plan(op: Op, arrays: Sequence[Array | None]) -> Plan:
         Slide(n, w.kernel, w.stride, w.dilation, w.before, w.real_end, w.size + w.after)
         for n, w in zip(pool.positions, pool.windows, strict=True)
     ]
-    again: Any = redo and (lambda *_: [redo()])
-    return Plan(write, *_describe(op, operation, views, slides, overlap), len(arrays), again)
+    return Plan(*_describe(op, operation, views, slides, overlap), len(arrays), redo)
 
 
 def _describe(
     op: Op, operation: Operation, views: dict[int, _View], slides: list[Slide], overlap: int
-) -> tuple[Layer, list[Sequence[int]]]:
+) -> tuple[Write, Layer, list[Sequence[int]]]:
     """At most `overlap` terms add up in a cell of a gradient."""
     # A gradient is walked in its own order, so that no operand's strides decide that of a sum.
     _, dtype, shape, strides = views[DX if DX in views else X]
     kernel = tuple([slide.taps for slide in slides])
+    back = operation is kernels.average_grad
+    folded = operation in kernels.FOLDABLE and folding.pays(slides, shape[2:], back)
+    adds = DX in views and not (folded and back)
     task, wide = Task(operation, largest=op.largest, count_padding=op.count_padding), False
     if DX in views or operation is kernels.average:
         terms, result = (overlap, dtype) if DX in views else (prod(kernel), views[OUT].dtype)
-        sums = F64 if terms > _LONGEST_FLOAT32_SUM else scalar_of(arithmetic_type(result))
+        # Folded sums are trees, whose error hardly grows.
+        long = terms > _LONGEST_FLOAT32_SUM and (adds or not folded)
+        sums = F64 if long else scalar_of(arithmetic_type(result))
         task, item = task._replace(sums=sums), dtype.itemsize >> (dtype.kind == "c")
-        wide = DX in views and overlap > 1 and sums.size > item
+        wide = adds and overlap > 1 and sums.size > item
     compared = views[X].dtype if X in views else dtype
-    position = I64 if prod(shape[2:]) >= 2**31 or compared.itemsize == 8 else I32
+    # A fold knows a gradient's cells by their offsets in bytes, which may be those of wide sums.
+    places = prod(shape[2:])
+    if folded and adds:
+        places = max(8 * prod(shape), sum(map(operator.mul, shape, strides)))
+    position = I64 if places >= 2**31 or compared.itemsize == 8 else I32
     lookup = operation in LOOKUPS
     task = task._replace(position=position, lookup_rank=len(shape) - 2 if lookup else 1)
     small = prod(kernel) <= _MOST_UNROLLED_TAPS
@@ -131,9 +140,11 @@ def _describe(
     layer = Layer(
         task,
         tuple([(stream, view.place, view.dtype) for stream, view in views.items()]),
-        kernel if lookup or unrolled else (0,) * len(kernel),
+        kernel if lookup or (unrolled and not folded) else (0,) * len(kernel),
         shape[1] > 1 and abs(strides[1]) == min(steps),
         tuple(order) if DX in views else (),
+        adds,
         wide,
     )
-    return layer, [shape, *[view.strides for view in views.values()], *slides]
+    sizes = [shape, *[view.strides for view in views.values()], *slides]
+    return folding.write if folded else tiling.write, layer, sizes

@@ -45,26 +45,41 @@ def _bits(form: Format) -> Type:
     return Type(False, 8 * form.size)
 
 
+class Order(NamedTuple):
+    """How cells are compared: as which type, and what none of them loses to."""
+
+    scalar: Type
+    worst: float
+    largest: bool
+    shift: int = 0
+
+    @classmethod
+    def of(cls, form: Format, largest: bool) -> Order:
+        if form.kind not in ("b", "i", "u"):
+            scalar = form.type if form.size > 2 else F32
+            return cls(scalar, float("-inf" if largest else "inf"), largest)
+        top = 1 << 8 * form.size - 1
+        return cls(_bits(form), -top if largest else top - 1, largest, -top * (form.kind != "i"))
+
+    def flip(self, value: Value) -> Value:
+        """To or from what is compared: with the top bit flipped, unsigned order is signed order."""
+        return value + self.shift if self.shift else value
+
+    def beats(self, later: Value, best: Value) -> Value:
+        return ~(later <= best if self.largest else later >= best) & best.equals(best)
+
+
 def _winner(window: Window, task: Task) -> tuple[Value, Value]:
     """The best value, and its position as if it were in the first lane's window."""
-    form, count = window.ports[X].form, window.lanes.width
-    if form.kind in "iu":
-        scalar = _bits(form)
-        # With the top bit flipped, unsigned numbers are in signed order.
-        top = 1 << scalar.bits - 1
-        shift = -top * (form.kind == "u")
-        worst: float = -top if task.largest else top - 1
-    else:
-        scalar = form.type if form.size > 2 else F32
-        shift, worst = 0, float("-inf" if task.largest else "inf")
-    best = Variable(scalar.times(count)(worst))
+    order, count = Order.of(window.ports[X].form, task.largest), window.lanes.width
+    best = Variable(order.scalar.times(count)(order.worst))
     where = Variable(task.position.times(count)(window.first_tap[CELL].to(task.position)))
-    for tap, value in window.cells(scalar):
-        value, old = value + shift if shift else value, best.get()
-        wins = ~(value <= old if task.largest else value >= old) & old.equals(old)
+    for tap, value in window.cells(order.scalar):
+        value, old = order.flip(value), best.get()
+        wins = order.beats(value, old)
         best.set(select(wins, value, old))
         where.set(select(wins, where.type(tap[CELL].to(task.position)), where))
-    return best + shift if shift else best.get(), where.get()
+    return order.flip(best.get()), where.get()
 
 
 def extreme(window: Window, run: Run) -> None:
@@ -174,6 +189,8 @@ def scatter(window: Window, run: Run) -> None:
 
 
 LOOKUPS = (gather, scatter)
+AVERAGES = (average, average_grad)
+FOLDABLE = (*AVERAGES, extreme, any_or_all, extreme_grad)
 
 
 @kernel

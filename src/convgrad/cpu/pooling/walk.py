@@ -86,16 +86,20 @@ def _moved(offsets: Offsets, steps: Offsets, count: Value | int) -> Offsets:
     return [offset + step * count for offset, step in zip(offsets, steps, strict=True)]
 
 
+def box_indices(frame: Pointer, count: int) -> list[Value]:
+    """The box's number along each of so many axes."""
+    indices = [GROUP_BLOCK, TARGET_BLOCK, *range(INDICES - count + 2, INDICES)]
+    return [FRAME.read(frame).index[index] for index in indices]
+
+
 class Walk:
     def __init__(
         self, arguments: Pointer, frame: Pointer, forms: Sequence[Format | None], lanes: Lanes
     ) -> None:
         self.fields, self.lanes = WALK.read(arguments), lanes
-        place, count = FRAME.read(frame), len(lanes.taps)
-        indices = [GROUP_BLOCK, TARGET_BLOCK, *range(INDICES - count + 2, INDICES)]
         self.axes = [
-            Axis(self.fields.axes + 8 * AXIS.words * a, place.index[index])
-            for a, index in enumerate(indices)
+            Axis(self.fields.axes + 8 * AXIS.words * a, index)
+            for a, index in enumerate(box_indices(frame, len(lanes.taps)))
         ]
         self.ports = {
             slot: Port(
