@@ -91,9 +91,11 @@ def plan(op: Op, arrays: Sequence[Array | None]) -> Plan:
     if WINNERS in views and DX in views:
         views.pop(X, None)
         operation, redo = kernels.credit, partial(_Lookup, op, kernels.scatter, views, len(arrays))
-        # In small, separate windows, comparing each tap with the index beats a scatter.
+        # Comparing each tap with the index beats a scatter in small windows, if they are separate
+        # or whole vectors of channels lie side by side.
         small = prod(pool.kernel) <= _MOST_COMPARED_TAPS and views[WINNERS].dtype.kind == "i"
-        if not small or any(w.extent > w.stride for w in pool.windows):
+        deep = pool.channels >= 8 and views[DX].strides[1] == views[DX].dtype.itemsize
+        if not small or (not deep and any(w.extent > w.stride for w in pool.windows)):
             return redo()
     elif operation is kernels.gather:
         return _Lookup(op, operation, views, len(arrays))
@@ -115,7 +117,11 @@ def _describe(
     kernel = tuple([slide.taps for slide in slides])
     back = operation is kernels.average_grad
     folded = operation in kernels.FOLDABLE and folding.pays(slides, shape[2:], back)
-    adds = DX in views and not (folded and back)
+    small = prod(kernel) <= _MOST_UNROLLED_TAPS
+    unrolled = not folded and (kernel in _UNROLLED_IF_ADAPTIVE if op.geometry.adaptive else small)
+    lookup = operation in LOOKUPS
+    tiled = unrolled and not lookup and all(map(Slide.tiles, slides, shape[2:]))
+    adds = DX in views and not tiled and not (folded and back)
     task, wide = Task(operation, largest=op.largest, count_padding=op.count_padding), False
     if DX in views or operation is kernels.average:
         terms, result = (overlap, dtype) if DX in views else (prod(kernel), views[OUT].dtype)
@@ -130,17 +136,14 @@ def _describe(
     if folded and adds:
         places = max(8 * prod(shape), sum(map(operator.mul, shape, strides)))
     position = I64 if places >= 2**31 or compared.itemsize == 8 else I32
-    lookup = operation in LOOKUPS
     task = task._replace(position=position, lookup_rank=len(shape) - 2 if lookup else 1)
-    small = prod(kernel) <= _MOST_UNROLLED_TAPS
-    unrolled = kernel in _UNROLLED_IF_ADAPTIVE if op.geometry.adaptive else small
     steps = [abs(stride) for n, stride in zip(shape, strides, strict=True) if n > 1]
     # The stride of an axis of length 1 is arbitrary.
     order = sorted(range(len(shape)), key=lambda a: (shape[a] > 1, -strides[a]))
     layer = Layer(
         task,
         tuple([(stream, view.place, view.dtype) for stream, view in views.items()]),
-        kernel if lookup or (unrolled and not folded) else (0,) * len(kernel),
+        kernel if lookup or unrolled else (0,) * len(kernel),
         shape[1] > 1 and abs(strides[1]) == min(steps),
         tuple(order) if DX in views else (),
         adds,

@@ -67,6 +67,11 @@ class Slide(NamedTuple):
         """Each cell by itself."""
         return cls(size, 1, 1, 1, 0, size, size)
 
+    def tiles(self, size: int) -> bool:
+        """Whether each of so many cells is in exactly one window."""
+        whole = self.outputs * self.taps == self.real_end == size and not self.before
+        return bool(whole and self.stride == self.taps and self.dilation == 1)
+
     @property
     def words(self) -> dict[str, Size]:
         """Its fields in an `AXIS`."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from convgrad.cpu.kernels.formats import Format
 from convgrad.jit.values import F32, I64, Pointer, Type, Value, concatenate, shuffle
 
-WIDTH = 8
 BATCH, CHANNEL = 0, 1
 
 
@@ -24,6 +23,7 @@ class Lanes(NamedTuple):
     group_axis: int = BATCH
     dense: frozenset[int] = frozenset()  # the arrays in which a run's elements are adjacent
     paired: bool = False  # stride 2 along a run: adjacent cells hold two taps, interleaved
+    adds: bool = True  # to the gradient; otherwise each of its cells is in exactly one window
 
     @property
     def width(self) -> int:
@@ -61,7 +61,9 @@ class Port:
         self._write(offset, self._pieces, value)
 
     def add(self, offset: Value, value: Value) -> None:
-        self.write(offset, self.read(offset, value.type.times(1)) + value)
+        if self._lanes.adds:
+            value = self.read(offset, value.type.times(1)) + value
+        self.write(offset, value)
 
     def read_pair(self, offset: Value, scalar: Type) -> tuple[Value, Value]:
         """The tap at `offset` and the next one."""
@@ -72,8 +74,9 @@ class Port:
     def add_pair(self, offset: Value, even: Value, odd: Value) -> None:
         count = self._lanes.width
         both = shuffle(even, odd, [i // 2 + i % 2 * count for i in range(2 * count)])
-        old = self._read(offset, self._groups, even.type.times(2 * self._lanes.run))
-        self._write(offset, self._groups, old + both)
+        if self._lanes.adds:
+            both = self._read(offset, self._groups, even.type.times(2 * self._lanes.run)) + both
+        self._write(offset, self._groups, both)
 
     def _read(self, offset: Value, pieces: list[Value], kind: Type) -> Value:
         first = self.base + offset

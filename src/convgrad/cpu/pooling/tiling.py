@@ -9,7 +9,7 @@ from convgrad.cpu.parts.problem import Operand
 from convgrad.cpu.pooling import kernels
 from convgrad.cpu.pooling.grid import Grid, Layer, Slide, dense_strides, each_part, within_scratch
 from convgrad.cpu.pooling.kernels import LOOKUPS
-from convgrad.cpu.pooling.lanes import BATCH, CHANNEL, WIDTH, Lanes
+from convgrad.cpu.pooling.lanes import BATCH, CHANNEL, Lanes
 from convgrad.cpu.pooling.walk import AXES, AXIS, CELL, DX, OUT, STREAMS, WALK, WINNERS, X
 from convgrad.cpu.runtime.program import Program
 from convgrad.cpu.runtime.sizes import (
@@ -24,6 +24,7 @@ from convgrad.cpu.runtime.sizes import (
     whole,
 )
 
+_WIDTH = 8  # lanes, unless a run can fill a wider vector
 _BOX_TAPS = 1 << 15  # elements read for one box
 _CHANNEL_UNIT = 16  # keeps threads off each other's cache lines in channels-last arrays
 
@@ -53,6 +54,7 @@ class _Tiling:
         self.inner = [(0, size) for size in self.shape[:2]] + [slide.interior for slide in space]
         self.cells, self.result = prod(self.shape[2:]), arrays.get(DX)
         self.taps = prod(larger(real(smaller(s.taps, s.real_end)), 1.0) for s in space)
+        self.widest = max(_WIDTH, program.machine.target.vector_bytes // 4)
         self.box = self._box()
         self.regions = [(self._lanes(each[0], a), each) for a, each in self._regions()]
         self.units = [
@@ -75,18 +77,18 @@ class _Tiling:
     def _box(self) -> list[Size]:
         totals = [larger(slide.outputs, 1) for slide in self.slides]
         space, channels_last = list(range(2, len(totals))), self.layer.channels_last
-        units: list[Size] = [1] * (len(totals) - 1) + [WIDTH]
+        units: list[Size] = [1] * (len(totals) - 1) + [self.widest]
         if channels_last:
             order, units[CHANNEL] = [BATCH, *space, CHANNEL], _CHANNEL_UNIT
         else:
-            order, unit = [BATCH, CHANNEL, *space], where(totals[-1] < WIDTH, WIDTH, 1)
+            order, unit = [BATCH, CHANNEL, *space], where(totals[-1] < _WIDTH, _WIDTH, 1)
             units[:2] = where(totals[CHANNEL] > 1, 1, unit), unit
         box, room = list(totals), whole(_BOX_TAPS / self.taps)
         for a in reversed(order):
             box[a] = even(totals[a], room, units[a])
             room = where((box[a] == totals[a]) | (a == CHANNEL), room // box[a], 0)
         box = within_scratch(self.layer, self.shape, box)
-        if channels_last and self.result:
+        if channels_last and self.layer.adds:
             # A small batch has too few examples to go round the threads.
             most = totals[CHANNEL] // pieces(self.program.threads, totals[BATCH])
             box[CHANNEL] = smaller(box[CHANNEL], even(totals[CHANNEL], most, _CHANNEL_UNIT))
@@ -108,14 +110,14 @@ class _Tiling:
         if self.lookup:
             return Lanes(tuple(taps), layer.channels_last)
         run, run_axis = 1, CHANNEL
-        if layer.channels_last and box[CHANNEL] >= WIDTH // 2:
-            run = fixed(_power_of_two(box[CHANNEL], WIDTH))
+        if layer.channels_last and box[CHANNEL] >= _WIDTH // 2:
+            run = fixed(_power_of_two(box[CHANNEL], self.widest))
         elif interior_from <= last:
-            run = fixed(_power_of_two(region[last][1] - region[last][0], WIDTH))
+            run = fixed(_power_of_two(region[last][1] - region[last][0], self.widest))
             run_axis = last if run > 1 else CHANNEL
         groups, group_axis = 1, BATCH
         for a in [BATCH] if run > 1 and run_axis == CHANNEL else [CHANNEL, BATCH]:
-            if groups < (wanted := WIDTH // run):
+            if groups < (wanted := _WIDTH // run):
                 count = _power_of_two(box[a], wanted)
                 # How many channels a box has depends on the image, which an edge should not.
                 count = fixed(where(count < wanted, 1, wanted) if interior_from else count)
@@ -132,10 +134,10 @@ class _Tiling:
             if adjacent:
                 dense.add(stream)
         paired &= (slide.stride == 2) & (slide.dilation == 1)
-        if paired := bool(paired & (slide.taps >= 2) & (slide.taps <= WIDTH)):
+        if paired := bool(paired & (slide.taps >= 2) & (slide.taps <= _WIDTH)):
             taps[last] = fixed(slide.taps)
         shape = run, run_axis, groups, group_axis
-        return Lanes(tuple(taps), layer.channels_last, *shape, frozenset(dense), paired)
+        return Lanes(tuple(taps), layer.channels_last, *shape, frozenset(dense), paired, layer.adds)
 
     def _stream(self, stream: int) -> tuple[Sequence[Size], Sequence[Size], Size]:
         """(pitches, steps, origin)."""

@@ -177,7 +177,7 @@ class Window:
         """Add `share(tap)` to the input's gradient at each real tap, or at one pair of each row."""
         new = BOOL.times(self.lanes.width)(1)
         for a, span in enumerate(self.spans):
-            if self.lanes.along(a) > 1:
+            if self.lanes.adds and self.lanes.along(a) > 1:
                 new &= self.lanes.numbers(I32, a) >= span.repeated.to(I32)
         for even, odd, fresh in self._pairs(only_pair):
             if odd is None:
