@@ -149,5 +149,5 @@ def _describe(
         adds,
         wide,
     )
-    sizes = [shape, *[view.strides for view in views.values()], *slides]
+    sizes: list[Sequence[int]] = [shape, *[view.strides for view in views.values()], *slides]
     return folding.write if folded else tiling.write, layer, sizes

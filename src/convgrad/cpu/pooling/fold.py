@@ -43,6 +43,7 @@ FOLD = Record(f"arrays:{CELL * REF_WORDS} scratch:{REF_WORDS} half axes:{AXES * 
 """The scratch has two halves, each with room for `SLACK` cells more than a box needs."""
 
 SLACK = 64
+ROW_UNIT = 16  # long rows start on whole vectors
 _RADIX = 4
 
 
@@ -100,6 +101,10 @@ class _Box:
         self.pitches, self.cells = {}, I64(1)
         for a in reversed(order):
             self.pitches[a], self.cells = self.cells, self.cells * lengths[a]
+            if a == order[-1]:
+                rounded = (self.cells + (ROW_UNIT - 1)) & -ROW_UNIT
+                self.cells = select(self.cells > 4 * ROW_UNIT, rounded, self.cells)
+        self.lengths = lengths
 
     def port(self, stream: int, spot: _Spot) -> Port:
         return Port(*self.arrays[stream], Lanes((), False, spot.width), True, [I64(0)] * 2)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convgrad.cpu.parts.problem import Operand
 from convgrad.cpu.pooling import kernels
-from convgrad.cpu.pooling.fold import FOLD, REACH, SLACK, fold
+from convgrad.cpu.pooling.fold import FOLD, REACH, ROW_UNIT, SLACK, fold
 from convgrad.cpu.pooling.grid import Grid, Layer, Slide, dense_strides, each_part, within_scratch
 from convgrad.cpu.pooling.kernels import Order
 from convgrad.cpu.pooling.lanes import BATCH, CHANNEL
@@ -94,7 +94,9 @@ def _add_stage(
     box = within_scratch(layer, shape, _box(reaches, order, items))
     grid = Grid(program, layer, arrays, [reach.targets for reach in reaches], box)
 
-    cells = prod(reach.length(n) for reach, n in zip(reaches, box, strict=True))
+    lengths = [reach.length(n) for reach, n in zip(reaches, box, strict=True)]
+    lengths[order[-1]] = round_up(lengths[order[-1]], ROW_UNIT)
+    cells = prod(lengths)
     # The halves start at different places in a page, or loads would wait for unrelated stores.
     half = round_up((cells + SLACK) * items[0], 4096) + 2048
     scratch = program.private("folds", half + (cells + SLACK) * items[1])

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from convgrad.cpu.kernels.formats import Format
+from convgrad.jit.machine import prefetch
 from convgrad.jit.values import F32, I64, Pointer, Type, Value, concatenate, shuffle
 
 BATCH, CHANNEL = 0, 1
+_AHEAD = 4096  # bytes
 
 
 class Lanes(NamedTuple):
@@ -78,12 +80,20 @@ class Port:
             both = self._read(offset, self._groups, even.type.times(2 * self._lanes.run)) + both
         self._write(offset, self._groups, both)
 
+    def _fetch_ahead(self, first: Pointer, pieces: list[Value], count: int) -> None:
+        """Windows visit lines in an order that the processor's own prefetching follows badly."""
+        if len(pieces) == 1 and count * self.form.size >= 32:
+            for at in range(0, count * self.form.size, 64):
+                prefetch(first + pieces[0] + (_AHEAD + at))
+
     def _read(self, offset: Value, pieces: list[Value], kind: Type) -> Value:
         first = self.base + offset
+        self._fetch_ahead(first, pieces, kind.lanes)
         return concatenate([self.form.read(first + piece, kind) for piece in pieces])
 
     def _write(self, offset: Value, pieces: list[Value], value: Value) -> None:
         first, size = self.base + offset, value.type.lanes // len(pieces)
+        self._fetch_ahead(first, pieces, size)
         if value.type.is_float:
             value = value.to(self.form.type if self.form.size > 2 else F32)
         for i, piece in enumerate(pieces):
