@@ -1,14 +1,17 @@
-"""Time pooling, forward plus gradient, against PyTorch in both layouts."""
+"""Time pooling, forward plus gradient, against PyTorch, and wide windows against image filters."""
 
 import argparse
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from common import make_parser, shrunk, turn
+from scipy import ndimage
 
 import convgrad as cg
 
@@ -32,6 +35,13 @@ CASES = [
 SMALL_IMAGES = [
     Case("2x2 stride 2", (64, 128, 8, 8), 2, 2),
     Case("2x2 stride 2", (64, 256, 4, 4), 2, 2),
+]
+WIDE = [
+    Case("13x13 stride 1", (1, 1, 1024, 1024), 13, 1, 6),
+    Case("101x101 stride 1", (1, 1, 1024, 1024), 101, 1, 50),
+    Case("301x301 stride 1", (1, 1, 1024, 1024), 301, 1, 150),
+    Case("1-D, 1001 stride 1", (1, 1, 1 << 20), 1001, 1, 500),
+    Case("3-D, 15x15x15 stride 1", (1, 1, 100, 100, 100), 15, 1, 7),
 ]
 
 
@@ -86,6 +96,31 @@ def measure(kind: str, case: Case, args: argparse.Namespace) -> list[float]:
     y = cg.avg_pool(x, case.window, stride=case.stride, padding=case.padding)
     grad = rng.standard_normal(y.shape, np.float32)
     steps = [make(kind, case, x, grad, on) for make in (ours, pytorch) for on in (False, True)]
+    return race(steps, args)
+
+
+def filters(kind: str, case: Case, args: argparse.Namespace) -> list[float]:
+    """Seconds for a forward pass: ours, SciPy's, and OpenCV's if it is there and takes the rank."""
+    shape = (shrunk(case.shape[2], args.shrink), *case.shape[3:])
+    x, size = np.random.default_rng(0).random(shape, np.float32), case.window
+    pool = cg.max_pool if kind == "max" else partial(cg.avg_pool, count_padding=True)
+    rival = ndimage.maximum_filter if kind == "max" else ndimage.uniform_filter
+    steps = [
+        lambda: pool(x[None, None], size, stride=1, padding=case.padding)[0],
+        lambda: [rival(x, size, mode="constant")],
+    ]
+    if x.ndim <= 2 and importlib.util.find_spec("cv2"):
+        cv2 = importlib.import_module("cv2")
+        cv2.setNumThreads(args.threads)
+        image, ones = np.atleast_2d(x), np.ones((size if x.ndim == 2 else 1, size), np.uint8)
+        blur = partial(cv2.blur, image, ones.shape[::-1], borderType=cv2.BORDER_CONSTANT)
+        apply = partial(cv2.dilate, image, ones) if kind == "max" else blur
+        steps.append(lambda: [apply().reshape(shape)])
+    return race(steps, args)
+
+
+def race(steps: list[Callable], args: argparse.Namespace) -> list[float]:
+    """Check that the steps' results agree, and time them in turn."""
     expected = steps[-1]()
     for step in steps:
         for found, wanted in zip(step(), expected, strict=True):
@@ -95,19 +130,24 @@ def measure(kind: str, case: Case, args: argparse.Namespace) -> list[float]:
     return np.min(rounds, axis=0).tolist()
 
 
-def main() -> None:
-    parser = make_parser(__doc__, [case.name for case in CASES], rounds=5, seconds=0.05)
-    parser.add_argument("--threads", type=int, default=cg.get_num_threads())
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
-    arguments = parser.parse_args()
-    cg.set_num_threads(arguments.threads)
-    torch.set_num_threads(arguments.threads)
+def print_filters(cases: list[Case], arguments: argparse.Namespace) -> None:
+    print(f"\nfloat32, forward only, in ms. Threads: {arguments.threads}.\n")
+    print("| Pooling | Input | Ours | SciPy | OpenCV | Ratio |")
+    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    for case in cases:
+        for kind in ("max", "avg"):
+            times = filters(kind, case, arguments)
+            cells = " | ".join([*(f"{seconds * 1e3:.2f}" for seconds in times), "skipped"][:3])
+            ratio = min(times[1:]) / times[0]
+            print(f"| {kind} {case.name} | {case.shape} | {cells} | {ratio:.2f} |", flush=True)
 
+
+def print_steps(cases: list[Case], arguments: argparse.Namespace) -> None:
     print(f"float32, forward plus gradient, in ms. Threads: {arguments.threads}.\n")
     print("| Pooling | Input | Ours, first | Ours, last | PyTorch, first | PyTorch, last | Ratio |")
     print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
     ratios = []
-    for case in (case for case in CASES + SMALL_IMAGES if case.name in arguments.names):
+    for case in cases:
         shape = (shrunk(case.shape[0], arguments.shrink), *case.shape[1:])
         for kind in ("max", "avg"):
             times = measure(kind, case._replace(shape=shape), arguments)
@@ -118,6 +158,19 @@ def main() -> None:
             print(f"| {kind} {case.name} | {shape} | {cells} | {ratio:.2f} |", flush=True)
     mean = statistics.geometric_mean(ratios)
     print(f"\nGeometric mean of the first {len(ratios)} ratios (better layouts): {mean:.2f}")
+
+
+def main() -> None:
+    parser = make_parser(__doc__, [case.name for case in CASES + WIDE], rounds=5, seconds=0.05)
+    parser.add_argument("--threads", type=int, default=cg.get_num_threads())
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    arguments = parser.parse_args()
+    cg.set_num_threads(arguments.threads)
+    torch.set_num_threads(arguments.threads)
+
+    for table, cases in ((print_steps, CASES + SMALL_IMAGES), (print_filters, WIDE)):
+        if chosen := [case for case in cases if case.name in arguments.names]:
+            table(chosen, arguments)
 
 
 if __name__ == "__main__":

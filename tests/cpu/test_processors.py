@@ -158,6 +158,10 @@ def call_every_kind_of_kernel():
     y = cg.avg_pool(x.astype("f2"), 2)
     cg.max_pool(x, 2, return_indices=True)
     cg.max_pool_grad(y, x, 2)
+    for dtype in ("f2", "u1"):  # windows wide enough to be folded
+        operand = np.ones((1, 1, 200), dtype)
+        cg.avg_pool(operand, 31, stride=1)
+        cg.max_pool(operand, 31, stride=1, return_indices=True)
     cg.col2im(cg.im2col(x, 2), x.shape, 2)
     cg.avg_pool_grad(y, x.shape, 2)
 

@@ -85,6 +85,10 @@ CASES = [
     ((2, 7, 9, 11), 3, {"stride": 2, "padding": 1, "layout": "NHWC"}),
     ((3, 13, 5), 3, {"stride": 1, "padding": "same", "layout": "NWC"}),
     ((1, 1, 33001), 3, {"stride": 1, "padding": [(5, -2)], "dilation": 2}),
+    ((2, 6, 8, 21), 2, {"stride": 2, "layout": "NHWC"}),
+    ((2, 9, 11, 19), 3, {"stride": 2, "padding": 1, "layout": "NHWC"}),
+    ((1, 3, 6, 57), 3, {"stride": 3}),
+    ((1, 1, 9, 90), (3, 41), {"stride": 1, "padding": "same"}),
     ((9, 1, 7, 7), 7, {"stride": 1}),
     ((5, 2, 4, 2, 3, 6), 2, {"stride": (1, 2, 1, 3), "padding": 1, "layout": "HNWCTD"}),
 ]

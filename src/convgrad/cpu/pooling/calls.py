@@ -55,6 +55,11 @@ class _View(NamedTuple):
         return _View(self.place, self.dtype, shape, (*self.strides[:2], step))
 
 
+def _overlap(pool: Pooling) -> int:
+    """The most windows that cover a cell."""
+    return prod(min(-(-w.extent // w.stride), w.kernel, w.output_size) for w in pool.windows)
+
+
 class _Lookup(Plan):
     """Its kernels doubt an index that is out of range."""
 
@@ -63,9 +68,10 @@ class _Lookup(Plan):
         if flat[OUT].shape != flat[WINNERS].shape:
             flat |= {OUT: views[OUT], WINNERS: views[WINNERS]}
         # It walks over the indices as if each were a window of one tap. Any number of them may
-        # meet in a cell, but those of a pooling seldom do: float32 is enough.
+        # meet in a cell, but those of a pooling do so only as often as its windows overlap.
         slides = [Slide.over(size) for size in flat[OUT].shape[2:]]
-        super().__init__(*_describe(op, operation, flat, slides, overlap=2), count)
+        overlap = max(_overlap(op.geometry), 2)
+        super().__init__(*_describe(op, operation, flat, slides, overlap), count)
         self._place, self._cells = views[WINNERS].place, prod(w.size for w in op.geometry.windows)
 
     def run(self, *arrays: Any) -> bool:
@@ -87,7 +93,6 @@ def plan(op: Op, arrays: Sequence[Array | None]) -> Plan:
             else:
                 view = array.transpose(pool.data_axes)
             views[stream] = _View(place, view.dtype, view.shape, view.strides)
-    overlap = prod(min(-(-w.extent // w.stride), w.kernel, w.output_size) for w in pool.windows)
     if WINNERS in views and DX in views:
         views.pop(X, None)
         operation, redo = kernels.credit, partial(_Lookup, op, kernels.scatter, views, len(arrays))
@@ -105,7 +110,7 @@ def plan(op: Op, arrays: Sequence[Array | None]) -> Plan:
         Slide(n, w.kernel, w.stride, w.dilation, w.before, w.real_end, w.size + w.after)
         for n, w in zip(pool.positions, pool.windows, strict=True)
     ]
-    return Plan(*_describe(op, operation, views, slides, overlap), len(arrays), redo)
+    return Plan(*_describe(op, operation, views, slides, _overlap(pool)), len(arrays), redo)
 
 
 def _describe(
@@ -115,13 +120,13 @@ def _describe(
     # A gradient is walked in its own order, so that no operand's strides decide that of a sum.
     _, dtype, shape, strides = views[DX if DX in views else X]
     kernel = tuple([slide.taps for slide in slides])
-    back = operation is kernels.average_grad
-    folded = operation in kernels.FOLDABLE and folding.pays(slides, shape[2:], back)
     small = prod(kernel) <= _MOST_UNROLLED_TAPS
-    unrolled = not folded and (kernel in _UNROLLED_IF_ADAPTIVE if op.geometry.adaptive else small)
-    lookup = operation in LOOKUPS
+    unrolled = kernel in _UNROLLED_IF_ADAPTIVE if op.geometry.adaptive else small
+    last = op.geometry.data_axes[1] == len(op.geometry.data_axes) - 1 and shape[1] >= 8
+    folded = folding.pays(operation, slides, shape[2:], last, unrolled)
+    unrolled, lookup = unrolled and not folded, operation in LOOKUPS
     tiled = unrolled and not lookup and all(map(Slide.tiles, slides, shape[2:]))
-    adds = DX in views and not tiled and not (folded and back)
+    adds = DX in views and not tiled and not (folded and operation is kernels.average_grad)
     task, wide = Task(operation, largest=op.largest, count_padding=op.count_padding), False
     if DX in views or operation is kernels.average:
         terms, result = (overlap, dtype) if DX in views else (prod(kernel), views[OUT].dtype)

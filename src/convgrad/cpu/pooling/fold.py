@@ -7,7 +7,7 @@ is ever subtracted, so a cell reaches only the windows that hold it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convgrad.cpu.pooling import kernels
@@ -22,6 +22,7 @@ from convgrad.jit.record import Record
 from convgrad.jit.values import (
     BOOL,
     F64,
+    I32,
     I64,
     Pointer,
     Type,
@@ -45,6 +46,7 @@ FOLD = Record(f"arrays:{CELL * REF_WORDS} scratch:{REF_WORDS} half axes:{AXES * 
 SLACK = 64
 ROW_UNIT = 16  # long rows start on whole vectors
 _RADIX = 4
+_NEAR_VECTORS = 128  # go through all their passes together, in the nearest cache
 
 
 class _Range(NamedTuple):
@@ -63,10 +65,17 @@ class _Spot(NamedTuple):
     place: Value
     divisor: Value
     width: int = 1
+    dense: bool = True
 
 
 def _steps(scalar: Type, width: int) -> Value:
     return concatenate([scalar(lane) for lane in range(width)])
+
+
+def _cases(lanes: int) -> list[tuple[int, bool]]:
+    """The ways along a line, worst first: the width, and whether elements must be adjacent."""
+    widths = sorted({min(lanes, 4), min(-(-lanes // 2), 16), lanes} - {1})
+    return [(1, True), *[(min(lanes, 8), False)] * (lanes > 1), *((n, True) for n in widths)]
 
 
 class _Box:
@@ -104,10 +113,10 @@ class _Box:
             if a == order[-1]:
                 rounded = (self.cells + (ROW_UNIT - 1)) & -ROW_UNIT
                 self.cells = select(self.cells > 4 * ROW_UNIT, rounded, self.cells)
-        self.lengths = lengths
 
     def port(self, stream: int, spot: _Spot) -> Port:
-        return Port(*self.arrays[stream], Lanes((), False, spot.width), True, [I64(0)] * 2)
+        pitches = [I64(0), self.axes[self.order[-1]].pitches[stream]]
+        return Port(*self.arrays[stream], Lanes((), False, spot.width), spot.dense, pitches)
 
     def read(self, stream: int, spot: _Spot, scalar: Type) -> Value:
         return self.port(stream, spot).read(spot.offsets[stream], scalar)
@@ -125,17 +134,18 @@ class _Box:
         self, ranges: list[_Range], streams: Sequence[int], lanes: int, counted: bool = False
     ) -> Iterator[_Spot]:
         """Cover the ranges, in vectors if the streams allow. A ragged end is visited twice."""
-        inner = ranges[self.order[-1]]
-        dense, strides = inner.step.equals(1), self.axes[self.order[-1]].pitches
+        inner, cases = ranges[self.order[-1]], _cases(lanes)
+        adjacent, strides, choice = BOOL(1), self.axes[self.order[-1]].pitches, I64(0)
         for stream in streams:
-            dense &= strides[stream].equals(self.arrays[stream][1].size)
-        widths = sorted({1, min(lanes, 4), min(-(-lanes // 2), 16), lanes})
-        choice = sum((dense & (inner.high - inner.low >= n)).to(I64, False) for n in widths[1:])
+            adjacent &= strides[stream].equals(self.arrays[stream][1].size)
+        for case, (width, dense) in enumerate(cases):
+            fits = inner.step.equals(1) & (inner.high - inner.low >= width)
+            choice = select(fits & adjacent if dense else fits, case, choice) if case else choice
 
         def descend(spot: _Spot, a: int, *rest: int) -> Iterator[_Spot]:
             low, high, step, shift = ranges[a]
-            for case in [0] if rest else switch(I64(choice), len(widths)):
-                width = widths[case]
+            for case in [0] if rest else switch(choice, len(cases)):
+                width, dense = cases[case]
                 for start in loop(high, start=low, step=width):
                     i = minimum(start, high - width) if width > 1 else start
                     pairs = zip(spot.offsets, self.axes[a].pitches, strict=True)
@@ -145,6 +155,7 @@ class _Box:
                         spot.place + (i * step + shift) * self.pitches[a],
                         divisor * self._count(a, i, width) if counted and a > 1 else divisor,
                         width,
+                        dense,
                     )
                     yield from descend(moved, *rest) if rest else [moved]
 
@@ -167,25 +178,69 @@ class _Box:
         count = below(axis.padded_end) if padded else below(axis.real_end) - below(0)
         return maximum(count, 1).to(self.task.sums)
 
-    def wide_axes(self) -> Iterator[tuple[Value, Value]]:
-        """The taps of each axis that has several, and the step between them in the scratch.
-
-        The last axis comes first, so that ties are settled in row-major order."""
-        for turn in loop(len(self.axes) - 2):
-            taps = step = I64(0)
-            for a in range(2, len(self.axes)):
-                now = turn.equals(len(self.axes) - 1 - a)
+    def wide_axes(self, lanes: int) -> Iterator[_Sweep]:
+        """Each axis that has several taps. The last comes first, so ties go by row-major order."""
+        last, inner = len(self.axes) - 1, self.order[-1]
+        # Once the innermost axis is done, the end of each row is of no more use.
+        row, (low, high, step, _) = self.pitches[self.order[-2]], self.targets[inner]
+        used = (high - low - 1) * step + 1
+        for turn in loop(last - 1):
+            taps = gap = slab = I64(0)
+            for a in range(2, last + 1):
+                now = turn.equals(last - a)
                 taps = select(now, self.taps[a], taps)
-                step = select(now, self.pitches[a] * self.axes[a].dilation, step)
+                gap = select(now, self.pitches[a] * self.axes[a].dilation, gap)
+                slab = select(now, self.pitches[self.order[self.order.index(a) - 1]], slab)
             with when(taps > 1):
-                yield taps, step
+                # A part is whole vectors, or its last store would spoil the next.
+                unit = slab * select((slab % lanes).equals(0), 1, lanes)
+                part = maximum(I64(_NEAR_VECTORS * lanes) // unit, 1) * unit
+                ragged = (turn > 0) & (row - used > 2 * lanes)
+                rows = select(ragged, row, part), select(ragged, used, part)
+                yield _Sweep(taps, gap, part, *rows, lanes)
 
 
-def _pass(terms: Value, most: int, cells: Value, lanes: int) -> Iterator[tuple[int, Value]]:
-    """Each vector's place, in a loop that is unrolled for the number of terms."""
-    for case in switch(terms - 2, most - 1):
-        for place in loop(cells, step=lanes):
-            yield case + 2, place
+class _Sweep(NamedTuple):
+    """The passes along one axis. No window leaves its `part`, and of each `row` some is `used`."""
+
+    taps: Value
+    step: Value
+    part: Value
+    row: Value
+    used: Value
+    lanes: int
+
+    def parts(self, cells: Value) -> Iterator[tuple[Value, Value]]:
+        for start in loop(cells, step=self.part):
+            yield start, minimum(start + self.part, cells)
+
+    def places(
+        self, part: tuple[Value, Value], taps: Value, terms: Value, most: int
+    ) -> Iterator[tuple[int, Value]]:
+        """Where so many taps fit, in a loop that is unrolled for the number of terms."""
+        end = part[1] - (taps - 1) * self.step
+        for case in switch(terms - 2, most - 1):
+            for row in loop(end, start=part[0], step=self.row):
+                for place in loop(minimum(row + self.used, end), start=row, step=self.lanes):
+                    yield case + 2, place
+
+
+def _add_up(sweep: _Sweep, part: tuple[Value, Value], cells: Pointer, sums: Pointer) -> None:
+    """Each digit of the taps in base four adds four of the sums so far, and that many cells."""
+    size, step = cells.element.size, sweep.step * cells.element.size
+    so_far, done, shift = Variable(cells.address), Variable(1), Variable(0)
+    for _ in repeat(lambda: sweep.taps >> shift >= 2 * _RADIX):
+        shift.add(2)
+    for _ in repeat(lambda: shift >= 0):
+        taps = sweep.taps >> shift
+        terms = [Pointer.at(so_far + j * done * step) for j in range(_RADIX)]
+        terms += [cells + (_RADIX * done + j) * step for j in range(_RADIX - 1)]
+        for used, place in sweep.places(part, taps, taps - _RADIX * (done - 1), len(terms)):
+            first, *rest = ((at + place * size).load(vector(cells.element)) for at in terms[:used])
+            (sums + place * size).store(sum(rest, first))
+        so_far.set(sums.address)
+        done.set(taps)
+        shift.add(-2)
 
 
 def _average(box: _Box) -> None:
@@ -198,26 +253,12 @@ def _average(box: _Box) -> None:
         (box.first + spot.place * size).store(value / spot.divisor if back else value)
 
     current, spare = Variable(box.first.address), Variable(box.second.address)
-    cells = Variable(box.cells)
-    for taps, step in box.wide_axes():
-        # Each digit of the taps in base four adds four of the sums so far, and that many cells.
-        single, sums = Pointer.at(current.get()), Pointer.at(spare.get())
-        done, shift = Variable(1), Variable(0)
-        for _ in repeat(lambda: taps >> shift >= 2 * _RADIX):  # noqa: B023
-            shift.add(2)
-        for _ in repeat(lambda: shift >= 0):  # noqa: B023
-            wanted = taps >> shift
-            terms = [Pointer.at(current + j * done * step * size) for j in range(_RADIX)]
-            terms += [single + (_RADIX * done + j) * step * size for j in range(_RADIX - 1)]
-            count = wanted - _RADIX * done + _RADIX
-            for used, place in _pass(count, len(terms), cells - (wanted - 1) * step, full.lanes):
-                first, *rest = ((term + place * size).load(full) for term in terms[:used])
-                (sums + place * size).store(sum(rest, first))
-            current.set(sums.address)
-            done.set(wanted)
-            shift.add(-2)
-        spare.set(single.address)
-        cells.add((1 - taps) * step)
+    for sweep in box.wide_axes(full.lanes):
+        cells, sums = Pointer.at(current.get(), scalar), Pointer.at(spare.get())
+        for part in sweep.parts(box.cells):
+            _add_up(sweep, part, cells, sums)
+        current.set(sums.address)
+        spare.set(cells.address)
 
     if back:  # a window can hang over cells that were cropped, and they get nothing
         kept = [
@@ -233,71 +274,86 @@ def _average(box: _Box) -> None:
         box.write(target, spot, total if back else total / spot.divisor)
 
 
-def _extreme(box: _Box) -> None:
+class _Extremes:
     """The first half of the scratch has the best values, and the second their `CELL`, or -1."""
-    task, order = box.task, Order.of(box.arrays[X][1], box.task.largest)
-    tracked = DX in box.arrays or WINNERS in box.arrays
-    halves = [(box.first, order.scalar), (box.second, task.position)][: 1 + tracked]
-    lanes = min(vector(scalar).lanes for _, scalar in halves)
 
-    def load(place: Value, width: int) -> list[Value]:
-        return [(half + place * kind.size).load(kind.times(width)) for half, kind in halves]
+    def __init__(self, box: _Box) -> None:
+        self.box, self.order = box, Order.of(box.arrays[X][1], box.task.largest)
+        self.tracked = DX in box.arrays or WINNERS in box.arrays
+        halves = (box.first, self.order.scalar), (box.second, box.task.position)
+        self.halves = halves[: 1 + self.tracked]
+        self.lanes = min(vector(scalar).lanes for _, scalar in self.halves)
 
-    def store(place: Value, values: list[Value]) -> None:
-        for (half, kind), value in zip(halves, values, strict=False):
+    def run(self) -> None:
+        ordinary = self._fill()
+        cases = 2 if self.tracked or self.order.scalar.is_float else 1
+        for sweep in self.box.wide_axes(self.lanes):
+            for part in sweep.parts(self.box.cells):
+                for case in switch(ordinary.to(I64, signed=False) * (cases - 1), cases):
+                    self._compare(sweep, part, ordinary=bool(case))
+        self._credit() if DX in self.box.arrays else self._report()
+
+    def _load(self, place: Value, width: int) -> list[Value]:
+        return [(half + place * kind.size).load(kind.times(width)) for half, kind in self.halves]
+
+    def _store(self, place: Value, values: list[Value]) -> None:
+        for (half, kind), value in zip(self.halves, values, strict=False):
             (half + place * kind.size).store(value)
 
-    for (half, kind), nothing in zip(halves, (order.worst, -1), strict=False):
-        box.fill_gaps(half, kind.times(lanes)(nothing))
-    along = box.axes[box.order[-1]].pitches[CELL].to(task.position)
-    for spot in box.spots(box.sources, [X], lanes):
-        cell = _steps(task.position, spot.width) * along + spot.offsets[CELL].to(task.position)
-        store(spot.place, [order.flip(box.read(X, spot, order.scalar)), cell])
+    def _fill(self) -> Value:
+        """Return whether all cells are ordinary: none is NaN, and none could tie with padding."""
+        box, order, position = self.box, self.order, self.box.task.position
+        for (half, kind), nothing in zip(self.halves, (order.worst, -1), strict=False):
+            box.fill_gaps(half, kind.times(self.lanes)(nothing))
+        along = box.axes[box.order[-1]].pitches[CELL].to(position)
+        odd = {width: Variable(BOOL.times(width)(0)) for width, _ in _cases(self.lanes)}
+        for spot in box.spots(box.sources, [X], self.lanes):
+            value = order.flip(box.read(X, spot, order.scalar))
+            cell = _steps(position, spot.width) * along + spot.offsets[CELL].to(position)
+            self._store(spot.place, [value, cell])
+            usual = order.exceeds(value, order.worst) if self.tracked else value.equals(value)
+            odd[spot.width].set(odd[spot.width] | ~usual)
+        return I32(sum(each.to(I32).sum() for each in odd.values())).equals(0)
 
-    cells = Variable(box.cells)
-    for taps, step in box.wide_axes():
-        done = Variable(1)
-        for _ in repeat(lambda: done < taps):  # noqa: B023
-            more = minimum(_RADIX * done, taps) - done
-            cells.add(0 - more * step)
-            shifts = [minimum(j * done, more) * step for j in range(1, _RADIX)]
-            for used, place in _pass((more - 1) // done + 2, _RADIX, cells.get(), lanes):
-                best = load(place, lanes)
+    def _compare(self, sweep: _Sweep, part: tuple[Value, Value], ordinary: bool) -> None:
+        """In place. The last pass joins windows that overlap, which changes no winner."""
+        order, done = self.order, Variable(1)
+        for _ in repeat(lambda: done < sweep.taps):
+            taps = minimum(_RADIX * done, sweep.taps)
+            shifts = [minimum(j * done, taps - done) * sweep.step for j in range(1, _RADIX)]
+            for used, place in sweep.places(part, taps, (taps - 1) // done + 1, _RADIX):
+                best = self._load(place, self.lanes)
                 for shift in shifts[: used - 1]:
-                    other = load(place + shift, lanes)
-                    wins = order.beats(other[0], best[0])
-                    wins = wins | (best[1] < 0) if tracked else wins
-                    best = [select(wins, *pair) for pair in zip(other, best, strict=True)]
-                store(place, best)
-            done.add(more)
+                    later = self._load(place + shift, self.lanes)
+                    wins = (order.exceeds if ordinary else order.beats)(later[0], best[0])
+                    if self.tracked and not ordinary:
+                        wins |= best[1] < 0
+                    best = [select(wins, *pair) for pair in zip(later, best, strict=True)]
+                self._store(place, best)
+            done.set(taps)
 
-    (_credit if DX in box.arrays else _report)(box, load, order, lanes)
+    def _report(self) -> None:
+        box, order = self.box, self.order
+        for spot in box.spots(box.targets, [OUT, WINNERS][: len(self.halves)], self.lanes):
+            best, *cell = self._load(spot.place, spot.width)
+            if box.task.operation is kernels.any_or_all and not order.largest:
+                best = minimum(best, order.flip(best.type(1)))
+            box.write(OUT, spot, order.flip(best))
+            if cell:
+                box.write(WINNERS, spot, cell[0].to(I64))
 
-
-_Load = Callable[[Value, int], list[Value]]
-
-
-def _report(box: _Box, load: _Load, order: Order, lanes: int) -> None:
-    for spot in box.spots(box.targets, [s for s in (OUT, WINNERS) if s in box.arrays], lanes):
-        best, *cell = load(spot.place, spot.width)
-        if box.task.operation is kernels.any_or_all and not box.task.largest:
-            best = minimum(best, order.flip(best.type(1)))
-        box.write(OUT, spot, order.flip(best))
-        if cell:
-            box.write(WINNERS, spot, cell[0].to(I64))
-
-
-def _credit(box: _Box, load: _Load, order: Order, lanes: int) -> None:
-    """Here `CELL` is the offset within a channel of the gradient, and `DX` that of the channel."""
-    for spot in box.spots(box.targets, [], 1):
-        _, cell = load(spot.place, 1)
-        with when(cell >= 0):
-            grad = box.read(OUT, spot, box.task.sums)
-            box.port(DX, spot).add(spot.offsets[DX] + cell.to(I64), grad)
+    def _credit(self) -> None:
+        """Here `CELL` is an offset within a channel of the gradient, and `DX` the channel's."""
+        box = self.box
+        for spot in box.spots(box.targets, [], 1):
+            _, cell = self._load(spot.place, 1)
+            with when(cell >= 0):
+                grad = box.read(OUT, spot, box.task.sums)
+                box.port(DX, spot).add(spot.offsets[DX] + cell.to(I64), grad)
 
 
 @kernel
 def fold(arguments: Pointer, frame: Pointer, *, task: Task, order: tuple[int, ...]) -> None:
     """Do the task for the chunk's box. `order` has the scratch's axes, outermost first."""
     box = _Box(arguments, frame, task, order)
-    (_average if task.operation in kernels.AVERAGES else _extreme)(box)
+    _average(box) if task.operation in kernels.AVERAGES else _Extremes(box).run()

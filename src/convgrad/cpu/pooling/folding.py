@@ -10,7 +10,7 @@ from convgrad.cpu.parts.problem import Operand
 from convgrad.cpu.pooling import kernels
 from convgrad.cpu.pooling.fold import FOLD, REACH, ROW_UNIT, SLACK, fold
 from convgrad.cpu.pooling.grid import Grid, Layer, Slide, dense_strides, each_part, within_scratch
-from convgrad.cpu.pooling.kernels import Order
+from convgrad.cpu.pooling.kernels import Operation, Order
 from convgrad.cpu.pooling.lanes import BATCH, CHANNEL
 from convgrad.cpu.pooling.walk import AXES, AXIS, CELL, DX, STREAMS, WINNERS, X
 from convgrad.cpu.runtime.program import Program
@@ -27,8 +27,8 @@ from convgrad.cpu.runtime.sizes import (
     whole,
 )
 
-_LEAST_OVERLAP = 6  # taps read for each cell that would be folded
-_MOST_BYTES = 1 << 20  # unless the smallest box needs more
+_LEAST_OVERLAP = 3  # taps read for each cell that would be folded
+_MOST_BYTES = 1900 << 10  # unless the smallest box needs more
 _NEAR_BYTES = 24 << 10  # small boxes grow to this
 _SHORTEST_ROW = 256
 _CHANNEL_BYTES = 64
@@ -60,16 +60,24 @@ class _Reach(NamedTuple):
         return (targets - 1) * self.step + self.extent
 
 
-def pays(slides: Sequence[Slide], sizes: Sequence[int], back: bool) -> bool:
-    """It depends on one channel's sizes alone, as it decides the order of sums."""
-    if prod(slide.taps for slide in slides) <= _LEAST_OVERLAP:
+def pays(
+    operation: Operation, slides: Sequence[Slide], sizes: Sequence[int], last: bool, unrolled: bool
+) -> bool:
+    """This decides the order of sums, so the batch, strides and threads have no say.
+
+    Taps are quicker to read in whole vectors of channels, and quicker still when unrolled.
+    """
+    quick = unrolled and (last or operation is kernels.average)
+    least = _LEAST_OVERLAP * (4 if quick else 2 if last else 1)
+    if operation not in kernels.FOLDABLE or prod(slide.taps for slide in slides) <= least:
         return False
+    back = operation is kernels.average_grad
     reaches = [_Reach.of(slide, n, back) for slide, n in zip(slides, sizes, strict=True)]
     cells = prod(reach.length(reach.targets) for reach in reaches)
     taps = prod(s.outputs * clipped(pieces(s.real_end, s.dilation), 0, s.taps) for s in slides)
     # Scratch stays in proportion to the arrays, however large the padding and the steps are.
     most = prod(2 * (n + slide.outputs) for slide, n in zip(slides, sizes, strict=True))
-    return bool(taps > 0 and _LEAST_OVERLAP * cells < taps and cells <= most)
+    return bool(taps > 0 and least * cells < taps and cells <= most)
 
 
 def write(program: Program, layer: Layer) -> None:
@@ -91,7 +99,7 @@ def _add_stage(
         items = [compared.size, task.position.size * (DX in arrays or WINNERS in arrays)]
     inner = layer.channels_last and bool(shape[CHANNEL] >= 4)
     order = (BATCH, *range(2, rank), CHANNEL) if inner else tuple(range(rank))
-    box = within_scratch(layer, shape, _box(reaches, order, items))
+    box = within_scratch(layer, shape, _box(reaches, order, items, _MOST_BYTES >> layer.wide))
     grid = Grid(program, layer, arrays, [reach.targets for reach in reaches], box)
 
     lengths = [reach.length(n) for reach, n in zip(reaches, box, strict=True)]
@@ -117,23 +125,25 @@ def _add_stage(
     grid.add_stage([program.step(fold, words, task=grid.task, order=order)], bill)
 
 
-def _box(reaches: list[_Reach], order: Sequence[int], items: list[int]) -> list[Size]:
+def _box(reaches: list[_Reach], order: Sequence[int], items: list[int], most: int) -> list[Size]:
     """Targets for several times a window's extent, so that few cells are folded twice."""
 
     def nbytes(box: list[Size]) -> Size:
         return prod(real(r.length(n)) for r, n in zip(reaches, box, strict=True)) * sum(items)
 
     def scaled(times: int, row: int, channels: int) -> list[Size]:
-        most = [pieces(times * (r.extent - 1), r.step) for r in reaches]
-        most[-1] = larger(most[-1], row // reaches[-1].step)
-        most[CHANNEL] = channels
-        return [even(r.targets, n) for r, n in zip(reaches, most, strict=True)]
+        wanted = [pieces(times * (r.extent - 1), r.step) for r in reaches]
+        wanted[-1] = larger(wanted[-1], row // reaches[-1].step)
+        wanted[CHANNEL] = channels
+        return [even(r.targets, n) for r, n in zip(reaches, wanted, strict=True)]
 
     channels = _CHANNEL_BYTES // items[0] if order[-1] == CHANNEL else 1
     box = scaled(1, 1, min(channels, 4))
     for times in (1, 2, 3, 4, 8, 16):
         wider = scaled(times, _SHORTEST_ROW // channels * (times > 2), channels)
-        box = [where(nbytes(wider) <= _MOST_BYTES, n, m) for m, n in zip(box, wider, strict=True)]
+        # Only a box that would be mostly margin is worth leaving the core's cache for.
+        fits = nbytes(wider) <= (most if times <= 3 else most // 3)
+        box = [where(fits, n, m) for m, n in zip(box, wider, strict=True)]
     if order[-1] == CHANNEL:
         box[CHANNEL] = even(reaches[CHANNEL].targets, box[CHANNEL], 4)
     for a in reversed(order):

@@ -65,6 +65,10 @@ class Order(NamedTuple):
         """To or from what is compared: with the top bit flipped, unsigned order is signed order."""
         return value + self.shift if self.shift else value
 
+    def exceeds(self, later: Value, best: Value | float) -> Value:
+        """As `beats`, if there is no NaN."""
+        return later > best if self.largest else later < best
+
     def beats(self, later: Value, best: Value) -> Value:
         return ~(later <= best if self.largest else later >= best) & best.equals(best)
 
