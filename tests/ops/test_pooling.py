@@ -18,6 +18,7 @@ from convgrad.cpu.runtime.hosts import Guest
 from convgrad.cpu.runtime.program import Program
 from convgrad.geometry import Kind, Op
 from convgrad.geometry.pooling import describe_pooling
+from convgrad.jit.threads import borrowing
 from convgrad.ops import dense
 
 BOTH = pytest.mark.parametrize("library", [cg, reference], ids=["kernels", "reference"])
@@ -442,6 +443,19 @@ def test_a_cell_reaches_only_the_wide_averages_that_hold_it(outlier):
     options = {"stride": 1, "padding": "same"}
     assert_array_equal(cg.avg_pool(x, 101, **options) != 0, reached)
     assert_array_equal(cg.avg_pool_grad(x, x.shape, 101, **options) != 0, reached)
+
+
+@pytest.mark.parametrize(
+    ("window", "options"), [(101, {}), (3, {"dilation": 900}), (31, {"layout": "NHWC"})]
+)
+@pytest.mark.parametrize("kind", [Kind.AVERAGE, Kind.EXTREME])
+def test_scratch_does_not_grow_with_the_image(kind, window, options):
+    shape = (1, 4000, 4000, 64) if "layout" in options else (1, 64, 4000, 4000)
+    op = Op(kind, describe_pooling(shape, window, 1, "same", **options))
+    arrays = [each and np.broadcast_to(np.float32(0), each) for each in (shape, *op.shapes)]
+    with borrowing(1):
+        (ready,) = dense.plan(op, *arrays)._ready.values()
+    assert ready.scratch_bytes <= 2 << 20
 
 
 def test_very_wide_windows_match_scipy():

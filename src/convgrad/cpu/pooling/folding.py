@@ -75,6 +75,9 @@ def pays(
     reaches = [_Reach.of(slide, n, back) for slide, n in zip(slides, sizes, strict=True)]
     cells = prod(reach.length(reach.targets) for reach in reaches)
     taps = prod(s.outputs * clipped(pieces(s.real_end, s.dilation), 0, s.taps) for s in slides)
+    # The smallest box is half margin along each axis. If even that is large, it must save much.
+    if 8 * prod(min(2 * r.extent - 1, r.length(r.targets)) for r in reaches) > _MOST_BYTES:
+        least <<= 1 + len(reaches)
     # Scratch stays in proportion to the arrays, however large the padding and the steps are.
     most = prod(2 * (n + slide.outputs) for slide, n in zip(slides, sizes, strict=True))
     return bool(taps > 0 and least * cells < taps and cells <= most)
