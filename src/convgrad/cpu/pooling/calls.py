@@ -110,7 +110,8 @@ def plan(op: Op, arrays: Sequence[Array | None]) -> Plan:
         Slide(n, w.kernel, w.stride, w.dilation, w.before, w.real_end, w.size + w.after)
         for n, w in zip(pool.positions, pool.windows, strict=True)
     ]
-    return Plan(*_describe(op, operation, views, slides, _overlap(pool)), len(arrays), redo)
+    again: Any = redo and (lambda *_: [redo()])
+    return Plan(*_describe(op, operation, views, slides, _overlap(pool)), len(arrays), again)
 
 
 def _describe(
