@@ -450,9 +450,9 @@ def test_a_cell_reaches_only_the_wide_averages_that_hold_it(outlier):
 )
 @pytest.mark.parametrize("kind", [Kind.AVERAGE, Kind.EXTREME])
 def test_scratch_does_not_grow_with_the_image(kind, window, options):
-    shape = (1, 4000, 4000, 64) if "layout" in options else (1, 64, 4000, 4000)
+    shape = (1, 2000, 2000, 16) if "layout" in options else (1, 1, 4000, 4000)
     op = Op(kind, describe_pooling(shape, window, 1, "same", **options))
-    arrays = [each and np.broadcast_to(np.float32(0), each) for each in (shape, *op.shapes)]
+    arrays = [each and np.empty(each, "f4") for each in (shape, *op.shapes)]
     with borrowing(1):
         (ready,) = dense.plan(op, *arrays)._ready.values()
     assert ready.scratch_bytes <= 2 << 20

@@ -44,7 +44,7 @@ FOLD = Record(f"arrays:{CELL * REF_WORDS} scratch:{REF_WORDS} half axes:{AXES * 
 """The scratch has two halves, each with room for `SLACK` cells more than a box needs."""
 
 SLACK = 64
-ROW_UNIT = 16  # long rows start on whole vectors
+LONG_ROW, ROW_UNIT = 64, 16  # longer rows start on whole vectors
 _RADIX = 4
 _NEAR_VECTORS = 128  # go through all their passes together, in the nearest cache
 
@@ -112,7 +112,7 @@ class _Box:
             self.pitches[a], self.cells = self.cells, self.cells * lengths[a]
             if a == order[-1]:
                 rounded = (self.cells + (ROW_UNIT - 1)) & -ROW_UNIT
-                self.cells = select(self.cells > 4 * ROW_UNIT, rounded, self.cells)
+                self.cells = select(self.cells > LONG_ROW, rounded, self.cells)
 
     def port(self, stream: int, spot: _Spot) -> Port:
         pitches = [I64(0), self.axes[self.order[-1]].pitches[stream]]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convgrad.cpu.parts.problem import Operand
 from convgrad.cpu.pooling import kernels
-from convgrad.cpu.pooling.fold import FOLD, REACH, ROW_UNIT, SLACK, fold
+from convgrad.cpu.pooling.fold import FOLD, LONG_ROW, REACH, ROW_UNIT, SLACK, fold
 from convgrad.cpu.pooling.grid import Grid, Layer, Slide, dense_strides, each_part, within_scratch
 from convgrad.cpu.pooling.kernels import Operation, Order
 from convgrad.cpu.pooling.lanes import BATCH, CHANNEL
@@ -100,14 +100,12 @@ def _add_stage(
     if task.operation not in kernels.AVERAGES:
         compared = Order.of(arrays[X].format, task.largest).scalar
         items = [compared.size, task.position.size * (DX in arrays or WINNERS in arrays)]
-    inner = layer.channels_last and bool(shape[CHANNEL] >= 4)
+    inner = layer.channels_last and bool(within_scratch(layer, shape, list(shape))[CHANNEL] >= 4)
     order = (BATCH, *range(2, rank), CHANNEL) if inner else tuple(range(rank))
     box = within_scratch(layer, shape, _box(reaches, order, items, _MOST_BYTES >> layer.wide))
     grid = Grid(program, layer, arrays, [reach.targets for reach in reaches], box)
 
-    lengths = [reach.length(n) for reach, n in zip(reaches, box, strict=True)]
-    lengths[order[-1]] = round_up(lengths[order[-1]], ROW_UNIT)
-    cells = prod(lengths)
+    cells = prod(_lengths(reaches, order, box))
     # The halves start at different places in a page, or loads would wait for unrelated stores.
     half = round_up((cells + SLACK) * items[0], 4096) + 2048
     scratch = program.private("folds", half + (cells + SLACK) * items[1])
@@ -128,11 +126,19 @@ def _add_stage(
     grid.add_stage([program.step(fold, words, task=grid.task, order=order)], bill)
 
 
+def _lengths(reaches: list[_Reach], order: Sequence[int], box: list[Size]) -> list[Size]:
+    """The shape of a box's scratch."""
+    lengths = [reach.length(n) for reach, n in zip(reaches, box, strict=True)]
+    row = lengths[order[-1]]
+    lengths[order[-1]] = where(row > LONG_ROW, round_up(row, ROW_UNIT), row)
+    return lengths
+
+
 def _box(reaches: list[_Reach], order: Sequence[int], items: list[int], most: int) -> list[Size]:
     """Targets for several times a window's extent, so that few cells are folded twice."""
 
     def nbytes(box: list[Size]) -> Size:
-        return prod(real(r.length(n)) for r, n in zip(reaches, box, strict=True)) * sum(items)
+        return prod(map(real, _lengths(reaches, order, box))) * sum(items)
 
     def scaled(times: int, row: int, channels: int) -> list[Size]:
         wanted = [pieces(times * (r.extent - 1), r.step) for r in reaches]
