@@ -47,7 +47,7 @@ RUNS = {
         f"'5-point, 128², float64' 'learned 9, 4096' {ONCE} --seconds 0", MEAN
     ),
     "benchmarks/per_example.py": Run(f"pointwise {ONCE} --seconds 0", MEAN),
-    "benchmarks/pooling.py": Run(f"'1-D, 4 stride 4' {ONCE} --seconds 0", MEAN),
+    "benchmarks/pooling.py": Run(f"'1-D, 4 stride 4' '13x13 stride 1' {ONCE} --seconds 0", MEAN),
     "benchmarks/sparse_input.py": Run(f"mnist-1 {ONCE}", r"\| mnist-1 +\| +\d"),
     "benchmarks/startup.py": Run("tiny --rounds 1", r"tiny +\| +\d.*s \| +\d"),
     "benchmarks/torch_models.py": Run(f"float64 {ONCE}", r"\| float64 \|.*\dx \| +\d+%"),

@@ -28,7 +28,7 @@ from convgrad.cpu.runtime.sizes import (
 )
 
 _LEAST_OVERLAP = 3  # taps read for each cell that would be folded
-_MOST_BYTES = 1900 << 10  # unless the smallest box needs more
+_MOST_BYTES = 1 << 20  # unless the smallest box needs more
 _NEAR_BYTES = 24 << 10  # small boxes grow to this
 _SHORTEST_ROW = 256
 _CHANNEL_BYTES = 64
@@ -102,7 +102,7 @@ def _add_stage(
         items = [compared.size, task.position.size * (DX in arrays or WINNERS in arrays)]
     inner = layer.channels_last and bool(within_scratch(layer, shape, list(shape))[CHANNEL] >= 4)
     order = (BATCH, *range(2, rank), CHANNEL) if inner else tuple(range(rank))
-    box = within_scratch(layer, shape, _box(reaches, order, items, _MOST_BYTES >> layer.wide))
+    box = within_scratch(layer, shape, _box(reaches, order, items))
     grid = Grid(program, layer, arrays, [reach.targets for reach in reaches], box)
 
     cells = prod(_lengths(reaches, order, box))
@@ -134,7 +134,7 @@ def _lengths(reaches: list[_Reach], order: Sequence[int], box: list[Size]) -> li
     return lengths
 
 
-def _box(reaches: list[_Reach], order: Sequence[int], items: list[int], most: int) -> list[Size]:
+def _box(reaches: list[_Reach], order: Sequence[int], items: list[int]) -> list[Size]:
     """Targets for several times a window's extent, so that few cells are folded twice."""
 
     def nbytes(box: list[Size]) -> Size:
@@ -150,8 +150,8 @@ def _box(reaches: list[_Reach], order: Sequence[int], items: list[int], most: in
     box = scaled(1, 1, min(channels, 4))
     for times in (1, 2, 3, 4, 8, 16):
         wider = scaled(times, _SHORTEST_ROW // channels * (times > 2), channels)
-        # Only a box that would be mostly margin is worth leaving the core's cache for.
-        fits = nbytes(wider) <= (most if times <= 3 else most // 3)
+        # Only a box that would be mostly margin is worth filling the core's cache for.
+        fits = nbytes(wider) <= _MOST_BYTES // (1 if times <= 3 else 3)
         box = [where(fits, n, m) for m, n in zip(box, wider, strict=True)]
     if order[-1] == CHANNEL:
         box[CHANNEL] = even(reaches[CHANNEL].targets, box[CHANNEL], 4)
