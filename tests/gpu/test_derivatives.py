@@ -1,5 +1,7 @@
 """Forward mode over itself, and the vectorised Jacobians, against plain reverse mode."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from cases import assert_close
 
@@ -60,6 +62,22 @@ def test_every_mode_gives_the_same_derivatives(device, name):
         torch.func.hessian(loss)(x),
         hessian(loss, x, vectorize=True, outer_jacobian_strategy="forward-mode"),
     )
+
+
+def test_batched_gradients_on_another_thread_as_a_gpu_has():
+    weight = torch.arange(3.0).reshape(1, 1, 3)
+
+    class Elsewhere(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: cg.conv(x, weight))
+
+        @staticmethod
+        def backward(context, grad):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(cg.conv_transpose, grad, weight).result()
+
+    x = torch.ones(1, 1, 5)
+    expected = jacobian(lambda x: torch.conv1d(x, weight), x)
+    assert torch.equal(jacobian(Elsewhere.apply, x, vectorize=True), expected)
 
 
 def test_an_infinite_input_leaves_its_own_tangent_finite(device):

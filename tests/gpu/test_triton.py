@@ -29,6 +29,7 @@ def drive(*arguments, interpret=False):
 
 
 def test_kernels_match_the_reference_in_the_interpreter():
+    pytest.importorskip("triton", "3.7", reason="older interpreters fail on today's NumPy")
     drive("run", "cpu", interpret=True)
 
 

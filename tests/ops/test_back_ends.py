@@ -22,6 +22,7 @@ class BackEnd(NamedTuple):
     unwrap: Callable = np.asarray
     run: Callable = lambda function, *arrays: function(*arrays)
     pools: bool = True
+    beside: Callable = np.asarray
 
 
 def on_numpy(patch, stack):
@@ -65,7 +66,7 @@ def on_cupy(patch, stack):
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("PyTorch sees no CUDA device")
     cupy = pytest.importorskip("cupy")
-    return BackEnd(cupy.asarray, cupy.asnumpy)
+    return BackEnd(cupy.asarray, cupy.asnumpy, beside=cupy.asarray)
 
 
 def on_jax(patch, stack):
@@ -216,27 +217,30 @@ def test_norms_whose_squares_are_out_of_range(back_end, size):
 
 
 X, WEIGHT = np.ones((1, 2, 5)), np.ones((3, 2, 2))
+# `put` makes an operand that may stand beside x.
 REFUSALS = {
-    "the input has 2 channels": lambda x: cg.conv(x, WEIGHT[:, :1]),
-    "kernel is larger": lambda x: cg.conv(x, WEIGHT, dilation=9),
-    "stride takes integers": lambda x: cg.conv(x, WEIGHT, stride=1.0),
-    "weight must be an array, not None": lambda x: cg.conv(x, None),
-    r"bias must have shape \(3,\)": lambda x: cg.conv(x, WEIGHT, np.ones(2)),
-    "would drop its imaginary": lambda x: cg.conv(x, WEIGHT, np.ones(3, complex)),
-    "algorithm must be one of": lambda x: cg.conv(x, WEIGHT, algorithm="guesswork"),
-    "grad must have the output's shape": lambda x: cg.conv_backward(x, x, WEIGHT, wrt="bias"),
-    "wrt takes names": lambda x: cg.conv_backward(x, x, WEIGHT, wrt="x"),
-    "per_example must be True or False": lambda x: cg.conv_grad_weight(
+    "the input has 2 channels": lambda x, put: cg.conv(x, put(WEIGHT[:, :1])),
+    "kernel is larger": lambda x, put: cg.conv(x, put(WEIGHT), dilation=9),
+    "stride takes integers": lambda x, put: cg.conv(x, put(WEIGHT), stride=1.0),
+    "weight must be an array, not None": lambda x, put: cg.conv(x, None),
+    r"bias must have shape \(3,\)": lambda x, put: cg.conv(x, put(WEIGHT), put(np.ones(2))),
+    "would drop its imaginary": lambda x, put: cg.conv(x, put(WEIGHT), put(np.ones(3, complex))),
+    "algorithm must be one of": lambda x, put: cg.conv(x, put(WEIGHT), algorithm="guesswork"),
+    "grad must have the output's shape": lambda x, put: cg.conv_backward(
+        x, x, put(WEIGHT), wrt="bias"
+    ),
+    "wrt takes names": lambda x, put: cg.conv_backward(x, x, put(WEIGHT), wrt="x"),
+    "per_example must be True or False": lambda x, put: cg.conv_grad_weight(
         x, x, (2, 2, 1), per_example="no"
     ),
-    "did you mean padding='same', padding_mode='circular'": lambda x: cg.conv(
-        x, WEIGHT, padding="circular"
+    "did you mean padding='same', padding_mode='circular'": lambda x, put: cg.conv(
+        x, put(WEIGHT), padding="circular"
     ),
 }
 POOLING_REFUSALS = {
-    "forward call's result": lambda x: cg.avg_pool_grad(x, x.shape, 2),
-    "indices must hold integers": lambda x: cg.max_pool_grad(x, x, 1, indices=X),
-    "have no order": lambda x: cg.max_pool(x * 1j, 2),
+    "forward call's result": lambda x, put: cg.avg_pool_grad(x, x.shape, 2),
+    "indices must hold integers": lambda x, put: cg.max_pool_grad(x, x, 1, indices=put(X)),
+    "have no order": lambda x, put: cg.max_pool(x * 1j, 2),
 }
 
 
@@ -244,7 +248,7 @@ def test_refusals(back_end):
     x = back_end.wrap(X)
     for message, call in (REFUSALS | (POOLING_REFUSALS if back_end.pools else {})).items():
         with pytest.raises((TypeError, ValueError), match=message):
-            call(x)
+            call(x, back_end.beside)
 
 
 def complaint(function, *args, **options):

@@ -16,6 +16,8 @@ from convgrad.gpu.planner import EXAMPLES
 from convgrad.ops import dense
 from convgrad.torch.host import Tensor, threads, to_array, to_tensor, untraced
 
+_LEVELS = 64  # The most that PyTorch nests batched gradients.
+
 
 def is_on_host(tensor: Tensor) -> bool:
     """Tell whether the CPU's kernels are to serve a tensor, and not `convgrad.gpu`."""
@@ -52,14 +54,16 @@ def _run(op: Op, tensors: Sequence[Tensor]) -> Any:
 
 def _vectorized(op: Op, tensors: Sequence[Tensor]) -> Tensor:
     """Map over the batch of `is_grads_batched` or `vectorize=True`, which `vmap` never sees."""
-    level = torch._C._vmapmode_increment_nesting() - 1
-    torch._C._vmapmode_decrement_nesting()
     axes = [0 if tensor is not None and is_vectorized(tensor) else None for tensor in tensors]
-    bare = [
-        tensor if axis is None else torch._remove_batch_dim(tensor, level, 1, 0)
-        for tensor, axis in zip(tensors, axes, strict=True)
-    ]
-    if any(tensor is not None and is_vectorized(tensor) for tensor in bare):
+    # PyTorch's count of levels is the calling thread's, and a GPU's backward runs on another.
+    for level in range(_LEVELS):
+        bare = [
+            tensor if axis is None else torch._remove_batch_dim(tensor, level, 1, 0)
+            for tensor, axis in zip(tensors, axes, strict=True)
+        ]
+        if not any(tensor is not None and is_vectorized(tensor) for tensor in bare):
+            break
+    else:
         raise NotImplementedError("batched gradients cannot be nested; use torch.func.vmap")
     result, axis = algebra.mapped(_LIBRARY, op, bare, axes)
     return torch._add_batch_dim(result.movedim(axis, 0).contiguous(), 0, level)

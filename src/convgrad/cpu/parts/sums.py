@@ -83,6 +83,11 @@ def clear_step(program: Program, ref: Ref, size: Size) -> Step:
     return program.step(sums.clear, CLEAR.pack(out=ref.words, bytes=size))
 
 
+def sift_step(program: Program, dtype: DType, buffers: Sequence[tuple[Ref, Size]]) -> Step:
+    words = [word for ref, size in buffers for word in CLEAR.pack(out=ref.words, bytes=size)]
+    return program.step(sums.sift, words, scalar=scalar_of(dtype))
+
+
 class Sums:
     """The gradient that `result` is to hold, from terms that each have their partial sums.
 

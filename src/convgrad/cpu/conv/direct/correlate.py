@@ -8,8 +8,9 @@ import numpy as np
 from convgrad.cpu.conv.direct.grid import Grid
 from convgrad.cpu.conv.direct.panels import Panels
 from convgrad.cpu.conv.direct.scheme import POSITIONS
+from convgrad.cpu.parts.boxes import Packed
 from convgrad.cpu.parts.problem import Ending, Operand, Partials
-from convgrad.cpu.parts.sums import clear_step
+from convgrad.cpu.parts.sums import clear_step, sift_step
 from convgrad.cpu.parts.tiles import Rows
 from convgrad.cpu.parts.weights import outer_sum, unpack_step
 from convgrad.cpu.runtime.driver import SOURCE_BLOCK
@@ -29,9 +30,13 @@ class Correlate:
         self.unit_bytes = scheme.panels_in(targets) * self.panel_bytes
         self.size = scheme.units_in(groups) * self.unit_bytes
         self.sums = grid.program.private("running sums", self.size)
+        # Whole boxes are sifted, so what a gather leaves unwritten has to be cleared.
+        boxes = (grid.source, self.paired) * grid.sifted
+        self._sifted = [(box.ref, box.nbytes) for box in boxes if isinstance(box, Packed)]
 
     def before(self, blocks: Spans) -> list[Step]:
-        return [clear_step(self.grid.program, self.sums, self.size)]
+        buffers = [(self.sums, self.size), *self._sifted]
+        return [clear_step(self.grid.program, *buffer) for buffer in buffers]
 
     def _last_axis(self, count: Size) -> Iterator[tuple[Table, tuple[Size, Size]]]:
         """The (source, paired) offsets of positions along it, with the lanes that count there."""
@@ -76,6 +81,8 @@ class Correlate:
             self.panel_bytes,
         )
         script = paired.gather([span.size for span in box], groups, targets)
+        if self._sifted:
+            script.append(sift_step(grid.program, grid.work.dtype, self._sifted))
         for walk, rows in zip(grid.walks(box), self._rows(sources), strict=True):
             if rows is None:
                 continue

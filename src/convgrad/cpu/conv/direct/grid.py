@@ -43,6 +43,7 @@ class Grid:
         # That would add twice to what is there, so such a sum is taken in scratch.
         adds = operands.ending.residual or problem.sources * problem.taps > DEPTH
         self._adds_twice = scheme.lanes == "width" and bool(adds)
+        self.sifted = operands.sifted
         self.source = self._place_source(operands)
 
     @cached_property
@@ -90,7 +91,8 @@ class Grid:
         side = Side.source(work, operands.source, scheme.blocks, scheme.box, advances, origins)
         box = InPlace(side)
         stays = self._reads_inside(side) & self._has_vectors(box, True)
-        if not self._adds_twice and stays & (self._keeps_close(box) if operands.gradient else 1):
+        moved = self._adds_twice or self.sifted or operands.source.finite
+        if not moved and stays & (self._keeps_close(box) if operands.gradient else 1):
             return box
         room = round_up(scheme.blocks[0], scheme.unit), scheme.blocks[2]
         layout = scheme.source_spreads, scheme.source_order, room, self._overrun
@@ -117,7 +119,8 @@ class Grid:
 
     def place_paired(self, operand: Operand) -> Box:
         box = InPlace(side := self._side(operand))
-        if self._has_vectors(box, False) & self._keeps_close(box):
+        moved = self.sifted or operand.finite
+        if not moved and self._has_vectors(box, False) & self._keeps_close(box):
             return box
         return self._packed("paired box", side)
 
