@@ -126,11 +126,27 @@ def cancelling_outlier(d, size):
     d.x[:, :, 0, mask] = d.x[:, :, -1, mask] = size * d.rng.uniform(1, 2, mask.sum())
 
 
+def level_cancelling(d, size):
+    """All other terms have one magnitude, so a bound on their sum is tight and leaves no margin."""
+    d.x[...], d.w[...] = 0.9 * np.sign(d.x.real), 0.7 * np.sign(d.w.real)
+    d.w *= d.rng.uniform(1, 1.01, d.w.shape)
+    d.w[:, :, 0][d.rng.random(d.w[:, :, 0].shape) < 0.2] = 0
+    cancelling_outlier(d, size)
+
+
 def cancelling_weights(d, size):
     d.x[d.x.real < 0] = 0
     d.x[:, :, -1] = d.x[:, :, 0]
     tap = d.cell(d.w)[3:]
     d.w[(..., 0, *tap)], d.w[(..., -1, *tap)] = size * np.pi, -size * np.pi
+
+
+def level_cancelling_weights(d, size):
+    d.x[...], d.w[...] = 0.9 * np.sign(d.x.real), 0.7 * np.sign(d.w.real)
+    d.x *= d.rng.uniform(1, 1.01, d.x.shape)
+    d.x[:, :, -1] = d.x[:, :, 0] = d.x[:, :, 0] * (d.x[:, :, 0].real > 0)
+    tap, sizes = d.cell(d.w)[3:], size * d.rng.uniform(1, 2, d.w.shape[:2])
+    d.w[(..., 0, *tap)], d.w[(..., -1, *tap)] = sizes, -sizes
 
 
 def plateau(d, size):
@@ -253,7 +269,9 @@ VARIED = {
     plateau: SIZES[2:],
     weight_outlier: (1e4, 1e6, 1e20),
     cancelling_outlier: (1e3, 3e3, 1e4, 5e4, 2e5, 1e8, 1e20),
+    level_cancelling: (1e3, 3e3, 1e4, 3e4, 1e5),
     cancelling_weights: (1e5, 1e8),
+    level_cancelling_weights: (1e3, 3e3, 1e4, 3e4, 1e5),
     tone: (1e4, 1e7),
     whole_outliers: (1e4, 1e15),
     nearly_whole: ("x", "w"),

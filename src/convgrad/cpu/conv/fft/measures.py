@@ -11,7 +11,7 @@ from convgrad.jit.control import loop, when
 from convgrad.jit.values import Pointer, Type, Value, Variable, select
 
 # The error over the unit roundoff is at most this times the largest of three magnitudes.
-_ERROR = 12
+_ERROR = 16
 _AT_ONCE = 4
 
 

@@ -35,7 +35,8 @@ class Transforms(NamedTuple):
     growth: float
     """How much larger the rounding error is than a direct sum's, on Gaussian data."""
     spike: float
-    """The most that one cell's magnitude grows on its way to a result, for taps of magnitude 1."""
+    """The most that one large cell or tap grows on its way to a result, if the other operand's
+    magnitudes are all 1."""
 
 
 def _polynomial(roots: list[Fraction]) -> list[Fraction]:
@@ -71,5 +72,6 @@ def transforms(results: int, taps: int) -> Transforms:
         for rows in zip(inputs, weights, outputs, strict=True)
     )
     growth = sqrt(power / (results * taps))
-    spike = sqrt((np.square(outputs).T * np.square(weights).sum(1) @ np.square(inputs)).max())
+    a, b, g = (np.square(matrix) for matrix in (outputs, inputs, weights))
+    spike = sqrt(max((a.T * g.sum(1) @ b).max(), (a.T * b.sum(1) @ g).max()))
     return Transforms(tuple(inputs), tuple(weights), transposed(tuple(outputs)), growth, spike)

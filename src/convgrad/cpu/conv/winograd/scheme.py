@@ -48,10 +48,11 @@ class Scheme(NamedTuple):
     def errors(self) -> tuple[float, float]:
         """The factors of a tile's largest point and of its peak in the guard's estimate.
 
-        Both are about twice what the worst of the hostile trials needs.
+        A large product that cancels later spoils each addition in between, hence the depth.
         """
-        depth = min(self.work.problem.sources * self.tilings.pieces, 128)
-        return max(13 * sqrt(depth), 32.0), 1.7 * prod(t.matrices.spike for t in self.tilings)
+        root = sqrt(min(self.work.problem.sources * self.tilings.pieces, 128))
+        spike = prod(t.matrices.spike for t in self.tilings)
+        return max(13 * root, 32.0), (2 + 0.8 * root) * spike
 
     def blocked(self, targets: int, sources: int) -> Scheme:
         slab, strip = min(self.slab, sources), min(self.strip, targets)
