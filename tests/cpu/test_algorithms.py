@@ -205,7 +205,7 @@ def test_new_sizes_need_no_new_kernels(algorithm, last, monkeypatch):
         assert run_passes(case, case.arrays("float32"), algorithm)
         counts.append(len(used))
     # A late size may still tip the planner to another variant, but there are few of those.
-    assert counts[-1] <= 30
+    assert counts[-1] <= {"winograd": 48, "fft": 36}.get(algorithm, 30)  # with their guards'
     assert counts[-1] - counts[11] <= 3
 
 

@@ -127,7 +127,7 @@ def test_a_packed_weight_serves_any_sizes_and_threads(name, kind, algorithm):
             assert_close(result, definition(case, op, [source, *constants]), 1e-5)
         assert forms.keys() == kept.forms.keys(), "a form was made twice"
         assert not guest.doubts
-        if forms:  # then the weight itself is not read
+        if algorithm not in ("winograd", "fft"):  # whose guards read the weight itself
             unread = np.full_like(constants[0], np.nan)
             with borrowing(threads):
                 assert_same(run(op, [source, unread, *constants[1:]], kept=kept), result)

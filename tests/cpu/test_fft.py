@@ -171,7 +171,8 @@ def test_scratch_is_bounded(input_shape, weight_shape, kind):
         lines = "".join(re.findall(f"{owner} bytes: .*", program))
         return sum(int(n.replace(",", "")) for n in re.findall(r"\d[\d,]*", lines))
 
-    assert 0 < taken("each thread's") <= 2 << 20
+    for_rescue = 5 << 20 if kind is Kind.CONV else 0
+    assert 0 < taken("each thread's") <= (2 << 20) + for_rescue + 4 * 64  # spectra are skewed
     assert taken("shared") <= max(13 << 20, 7 * 4 * np.prod(weight_shape))
 
 

@@ -17,6 +17,7 @@ import convgrad as cg
 from convgrad import cpu, jit
 from convgrad.bench import floor
 from convgrad.cpu import pointwise
+from convgrad.cpu.kernels import sums
 from convgrad.cpu.model.machine import Machine
 from convgrad.cpu.runtime import native
 from convgrad.cpu.runtime.hosts import Guest
@@ -171,6 +172,9 @@ def call_every_kind_of_kernel():
     cg.conv(entries, taps, algorithm="dense")
     sparse.adopt("x", entries).write_rows(line.copy(), 0, 0)
 
+    blur = np.ones((1, 1, 99, 99), "float32"), np.ones((1, 1, 9, 9), "float32")
+    cg.conv(*blur)
+
     pointwise.relu(x)
     pointwise.moments(x)
 
@@ -186,7 +190,7 @@ def kernels_wanted_by(processor):
     wanted = {(k,) for k in all_kernels().keys() - takes_options}
     wanted |= {(pool._member, ("kmpc", kmpc)) for kmpc in (False, True)}
     wanted.add((native._enter, *native._LAYOUT.items()))
-    wanted.add((floor._multiply_add, ("scalar", F64)))
+    wanted |= {(each, ("scalar", F64)) for each in (floor._multiply_add, sums.sift)}
 
     def link(program, generator, **options):
         wanted.add((generator, *options.items()))

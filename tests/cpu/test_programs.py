@@ -105,7 +105,7 @@ OFFERS = {
         ((2, 40, 13, 23), (60, 2, 4, 2), {"groups": 20, "stride": 2}, "groups in the lanes"),
     ],
     "rows": [
-        ((2, 3, 21, 75), (5, 3, 4, 4), {"stride": 2}, "phases as channels"),
+        ((2, 2, 21, 75), (5, 2, 4, 4), {"stride": 2}, "phases as channels"),
         ((2, 12, 21, 75), (12, 2, 3, 3), {"groups": 6}, "apply the weight and correlate"),
     ],
     "winograd": [

@@ -359,8 +359,7 @@ def run_trial(family, seed, announce=print, lanes=None):
             break
     assert first, "no geometry was served"
     second, more = _run_fenced(trial, True, machine, threads[1])
-    if family != "pooling":  # which doubts indices outside their windows, as some here are
-        assert not doubts + more, "sums were not finite, and a second run by direct sums hid that"
+    assert not doubts + more, "sums were not finite, and the guard hid that"
     expected = trial.calls(trial.oracle, *trial.arrays)
     assert first.keys() == second.keys() == expected.keys()
     for name, result in first.items():

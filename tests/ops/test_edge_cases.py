@@ -11,10 +11,8 @@ from cases import assert_close, assert_same, random_array
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu import costs
-from convgrad.cpu.conv.passes import Frame
-from convgrad.cpu.parts.tiles import lanes_of
-from convgrad.geometry import describe
+from convgrad.cpu.conv.report import report
+from convgrad.geometry import Kind, Op, describe
 
 
 def step(input_shape, weight_shape, **options):
@@ -239,11 +237,9 @@ def test_inverse_stft_skips_inserted_zeros():
     y = cg.conv_transpose(x, weight, stride=256)
     expected = 1026 * reference.conv_transpose(x[:, :1], weight[:1], stride=256)
     assert_close(y, expected, 1e-5)
-    # The planned multiply-adds, two vectors a cycle, against the 256 times as many with the zeros.
-    conv = describe(y.shape, weight.shape, stride=256)
-    bill = Frame(conv, x.dtype, "direct").grad_input().offer.bill
-    cycles = costs.CORES * sum(bill.get(lanes, 0) for lanes in ("channels", "width"))
-    assert 0 < cycles * 2 * lanes_of(x.dtype) < 16 * x.size * 1024
+    # With the zeros it would take 256 times the multiply-adds, of which a cycle does at most 32.
+    op = Op(Kind.GRAD_INPUT, describe(y.shape, weight.shape, stride=256), "direct")
+    assert 0 < report(op, x.dtype).cycles < x.size * 1024
 
 
 def test_taps_that_meet_only_inserted_zeros():

@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 import pytest
 from cases import assert_same, random_array
-from hostile import ALGORITHMS, Exact, Layer, Trial, operands
+from hostile import ALGORITHMS, EPSILON, Exact, Layer, Trial, operands
 from hostile_data import KINDS
 
 import convgrad as cg
@@ -85,6 +85,77 @@ def test_outliers_that_cancel_and_only_just_matter(dtype, sizes, algorithm):
 
 
 @every_algorithm
+@pytest.mark.parametrize("cancels", [False, True])
+@pytest.mark.parametrize("space", [(26, 26), (200,)], ids=str)
+def test_equal_products_whose_errors_add_up(space, cancels, algorithm):
+    layer = Layer("float32", (1, 64, *space), (16, 64, *[3] * len(space)))
+    for seed, size in enumerate(np.logspace(3, 5.5, 24)):
+        rng = np.random.default_rng(seed)
+        x = np.full(layer.input_shape, rng.uniform(1, 2), "float32")
+        weight = np.ones(layer.weight_shape, "float32")
+        weight *= rng.uniform(0.5, 1, (16, *[1] * (weight.ndim - 1)))
+        hot = rng.random(space) < 0.2 / 3 ** len(space)
+        x[0, 0, hot] = size * rng.uniform(1, 2, hot.sum())
+        x[0, -1, hot] = -x[0, 0, hot] if cancels else 1
+        exact = Exact(definition.forward, layer.conv, x, weight)
+        assert not exact.fault(layer.forward(algorithm, x, weight)), seed
+
+
+@every_algorithm
+def test_tiny_products_where_denormals_are_flushed(algorithm):
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    layer = Layer("float32", (1, 64, 12, 12), (8, 64, 3, 3))
+    x, weight = (rng.uniform(2e-19, 4e-19, s) for s in (layer.input_shape, layer.weight_shape))
+    x, weight = x.astype("float32"), weight.astype("float32")
+    torch.set_flush_denormal(True)
+    try:
+        y = layer.forward(algorithm, x, weight)
+    finally:
+        torch.set_flush_denormal(False)
+    assert not Exact(definition.forward, layer.conv, x, weight).fault(y)
+
+
+@every_algorithm
+@pytest.mark.parametrize("fill", [1e4, 1e7, 1e20])
+@pytest.mark.parametrize("name", LARGE)
+def test_a_fill_value_under_a_masked_loss_stays_out_of_the_weight_gradient(name, fill, algorithm):
+    layer = LARGE[name]
+    (x, weight), (grad, _) = operands(layer, "gaussian"), operands(layer, "gaussian", True)
+    middle = [n // 2 for n in x.shape[2:]]
+    marked = np.zeros(x.shape, x.dtype)
+    marked[(0, 0, *middle)] = 1
+    grad[layer.forward("direct", marked, abs(weight)) > 0] = 0
+    expected = layer.grad_weight("direct", grad, x)
+    x[(0, 0, *middle)] = fill
+    alone = layer.grad_weight(algorithm, grad, x)
+    assert abs(alone - expected).max() <= EPSILON[8 * x.itemsize] / 10 * abs(expected).max()
+    assert_same(layer.backward(algorithm, grad, x, weight)[1], alone)
+
+
+@every_algorithm
+def test_the_norm_of_a_gradient_of_zeros_is_zero(algorithm):
+    x, grad = np.zeros((1, 8, 28, 28), "float32"), np.zeros((1, 8, 26, 26), "float32")
+    x[:, :, :4], grad[:, :, 4:] = 1000, 1000
+    assert cg.conv_grad_weight_norms(grad, x, (8, 8, 3, 3), algorithm=algorithm) == 0
+
+
+@every_algorithm
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer("float32", (3, 16, 20, 20, 1), (16, 16, 3, 3, 1)),
+        Layer("float32", (3, 2, 500), (2, 2, 90), {"input_dilation": 3, "padding": 4}),
+    ],
+    ids=["unit axis", "input dilation"],
+)
+def test_a_nan_leaves_the_other_examples_gradients_their_bits(layer, algorithm):
+    x, grad = (operands(layer, "gaussian", backward)[0] for backward in (False, True))
+    before = layer.grad_weight(algorithm, grad, x, per_example=True)
+    x[1, 0, 5] = np.nan
+    assert_same(layer.grad_weight(algorithm, grad, x, per_example=True)[::2], before[::2])
+
+
+@every_algorithm
 @pytest.mark.parametrize("name", [name for name in LAYERS if not LAYERS[name].prepared])
 def test_the_weight_gradient_of_whole_numbers_is_exact(name, algorithm):
     layer, rng = LAYERS[name], np.random.default_rng(0)
@@ -135,6 +206,8 @@ def test_other_examples_keep_their_bits(name, clean, algorithm):
             "backward": layer.backward(algorithm, grad, x, weight)[0],
             "per_example": layer.grad_weight(algorithm, grad, x, per_example=True),
         }
+        if clean == "bytes":  # these sums are too large to be exact, and the whole call picks a way
+            del results["per_example"]
         return {key: bits(np.delete(result, 1, axis=0)) for key, result in results.items()}
 
     before, changed = others(x, grad), []
@@ -143,6 +216,8 @@ def test_other_examples_keep_their_bits(name, clean, algorithm):
         for bad, backward in ((bad_x, False), (bad_grad, True)):
             one = Layer(layer.dtype, (1, *x.shape[1:]), layer.weight_shape, layer.options)
             bad[1] = operands(one, kind, backward)[0][0]
+            if clean == "bytes":  # a fraction would take the whole call off the exact way
+                bad[1] = np.round(bad[1])
         after = others(bad_x, bad_grad)
         changed += [f"{kind}, {key}" for key in before if after[key] != before[key]]
     assert not changed

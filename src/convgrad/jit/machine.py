@@ -22,6 +22,11 @@ def atomic_add(word: Pointer, value: Value | int) -> Value:
     return emit(I64, f"atomicrmw add {word}, {I64(value)} seq_cst")
 
 
+def atomic_raise(word: Pointer, value: Value) -> None:
+    """Leave the larger of the two there."""
+    emit(I64, f"atomicrmw max {word}, {value} monotonic")
+
+
 def _intrinsic(name: str, signature: str = "", arguments: str = "") -> None:
     current().declarations.add(f"declare void @llvm.{name}({signature})")
     current().do(f"call void @llvm.{name}({arguments})")

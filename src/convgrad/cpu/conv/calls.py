@@ -22,7 +22,7 @@ from convgrad.cpu.parts.problem import (
     Work,
     arithmetic_type,
 )
-from convgrad.cpu.runtime.entry import NOT_FINITE
+from convgrad.cpu.runtime.entry import NOISY, NOT_FINITE, SEPARABLE
 from convgrad.cpu.runtime.plan import PackedWeight, Plan
 from convgrad.cpu.runtime.program import Program, argument
 from convgrad.geometry import Array, Axes, Epilogue, Kind, Op, result_type
@@ -38,7 +38,9 @@ class Attempt(NamedTuple):
 
     whole: bool = False  # both operands hold whole numbers
     mends: bool = False  # the weight gradient is there, but some of its sums are not finite
+    noisy: bool = False  # it is too small for a fast algorithm in its own type
     strict: bool = False  # only the defining sums will do
+    separable: bool = False  # the weight is
 
 
 _FIRST = Attempt()
@@ -112,12 +114,16 @@ def _redo(
     """The plans that finish a call. Two gradients go on apart, as only one may be concerned."""
     arrays = [None if no else array for no, array in zip(unwanted, given, strict=True)]
     operands, (dx, dw, db) = arrays[:3], arrays[3:] if op.kind is Kind.GRADIENTS else [None] * 3
-    if status == NOT_FINITE:
+    if status in (NOT_FINITE, NOISY):
         arrays = arrays if dw is None else [*operands, None, dw, None]
-        return [plan(op, arrays, kept, last._replace(mends=True, strict=last.mends))]
+        attempt = last._replace(mends=True, strict=last.mends)
+        if status == NOISY:
+            attempt = Attempt(noisy=True, strict=last.noisy or last.mends)
+        return [plan(op, arrays, kept, attempt)]
     if dx is not None and dw is not None:
         return [plan(op, [*operands, dx, None, None]), plan(op, [*operands, None, dw, db])]
-    return [plan(op, arrays, kept, Attempt(whole=True, strict=last.whole))]
+    attempt = Attempt(separable=True) if status == SEPARABLE else Attempt(True, strict=last.whole)
+    return [plan(op, arrays, kept, attempt)]
 
 
 def write(program: Program, layer: Layer) -> list[Choice]:
@@ -147,9 +153,8 @@ class Call:
         self.program, self.layer = program, layer
         rank, (groups, inputs, outputs) = len(layer.windows), layer.channels
         (batch,), *lengths = program.sizes[: 1 + rank]
-        pinned = layer.attempt.mends or layer.attempt.strict
         axes = tuple(
-            Axis(source, target, *steps, before, mode, pinned)  # type: ignore[call-arg, arg-type]
+            Axis(source, target, *steps, before, mode)  # type: ignore[call-arg, arg-type]
             for (source, target, before), (*steps, mode) in zip(lengths, layer.windows, strict=True)
         )
         self.problem = Problem(batch, groups, inputs, outputs, axes)
@@ -182,15 +187,19 @@ class Call:
     def frame(self, dtype: np.dtype[Any], problem: Problem | None = None) -> Frame:
         request = "direct" if problem else self.layer.request
         real = arithmetic_type(dtype)
-        return Frame(self.program, problem or self.problem, real, self.layer.data_axes, request)
+        frame = Frame(self.program, problem or self.problem, real, self.layer.data_axes, request)
+        return frame.pinned() if self.layer.attempt.strict else frame
 
     def exact(self, frame: Frame, works: Callable[[Frame], list[Work]]) -> Frame:
-        """For whole numbers: direct sums, or a fast algorithm in float64 that rounds."""
-        if not self.layer.attempt.whole or self.layer.attempt.strict:
+        """For whole numbers or noise: direct sums, or a fast algorithm in float64."""
+        attempt, item = self.layer.attempt, frame.dtype.itemsize
+        if attempt.strict or not (attempt.whole or attempt.noisy):
             return frame
         wide, plain = self.frame(np.dtype(np.float64)), self.frame(frame.dtype)
-        wide.promise, plain.request = Promise.of(frame.dtype.itemsize, whole=True), "direct"
+        wide.promise, plain.request = Promise.of(item, attempt.whole), "direct"
         rival = Survey(works(plain), "direct").lowest if frame.request == "auto" else NEVER
+        if attempt.noisy:  # float64 may be noisy too, so it has to promise a large gain
+            rival = rival / 3 * (item == 4)
         return wide if Survey(works(wide), wide.request).lowest < rival else plain
 
     def for_apply(
@@ -223,6 +232,7 @@ class Call:
             passes.fill(frame, operands.target, operands.ending)
             return []
         frame = self.exact(frame, lambda f: [f.work(f.backward if transposed else f.problem, True)])
+        frame.separable = None if self.layer.attempt == _FIRST else self.layer.attempt.separable
         if transposed:
             operands = operands._replace(weight=operands.weight.transposed())
         return [passes.apply(frame, operands, transposed, conjugate)]
@@ -236,7 +246,8 @@ class Call:
         results, attempt = self._results(frame, grad, x, dw), self.layer.attempt
         each, is_real = results.step is not None, "c" not in (grad.dtype.kind, x.dtype.kind)
         frame = self.exact(frame, lambda f: f.gradient_works(each))
-        way = frame.for_weight(each, attempt.strict, shares=is_real and not attempt.whole)
+        alone = attempt.whole or attempt.noisy
+        way = frame.for_weight(each, attempt.strict, shares=is_real and not alone)
         if attempt.mends:
             passes.mend(frame, way, frame.data(grad), frame.data(x), results, attempt.strict)
             return [way.choice]

@@ -1,5 +1,6 @@
 """A convolution as problems: without the axes that have nothing to do, and in both directions."""
 
+from copy import copy
 from math import prod
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from convgrad.cpu.parts.problem import Axis, DType, Operand, Problem, Work
 from convgrad.cpu.runtime.program import Program
 from convgrad.cpu.runtime.sizes import smaller
 from convgrad.geometry import Axes
+
+_MOST_PHASES, _MOST_MERGED = 1 << 10, 1 << 20
 
 
 class ForWeight(NamedTuple):
@@ -27,12 +30,20 @@ class Frame:
         self, program: Program, problem: Problem, dtype: DType, axes: Axes, request: str
     ) -> None:
         self.promise = Promise.of(dtype.itemsize)
+        self.separable: bool | None = False
+        """Whether the weight is, or None if a run is to find out."""
         self.program, self.dtype, self.request, self._axes = program, dtype, request, axes
         space = [_plain(axis) for axis in problem.axes]
         kept = [a for a, axis in enumerate(space) if axis.taps > 1 or axis != Axis()] or [0]
         self._kept = (0, 1, *(2 + a for a in kept))
         self._channels_last = axes[1] > max(axes[2 + a] for a in kept)
         self.problem = problem._replace(axes=tuple(space[a] for a in kept))
+
+    def pinned(self) -> "Frame":
+        """The same with axes that do not slide, so that no zero meets a NaN that it should not."""
+        other, axes = copy(self), tuple(axis._replace(pinned=True) for axis in self.problem.axes)
+        other.problem = self.problem._replace(axes=axes)
+        return other
 
     @property
     def order(self) -> list[int]:
@@ -56,7 +67,9 @@ class Frame:
     def backward(self) -> Problem:
         """The input gradient's problem, leaving out what comes back through copied padding."""
         transposed = self.problem.transposed()
-        return transposed._replace(axes=tuple(map(_circular, self.problem.axes, transposed.axes)))
+        axes = list(map(_circular, self.problem.axes, transposed.axes))
+        fast = self.request in ("winograd", "fft")  # which need windows that overlap
+        return transposed._replace(axes=tuple(axes if fast else _spanned(axes)))
 
     @property
     def folded_axes(self) -> list[int]:
@@ -66,7 +79,7 @@ class Frame:
 
     def gradient_works(self, per_example: bool = False) -> list[Work]:
         """Either operand can be the source, and the better one depends on the channel counts."""
-        problem, strides = self.problem, prod(axis.stride for axis in self.problem.axes)
+        problem, strides = self.problem, prod(axis.spacing for axis in self.backward.axes)
         alike = problem.sources == problem.targets and all(
             a.stride == a.spacing for a in problem.axes
         )
@@ -100,6 +113,21 @@ def _plain(axis: Axis) -> Axis:
     if axis.stride > 1 and axis.target == 1:
         axis = axis._replace(stride=1)
     return axis._replace(spacing=1) if axis.spacing > 1 and axis.source == 1 else axis
+
+
+def _spanned(axes: list[Axis]) -> list[Axis]:
+    """Where the source is one cell, a target cell has one tap and the others meet padding. With a
+    spacing as long as the kernel, that tap is its phase, and no zero is multiplied."""
+    spaced = [
+        axis._replace(spacing=axis.taps)
+        if axis.taps > 1
+        and (axis.stride, axis.dilation, axis.spacing, axis.mode) == (1, 1, 1, "zeros")
+        and axis.source == 1
+        else axis
+        for axis in axes
+    ]
+    most = _MOST_MERGED if all(map(phases.merges_whole, spaced)) else _MOST_PHASES
+    return spaced if prod(axis.spacing for axis in spaced) <= most else axes
 
 
 def _circular(axis: Axis, transposed: Axis) -> Axis:

@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from convgrad.cpu.conv import folding
+from convgrad.cpu.conv.direct import factors, may_separate
 from convgrad.cpu.conv.frame import ForWeight, Frame
 from convgrad.cpu.conv.planner import Choice, Survey
 from convgrad.cpu.guard import wholes
@@ -19,8 +20,12 @@ _MOST_NARROW_TERMS = 9  # that are added to a 16-bit result one by one, each wit
 # While the products' magnitudes add up to less, float64 sums of whole numbers are near enough.
 _ROUNDED_SUM = 2.0**39
 
+_SEPARABLE_GAIN = 1.15
+
+_SEPARABLE = "a separable weight is applied an axis at a time instead"
 _GUARDED = "guarded: each result that rounding may have spoiled is checked, and redone if need be"
 _WHOLE = "guarded: whole numbers are done again, by direct sums, or in float64 and rounded"
+_NOISY = "guarded: a weight gradient that is small beside its rounding error is done again"
 _NOT_FINITE = "guarded: a weight gradient that is not finite is done again, with NaN apart"
 
 
@@ -58,6 +63,22 @@ def _leaves_gaps(problem: Problem) -> bool:
     return not all(phases.pattern_of(axis).complete for axis in problem.axes if axis.spacing > 1)
 
 
+def _choose(frame: Frame, problem: Problem, request: str, operands: Operands) -> Choice:
+    """Where a separable weight would be clearly faster, the run first looks whether it has one."""
+    assert operands.weight and operands.target
+    work = frame.work(problem, apply=True)
+    survey = Survey([work], request)
+    is_plain = operands.target.dtype.kind != "c" and not operands.ending.residual
+    if request == "auto" and frame.separable is not False and is_plain and may_separate(problem):
+        apart = Survey([work._replace(separable=True)], "direct")
+        if frame.separable:
+            return apart.choose()
+        if apart.lowest * _SEPARABLE_GAIN < survey.lowest:
+            factors.lines_of(frame.program, operands.weight, frame.dtype, reports=True)
+            frame.program.notes[_SEPARABLE] = None
+    return survey.choose()
+
+
 def apply(frame: Frame, operands: Operands, transposed: bool, conjugate: bool) -> Choice:
     """The forward pass, or its transpose. The weight is the problem's own."""
     assert operands.weight and operands.target
@@ -71,7 +92,7 @@ def apply(frame: Frame, operands: Operands, transposed: bool, conjugate: bool) -
         wide = program.shared("float32 result", prod(result.shape) * frame.dtype.itemsize)
         narrow, result = result, result.like(wide, frame.dtype)
     request = "direct" if narrow else frame.request  # whose stages all share one section
-    choice = Survey([frame.work(problem, apply=True)], request).choose()
+    choice = _choose(frame, problem, request, operands)
     borders = [(folding.choose(frame, slab, a, request), fold) for slab, a, fold in slabs]
     if not all(each.algorithm.local for each in (choice, *(border for border, _ in borders))):
         _watch_weight(frame, operands)
@@ -132,6 +153,8 @@ def correlate(
         _watch_weight(frame, also)
     if is_fast and not (results.norms or x.finite):
         _watch_cells(frame, grad, x)
+    if is_fast:
+        program.notes[_NOISY] = None
     if is_fast or checked:
         program.notes[_NOT_FINITE] = None
     if is_fast and frame.promise.exact_below and not results.norms:
@@ -162,6 +185,7 @@ def mend(
         correlate(frame, way, grad, x, results, finish="gaps")
         return
     correlate(frame, way, grad._replace(finite=True), x._replace(finite=True), results)
+    frame = frame.pinned()
     direct = Survey(frame.gradient_works(results.step is not None)[:1], "direct").choose()
     correlate(frame, ForWeight(direct, True), grad, x, results, finish="not finite")
 

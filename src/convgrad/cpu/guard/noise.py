@@ -11,7 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convgrad.jit.values import Type, Value, maximum, select
+from convgrad.cpu.runtime.driver import FRAME, JOB
+from convgrad.jit.control import when
+from convgrad.jit.machine import atomic_load, atomic_raise
+from convgrad.jit.values import F64, I64, Pointer, Type, Value, maximum, select
+
+_UNDERFLOWS = 1 << 16  # in one result: each product may, and the last transform magnifies that
 
 
 class Promise(NamedTuple):
@@ -47,14 +52,27 @@ def highest(magnitudes: Value) -> Value:
     return magnitudes.folded(higher)
 
 
-def floored(magnitude: Value) -> Value:
+def floored(magnitude: Value, underflows: int = 1) -> Value:
     """Raised so that its rounding error covers underflow, even if denormals are flushed to zero."""
-    least = float(np.finfo(f"f{magnitude.type.bits // 8}").tiny) / roundoff(magnitude.type)
+    tiny = float(np.finfo(f"f{magnitude.type.bits // 8}").tiny)
+    least = underflows * tiny / roundoff(magnitude.type)
     return select((magnitude < least) & (magnitude > 0), least, magnitude)
 
 
 def is_finite(value: Value) -> Value:
     return abs(value) < float("inf")
+
+
+def report_noise(frame: Pointer, largest: Value, size: Value, promise: Promise) -> None:
+    """For a part of a weight gradient, whose error is that of rounding the `largest` number.
+
+    The run is noisy if any part's error is over a tenth of the tolerance of the largest `size`.
+    """
+    need = largest * (10 * roundoff(size.type) / promise.tolerance)
+    for k, value in enumerate((need, size.to(F64))):
+        word = JOB.read(FRAME.read(frame).job).noise + 8 * k
+        with when(value.view(I64) > atomic_load(word)):
+            atomic_raise(word, value.view(I64))
 
 
 def nearest_whole(value: Value) -> Value:
@@ -70,8 +88,9 @@ class Verdict(NamedTuple):
     @classmethod
     def on(cls, size: Value, promise: Promise) -> "Verdict":
         """For results whose error is at most that of rounding a number of this `size`."""
-        noise = floored(size) * roundoff(size.type)
-        need = floored(size) * (roundoff(size.type) / promise.tolerance) + (size - size)
+        raised = floored(size, _UNDERFLOWS)
+        noise = raised * roundoff(size.type)
+        need = raised * (roundoff(size.type) / promise.tolerance) + (size - size)
         if not promise.exact_below:
             return cls(need, None)
         rounds = noise < 0.25

@@ -47,7 +47,7 @@ PANELS = Record(
 with the blocks of groups and of targets."""
 
 
-def _columns(args: Fields, frame: Pointer, panel: Value, width: int) -> Pointer:
+def columns_of(args: Fields, frame: Pointer, panel: Value, width: int) -> Pointer:
     index = FRAME.read(frame).index
     first = index[GROUP_BLOCK] * args.column_steps[0] + index[TARGET_BLOCK] * args.column_steps[1]
     return Pointer.at(args.columns.address + 8 * (first + panel * width))
@@ -72,13 +72,13 @@ class _Patch(NamedTuple):
 def _patches(args: Fields, frame: Pointer, unit: Type, width: int, size: int) -> Iterator[_Patch]:
     """Whole strips, or a few rows of every strip at a time if strips share cache lines."""
     panels, across = resolve(args.panels, frame), args.row_bytes // unit.size
-    leading = _columns(args, frame, I64(0), width)
+    leading = columns_of(args, frame, I64(0), width)
     shared = _adjacent([leading[j] for j in range(min(width, 2))], size)
     rows = select(shared, _ROWS, args.row_count)
     for first in loop(args.row_count, step=rows):
         for panel in loop(args.count):
             for strip in loop(across):
-                table = _columns(args, frame, panel * across + strip, width)
+                table = columns_of(args, frame, panel * across + strip, width)
                 yield _Patch(
                     [table[j] for j in range(width)],
                     panels + panel * args.panel_bytes + strip * unit.size,

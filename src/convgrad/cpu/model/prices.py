@@ -33,10 +33,12 @@ _PRICES: dict[str, tuple[float, float]] = {
     "spectrum product": (2, 4),
     "far transform": (0.2, 0.2),
     "far spectrum": (0.07, 0.07),
-    # A weight packed, a gradient's element unpacked, and one whose lanes are added up first.
+    # A weight packed, a gradient's element unpacked, one whose lanes are added up first, and a
+    # tap that is compared with its factors.
     "weight": (0.56, 0.56),
     "weight sum": (0.5, 0.5),
     "lane sum": (8.5, 10),
+    "factored tap": (15, 15),
     # Moves between an array and scratch: a call of `copy`, its inner loop, and what that moves.
     "block": (75, 75),
     "row": (3.9, 3.9),

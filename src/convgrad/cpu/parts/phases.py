@@ -96,6 +96,11 @@ def can_merge(axis: Axis) -> bool:
     return axis.spacing == 1 or axis.stride == axis.dilation == 1
 
 
+def merges_whole(axis: Axis) -> bool:
+    """Whether it can merge with as many taps in each phase."""
+    return can_merge(axis) and axis.taps % axis.spacing == 0
+
+
 def slides(axis: Axis) -> bool:
     """A period of two has few patterns, and its target can often be written in place."""
     steps = axis.stride, axis.spacing

@@ -46,8 +46,10 @@ poll(runtime)              is called on thread 0 now and then, unless it is 0
 cancel                     may be set by anyone, to stop the run at each thread's next box
 """
 
-JOB = Record("runtime* stage* buffers* slots first boxes parts doubt:9 unpolled:16")
-"""A stage's round, on the caller's stack. Only the caller writes `unpolled`, which lies apart."""
+JOB = Record("runtime* stage* buffers* slots first boxes parts doubt:3 noise:6 unpolled:16")
+"""A stage's round, on the caller's stack. Only the caller writes `unpolled`, which lies apart.
+
+`noise` has the bits of two floats: the size that a weight gradient needs, and the size it has."""
 
 _POLL_CYCLES = 100_000_000
 _LONGEST_SUM = 512  # boxes; a longer running sum would lose accuracy
@@ -67,9 +69,9 @@ def resolve(ref: Pointer, frame: Pointer) -> Pointer:
     return Pointer.at(address)
 
 
-def report_doubt(frame: Pointer) -> None:
-    """Stop the run, whose result cannot be trusted."""
-    JOB.read(FRAME.read(frame).job).doubt[0] = 1
+def report_doubt(frame: Pointer, status: int = 1) -> None:
+    """Stop the run with one of the entry's statuses, so that another program does its work."""
+    JOB.read(FRAME.read(frame).job).doubt[0] = status
 
 
 def report_non_finite(total: Value, frame: Pointer, mended: bool = False) -> None:

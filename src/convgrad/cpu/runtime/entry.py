@@ -10,9 +10,10 @@ from convgrad.jit.control import call, finish, loop, repeat, when
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import I64, Pointer, Value, Variable, minimum, select, stack
 
-DONE, IN_DOUBT, CANCELLED, NO_MEMORY, NOT_FINITE, MENDED = range(6)
-"""A doubt stops the run. The last two tell of a whole run that met sums which were not finite, and
-left them so, or did them again."""
+DONE, IN_DOUBT, CANCELLED, NO_MEMORY, NOT_FINITE, MENDED, SEPARABLE, NOISY = range(8)
+"""A doubt stops the run, and so does a separable weight. `NOT_FINITE` and `MENDED` tell of a whole
+run that met sums which were not finite, and left them so, or did them again. `NOISY` tells of one
+whose weight gradient is small beside its rounding error."""
 
 ALIGNMENT = 128
 """Buffers take whole pairs of cache lines, since some processors fetch those together."""
@@ -64,15 +65,15 @@ def _run_stage(drive: Value, record: Pointer, first: Value, state: Pointer) -> N
             chunk.add(1)
     with when(is_stopped(state)):
         call(host.release, host.memory)
-        finish(select(host.cancel.differs(0), CANCELLED, IN_DOUBT))
+        finish(select(host.cancel.differs(0), CANCELLED, JOB.read(state).doubt[0]))
 
 
 @kernel
 def run(description: Pointer, arguments: Pointer, runtime: Pointer) -> None:
     program, state = PROGRAM.read(description), stack(I64, JOB.words)
     JOB.write(state, runtime=runtime.address, unpolled=0)
-    doubt = JOB.read(state).doubt
-    doubt[0] = doubt[1] = doubt[2] = 0
+    doubt, noise = JOB.read(state).doubt, JOB.read(state).noise
+    doubt[0] = doubt[1] = doubt[2] = noise[0] = noise[1] = 0
     for number in loop(program.count):
         section = SECTION.read(Pointer.at(program.sections[number]))
         _reserve(program, section, arguments, state)
@@ -85,4 +86,5 @@ def run(description: Pointer, arguments: Pointer, runtime: Pointer) -> None:
                 with when((repeats | turn.equals(section.rounds - 1)) & (first < stage.boxes)):
                     _run_stage(program.drive, record, first, state)
         call(RUNTIME.read(runtime).release, RUNTIME.read(runtime).memory)
-    finish(select(doubt[1].differs(0), NOT_FINITE, select(doubt[2].differs(0), MENDED, DONE)))
+    status = select(noise[0] > noise[1], NOISY, select(doubt[2].differs(0), MENDED, DONE))
+    finish(select(doubt[1].differs(0), NOT_FINITE, status))

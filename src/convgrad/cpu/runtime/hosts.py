@@ -114,7 +114,7 @@ class Guest(Runtime):
         self._allocate = allocate or super().block
         self._parallel_for = parallel_for
         self.doubts = 0
-        """How many runs have ended in doubt, or met sums that were not finite."""
+        """How many runs have met sums that were not finite."""
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.ndarray(shape, dtype, self._allocate(prod(shape) * dtype.itemsize))
@@ -165,7 +165,7 @@ class Guest(Runtime):
         arguments = np.array([0 if a is None else a.ctypes.data for a in arrays], np.int64)
         run = _function(3)(entry.run.address())
         status = int(run(program.address, arguments.ctypes.data, runtime.ctypes.data))
-        self.doubts += status in (entry.IN_DOUBT, entry.NOT_FINITE, entry.MENDED)
+        self.doubts += status in (entry.NOT_FINITE, entry.MENDED)
         return status
 
 

@@ -112,7 +112,7 @@ class Plan:
         status = runtime.run(ready or self._get(runtime, threads), arrays)
         if not status or status == entry.MENDED:
             return False
-        if status not in (entry.IN_DOUBT, entry.NOT_FINITE):
+        if status in (entry.CANCELLED, entry.NO_MEMORY):
             raise MemoryError("the runtime has no memory for the program's scratch")
         if self._redo is None:
             return True

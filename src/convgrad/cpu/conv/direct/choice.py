@@ -18,7 +18,7 @@ def schemes(work: Work, lanes: Lanes) -> Iterator[Scheme]:
     for merges in _mergings(work, lanes):
         plain = _plain(work, lanes, merges)
         for blocks in _blockings(work, plain):
-            scheme = _laid_out(work, plain._replace(blocks=blocks))
+            scheme = _laid_out(work, plain._replace(blocks=blocks, separable=work.separable))
             yield scheme.boxed(work, scheme.budget(work))
 
 
@@ -26,7 +26,7 @@ def _mergings(work: Work, lanes: Lanes) -> list[bool]:
     """Whether to take the phases one by one, or as further target channels, or to weigh both."""
     axes = work.problem.axes
     count = prod(axis.spacing for axis in axes)
-    mergeable = all(phases.can_merge(axis) and axis.taps % axis.spacing == 0 for axis in axes)
+    mergeable = all(map(phases.merges_whole, axes))
     if count == 1 or not mergeable or lanes == "groups" or work.correlate:
         return [] if count > phases.MANY and work.apply and work.correlate else [False]
     if count > phases.MANY:

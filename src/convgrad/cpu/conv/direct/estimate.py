@@ -5,6 +5,7 @@ from math import prod
 from convgrad.cpu.conv.direct.scheme import DEPTH, POSITIONS, UNALIGNED, Scheme, strays
 from convgrad.cpu.model.machine import Bill, spill, total
 from convgrad.cpu.parts import tiles, traffic
+from convgrad.cpu.parts.boxes import Spread
 from convgrad.cpu.parts.problem import Work
 from convgrad.cpu.runtime.sizes import Size, pieces, real
 
@@ -47,6 +48,20 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
     return bill
 
 
+def _sweeps(work: Work, scheme: Scheme) -> Bill:
+    """The same for a separable weight."""
+    across, load = (work.vector, UNALIGNED) if scheme.lanes == "width" else (1, 1)
+    cycles: Size = 0
+    for a, spreads in scheme.sweeps:
+        *others, last = map(Spread.extent, spreads, scheme.box)
+        rows, taps = prod(others) * pieces(last, across), work.problem.all_axes[a].taps
+        cycles += tiles.cycles(work.machine, rows, 1, taps, load)
+    return {
+        "step": 3 + len(scheme.sweeps),
+        scheme.lanes: cycles * scheme.units_in(scheme.blocks[0]),
+    }
+
+
 def _in_place(work: Work, scheme: Scheme) -> tuple[Size, Size]:
     """Whether the tile is likely to reach the source, and the target, in their own arrays."""
     problem, last = work.problem, work.problem.axes[-1]
@@ -57,7 +72,7 @@ def _in_place(work: Work, scheme: Scheme) -> tuple[Size, Size]:
             (not work.channels_last or problem.groups * channels == 1) and gap == 1
             for channels, gap in ((problem.sources, last.stride), (problem.targets, last.spacing))
         )
-        fits = problem.sources * problem.taps <= DEPTH and scheme.box[-1] >= work.vector
+        fits = not scheme.adds(problem) and scheme.box[-1] >= work.vector
         return inside * source * fits, whole * target * fits
     if scheme.lanes == "groups":
         fits = work.channels_last and problem.groups % work.vector == 0
@@ -96,6 +111,9 @@ def bill(work: Work, scheme: Scheme) -> Bill:
     # The boxes and blocks at the ends are smaller, though not cheaper in proportion.
     full = (real(scheme.boxes) + real(prod(scheme.positions)) / prod(scheme.box)) / 2
     full *= (blocks + problem.weights / problem.taps / prod(scheme.blocks)) / 2
+    if scheme.separable:
+        a_box = total((1, _sweeps(work, scheme)), (1, _traffic(work, scheme)))
+        return total((full, a_box), (2 * problem.weights, {"factored tap": 1}), (60, {"step": 1}))
     packed = blocks * scheme.units_in(groups) * scheme.unit * scheme.panels_in(targets)
     packed *= scheme.depth * scheme.width * (work.apply and not work.packed)
     results = problem.batch if work.per_example else int(work.correlate)

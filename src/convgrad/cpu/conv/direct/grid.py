@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.conv.direct.scheme import DEPTH, Scheme, strays
+from convgrad.cpu.conv.direct.scheme import Scheme, strays
 from convgrad.cpu.kernels.tile import Shape
 from convgrad.cpu.parts import phases, tiles
 from convgrad.cpu.parts.boxes import Box, InPlace, Packed, Side
@@ -38,10 +38,10 @@ class Grid:
             [phases.positions_of(axis, pattern, n) for n in range(len(pattern.phases))]
             for axis, pattern in zip(problem.all_axes, patterns, strict=True)
         ]
-        self._overrun = -scheme.box[-1] % work.vector if scheme.lanes == "width" else 0
+        self.overrun = -scheme.box[-1] % work.vector if scheme.lanes == "width" else 0
         # Along the width, a row in an array ends with a vector that overlaps the one before it.
         # That would add twice to what is there, so such a sum is taken in scratch.
-        adds = operands.ending.residual or problem.sources * problem.taps > DEPTH
+        adds = operands.ending.residual or scheme.adds(problem)
         self._adds_twice = scheme.lanes == "width" and bool(adds)
         self.sifted = operands.sifted
         self.source = self._place_source(operands)
@@ -95,7 +95,7 @@ class Grid:
         if not moved and stays & (self._keeps_close(box) if operands.gradient else 1):
             return box
         room = round_up(scheme.blocks[0], scheme.unit), scheme.blocks[2]
-        layout = scheme.source_spreads, scheme.source_order, room, self._overrun
+        layout = scheme.source_spreads, scheme.source_order, room, self.overrun
         return Packed(self.program, "source box", work.dtype, side, *layout)
 
     def _side(self, operand: Operand, fold: Fold | None = None) -> Side:
@@ -106,7 +106,7 @@ class Grid:
         scheme = self.scheme
         channels = scheme.panels_in(scheme.blocks[1]) * scheme.width
         room = round_up(scheme.blocks[0], scheme.unit), channels
-        layout = scheme.target_spreads, scheme.target_order, room, self._overrun
+        layout = scheme.target_spreads, scheme.target_order, room, self.overrun
         return Packed(self.program, name, self.work.dtype, side, *layout, scheme.merged > 1)
 
     def place_target(self, operands: Operands) -> Box:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from convgrad.cpu.parts import boxes
 from convgrad.cpu.parts.boxes import Order, Spread
 from convgrad.cpu.parts.phases import Pattern
-from convgrad.cpu.parts.problem import Work
+from convgrad.cpu.parts.problem import Problem, Work
 from convgrad.cpu.runtime.sizes import Size, pieces, round_up
 
 Lanes = Literal["channels", "groups", "width"]
@@ -47,6 +47,14 @@ class Scheme(NamedTuple):
     target_spreads: list[Spread]
     positions: list[Size]
     box: list[Size]
+    separable: bool = False
+
+    @property
+    def sweeps(self) -> list[tuple[int, list[Spread]]]:
+        """For a separable weight, each axis that has taps, and the box once it has been applied."""
+        long = [a for a, spread in enumerate(self.source_spreads) if spread.reach]
+        done = [spread._replace(reach=0) for spread in self.source_spreads]
+        return [(a, done[: a + 1] + self.source_spreads[a + 1 :]) for a in long if self.separable]
 
     @property
     def merged(self) -> int:
@@ -58,6 +66,10 @@ class Scheme(NamedTuple):
         """The (source channel, tap) pairs of a block, over all phases."""
         taps = (sum(len(phase.taps) for phase in pattern.phases) for pattern in self.patterns)
         return self.blocks[2] * prod(taps)
+
+    def adds(self, problem: Problem) -> bool:
+        """Whether a result takes more products than one register sums."""
+        return problem.sources * problem.taps > DEPTH and not self.separable
 
     def units_in(self, groups: int) -> int:
         return int(pieces(groups, self.unit))
@@ -78,6 +90,8 @@ class Scheme(NamedTuple):
             prod(map(Spread.cells, side, box))
             for side in (self.source_spreads, self.target_spreads)
         )
+        for _, spreads in self.sweeps[:-1]:
+            source += prod(map(Spread.cells, spreads, box))
         unit = round_up(groups, self.unit) * work.item
         return source * float(sources * unit) + target * (target_cell * unit)
 
@@ -107,4 +121,5 @@ class Scheme(NamedTuple):
 
     def __str__(self) -> str:
         merged = ", phases as channels" * (self.merged > 1)
-        return f"{self.lanes} in the lanes, panels of {self.width}{merged}"
+        panels = "an axis at a time" if self.separable else f"panels of {self.width}"
+        return f"{self.lanes} in the lanes, {panels}{merged}"

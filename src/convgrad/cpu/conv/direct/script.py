@@ -11,6 +11,7 @@ from convgrad.cpu.conv.direct.apply import Apply
 from convgrad.cpu.conv.direct.correlate import Correlate
 from convgrad.cpu.conv.direct.grid import Grid
 from convgrad.cpu.conv.direct.scheme import Scheme
+from convgrad.cpu.conv.direct.separable import Separable
 from convgrad.cpu.parts import sums
 from convgrad.cpu.parts.problem import Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
@@ -85,7 +86,9 @@ def _add(
     program: Program, work: Work, scheme: Scheme, operands: Operands, cycles: Size, parts: Size = 0
 ) -> None:
     grid = Grid(program, work, scheme, operands)
-    halves: list[Apply | Correlate] = [Apply(grid, operands)] if operands.target else []
+    halves: list[Apply | Separable | Correlate] = []
+    if operands.target:
+        halves.append((Separable if scheme.separable else Apply)(grid, operands))
 
     def body(blocks: Spans, box: Spans) -> list[Step]:
         script = grid.source.gather([span.size for span in box], blocks[0].size, blocks[2].size)

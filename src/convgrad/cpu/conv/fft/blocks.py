@@ -10,6 +10,7 @@ import numpy as np
 from convgrad.cpu.conv.fft import butterflies, steps
 from convgrad.cpu.conv.fft.scheme import Scheme, Transforms
 from convgrad.cpu.conv.fft.steps import DATA, PRODUCTS, RANK, RUN, TAPS
+from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.boxes import Packed, Side, Spread
 from convgrad.cpu.parts.problem import DType, Fold, Operand, scalar_of
@@ -79,14 +80,14 @@ class Spectra(NamedTuple):
         ref: Ref,
         row: int,
         held: tuple[int, int],
-        back: bool,
+        back: Promise | None = None,
         box: str = "box",
     ) -> Step:
-        """Make a block's spectra, or go `back` from them to the weight."""
+        """Make a block's spectra, or go `back` from them to a gradient that has this promise."""
         weight, form, idle = self.weight, self.form, program.constant(self._idle() if back else [])
         along = zip(form.splits, weight.strides[3:], strict=True)
         words = TAPS.pack(
-            **_fields(program, form, box, ref, back),
+            **_fields(program, form, box, ref, bool(back)),
             row=row,
             outputs=form.items(TARGET_BLOCK, held),
             terms=form.items(SOURCE_BLOCK, held),
@@ -101,14 +102,14 @@ class Spectra(NamedTuple):
         )
         scalar = scalar_of(form.dtype)
         if back:
-            return program.step(steps.taps_from_spectra, words, scalar=scalar)
+            return program.step(steps.taps_from_spectra, words, scalar=scalar, promise=back)
         return program.step(
             steps.taps_to_spectra, words, scalar=scalar, read=weight.format, measured=form.measured
         )
 
     def fill(self, program: Program, ref: Ref) -> None:
         held = 1, pieces(16 << 10, self.form.pitch)
-        script = [self.step(program, *self.block(ref, held), held, back=False)]
+        script = [self.step(program, *self.block(ref, held), held)]
         blocks = [Cut(count) for count in self.form.blocks(held)]
         cycles = program.machine.cycles(self.form.weight_bill(program.machine))
         program.add(Stage("transform the weight", blocks, [Cut()], cycles, lambda *_: script))

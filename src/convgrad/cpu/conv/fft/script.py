@@ -45,7 +45,7 @@ class _Script:
         total = wide.room("spare sum") if terms > 1 else term
         script = [
             wide.gather(source, SOURCE_BLOCK, term, program.private("cut", 8)),
-            Spectra(weight, wide.form, wide.strides).step(program, taps, 0, one, False, wide.box),
+            Spectra(weight, wide.form, wide.strides).step(program, taps, 0, one, box=wide.box),
             wide.multiply(term, total, taps, 0),
         ]
         a_round = program.machine.cycles(wide.form.bill(program.machine)) * (3 * terms + 2)
@@ -54,7 +54,7 @@ class _Script:
             needs=plain.room("needs").words,
             reach=plain.room("reach").words,
             cells=program.record(plain.data(plain.side(source, SOURCE_BLOCK), cells)),
-            taps=Spectra(weight, self.form, plain.strides).step(program, taps, 0, one, False)[2],
+            taps=Spectra(weight, self.form, plain.strides).step(program, taps, 0, one)[2],
             wide=[word for step in script for word in step[1:]],
             sums=total.words,
             results=cells.words,
@@ -129,7 +129,7 @@ class _Script:
             self.cycles -= program.cycles - earlier
         else:
             place = self.blocks.room("weight spectra", prod(held)), held[1] * self.form.pitch
-            make = spectra.step(program, *place, held, back=False)
+            make = spectra.step(program, *place, held)
             (script if term_blocks > 1 or operands.fold else before).append(make)
             if before:  # every part makes them anew
                 parts = pieces(4 * program.threads - 3, groups * output_blocks)
@@ -155,7 +155,8 @@ class _Script:
             self.blocks.gather(operands.paired, TARGET_BLOCK, self.by_output),
             self.blocks.multiply(self.by_term, self.by_output, *place),
         ]
-        back = Spectra(partials.weight, self.form, scheme.strides).step(program, *place, held, True)
+        spectra = Spectra(partials.weight, self.form, scheme.strides)
+        back = spectra.step(program, *place, held, back=self.work.promise)
         stage = self._stage(scheme.blocks, [sums.clear_step(program, place[0], size)], script)
         return sums.dealt(stage._replace(after=lambda _: [back]), partials)
 

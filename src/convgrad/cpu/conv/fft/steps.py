@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from convgrad.cpu.conv.fft import measures
 from convgrad.cpu.conv.fft.butterflies import Pair
 from convgrad.cpu.conv.fft.measures import Measures
+from convgrad.cpu.guard.noise import Promise, higher, report_noise
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.runtime.driver import (
     BOX_AXES,
@@ -22,9 +23,10 @@ from convgrad.jit import kernel
 from convgrad.jit.control import call, loop, when
 from convgrad.jit.machine import vector
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import Pointer, Type, Value, Variable, minimum, select
+from convgrad.jit.values import F64, Pointer, Type, Value, Variable, minimum, select
 
 RANK = BOX_AXES - 1
+_ROUNDINGS = 4  # of the largest correlation at any lag, in a tap of the gradient
 _TRANSFORMS = f"box:{REF_WORDS} spectra:{REF_WORDS} bytes pitch transform:2"
 
 DATA = Record(
@@ -159,14 +161,18 @@ def taps_to_spectra(
 
 
 @kernel
-def taps_from_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type) -> None:
-    args = TAPS.read(arguments)
+def taps_from_spectra(
+    arguments: Pointer, frame: Pointer, *, scalar: Type, promise: Promise
+) -> None:
+    args, largest, size = TAPS.read(arguments), Variable(scalar(0)), Variable(scalar(0))
     box, adds = resolve(args.box, frame), FRAME.read(frame).again.equals(1)
     seen, factor = Variable(scalar(0)), shrinking(args, scalar)
     for spectrum, first, run in kernels(args, frame):
         transform(args, box, spectrum)
+        largest.set(higher(largest, measures.peak_of(box, args.bytes, vector(scalar)) * factor))
         for tap, cell in _taps(args, run, first, box):
             total = Variable(cell.load(scalar) * factor)
+            size.set(higher(size, abs(total)))
             seen.add(total)
             with when(adds):
                 total.add(tap.load(scalar))
@@ -175,6 +181,8 @@ def taps_from_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type) -> No
             for i in loop(args.idle_count):
                 (first + (args.idle[i] - run.offset)).store(scalar(0))
     report_non_finite(seen, frame)
+    if not promise.exact_below:
+        report_noise(frame, largest.to(F64) * _ROUNDINGS, size, promise)
 
 
 def _add_product(total: Pair, a: Pair, b: Pair) -> Pair:

@@ -69,5 +69,5 @@ class Correlate:
         for slab in slices(blocks[2].size, scheme.slab):
             part = Part(scheme.targets, scheme.sources, panels, slab)
             sums = self.sums._replace(ref=self.sums.at(0, slab.start))
-            script += self.weights.back(program, sums, part, self.partials)
+            script += self.weights.back(program, sums, part, self.partials, scheme.work.promise)
         return script

@@ -17,6 +17,8 @@ from convgrad.cpu.runtime.sizes import Size, clipped, larger, pieces, round_up
 
 DEPTH = 256
 """The most products that one register sums before it is added to memory."""
+SUMMED = 128
+"""The guard counts up to so many additions to a large product: those of two slabs."""
 
 _THREAD_BYTES = (2 << 20) - (32 << 10)
 _ROUND_BYTES = 20 << 20
@@ -50,7 +52,7 @@ class Scheme(NamedTuple):
 
         A large product that cancels later spoils each addition in between, hence the depth.
         """
-        root = sqrt(min(self.work.problem.sources * self.tilings.pieces, 128))
+        root = sqrt(min(self.work.problem.sources * self.tilings.pieces, SUMMED))
         spike = prod(t.matrices.spike for t in self.tilings)
         return max(13 * root, 32.0), (2 + 0.8 * root) * spike
 

@@ -14,10 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from convgrad.cpu.conv.winograd import looks
 from convgrad.cpu.conv.winograd.matrices import transposed
+from convgrad.cpu.conv.winograd.scheme import SUMMED
 from convgrad.cpu.conv.winograd.steps import Route
 from convgrad.cpu.conv.winograd.tiling import Tiling, Tilings
-from convgrad.cpu.kernels.panels import ABSENT
+from convgrad.cpu.guard.noise import Promise
+from convgrad.cpu.kernels.panels import ABSENT, PANELS
 from convgrad.cpu.parts.boxes import skewed
 from convgrad.cpu.parts.problem import Operand, Partials
 from convgrad.cpu.parts.weights import pack_step, padded, unpack_step
@@ -152,15 +155,40 @@ class Weights(NamedTuple):
         matrices, script = [t.matrices.weights for t in self.tilings.changed], []
         for route, weight, fields in self._stagings(program, place, part, True):
             script.append(pack_step(program, self.vector, weight, route.refs[0], **fields))
-            script.append(route.there(matrices, windows=()))
+            script += [route.there(matrices, windows=()), self._weigh_repeats(route, place)]
         return script
 
-    def back(self, program: Program, place: AtPoints, part: Part, partials: Partials) -> list[Step]:
+    def _weigh_repeats(self, route: Route, place: AtPoints) -> Step:
+        words = looks.REPEATS.pack(
+            point=route.refs[1].plus(sum(route.strides[1])).words,
+            peaks=route.refs[1].plus(self.tilings.points * place.point_bytes).words,
+            count=route.tiles.length,
+            row_bytes=self.row_bytes,
+            pieces=self.tilings.pieces,
+            depth=min(self.weight.shape[2] * self.tilings.pieces, SUMMED),
+        )
+        return route.program.step(looks.weigh_repeats, words, full=self.vector)
+
+    def back(
+        self, program: Program, place: AtPoints, part: Part, partials: Partials, promise: Promise
+    ) -> list[Step]:
         """The reverse, from sums at `place` to the partial sums, whose weight this is."""
         matrices, script = [transposed(t.matrices.weights) for t in self.tilings.changed], []
+        factors = reduce(np.multiply.outer, (np.abs(matrix).max(axis=0) for matrix in matrices))
         for route, weight, fields in self._stagings(program, place, part, False):
             own = partials._replace(weight=weight, checked=True)
             script += [route.back(matrices), unpack_step(program, own, route.refs[0], **fields)]
+            if not promise.exact_below:
+                words = looks.SUMS.pack(
+                    staging=PANELS.pack(panels=route.refs[0].words, **fields),
+                    sums=route.refs[1].words,
+                    point_bytes=place.point_bytes,
+                    factors=program.constant(factors.view(np.int64)).address,
+                    points=factors.size,
+                    count=route.tiles.length,
+                )
+                options = {"full": self.vector, "promise": promise}
+                script.append(program.step(looks.weigh_sums, words, **options))
         return script
 
 
