@@ -29,8 +29,8 @@ _PRICES: dict[str, tuple[float, float]] = {
     "guarded vector": (40, 40),
     "suspect": (150, 150),
     # The FFT, on vectors of complex numbers, and the bytes that each needs from beyond the core.
-    "butterfly": (7, 10.5),
-    "spectrum product": (2, 4),
+    "butterfly": (5.5, 8.5),
+    "spectrum product": (3.5, 7),
     "far transform": (0.2, 0.2),
     "far spectrum": (0.07, 0.07),
     # A weight packed, a gradient's element unpacked, one whose lanes are added up first, and a

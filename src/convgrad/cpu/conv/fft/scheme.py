@@ -3,17 +3,18 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import gcd, isqrt, prod
+from math import gcd, isqrt, prod, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from convgrad.cpu.conv.fft.butterflies import fewest_cells
 from convgrad.cpu.conv.fft.steps import Measured
+from convgrad.cpu.guard.noise import roundoff
 from convgrad.cpu.model.machine import Bill, Machine, total
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.boxes import ideal, skewed
-from convgrad.cpu.parts.problem import DType, Work
+from convgrad.cpu.parts.problem import DType, Work, scalar_of
 from convgrad.cpu.runtime.driver import SOURCE_BLOCK, TARGET_BLOCK
 from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.sizes import (
@@ -213,7 +214,11 @@ class Scheme:
             "far spectrum": machine.past_core(spectra * form.bytes) * form.bytes,
         }
         elements = problem.source_cells * problem.sources + problem.target_cells * problem.targets
+        # The guard's estimate adds up the terms' peaks, while the results grow with their root.
+        unit = roundoff(scalar_of(work.dtype)) / work.promise.tolerance
+        guard = {"guarded vector": 0.1 / work.vector, "suspect": unit * (50 + 100 * sqrt(terms))}
         return total(
+            (problem.target_cells * (groups * problem.targets * work.apply), guard),
             (sources + targets, form.bill(machine)),
             (sources, self._moved(self.extents, SOURCE_BLOCK, groups * problem.sources)),
             (targets, self._moved(self.positions, TARGET_BLOCK, groups * problem.targets)),

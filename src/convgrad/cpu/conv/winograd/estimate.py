@@ -9,7 +9,7 @@ from convgrad.cpu.parts import tiles, traffic
 from convgrad.cpu.parts.problem import scalar_of
 from convgrad.cpu.runtime.sizes import Size, larger, pieces, real, smaller
 
-_USUAL_FLOOR = 0.012  # over the peak, in the poorer tiles of a trained network
+_USUAL_FLOOR = 0.018  # over the peak, in a trained network, where few tiles have half of it
 
 
 def _transform_cycles(scheme: Scheme, old_field: str, new_field: str) -> float:
@@ -106,7 +106,8 @@ def _guard(scheme: Scheme) -> Bill:
     unit = roundoff(scalar_of(work.dtype)) / work.promise.tolerance
     by_points = point * 0.55 * prod(t.matrices.growth for t in tilings)
     small = unit * max(by_points, peak * sqrt(problem.sources * tilings.pieces))
-    floorless = 1 - prod(t.full_share for t in tilings) * (1 - spill(peak * unit, _USUAL_FLOOR))
+    too_low = spill(peak * unit, _USUAL_FLOOR * prod(t.full_pieces for t in tilings)) ** 3
+    floorless = 1 - prod(t.full_share for t in tilings) * (1 - too_low)
     suspects = problem.target_cells * (problem.groups * problem.targets * small * floorless)
     vectors = problem.groups * tilings.phases * pieces(problem.targets, work.vector)
     return {"guarded vector": _tile_count(scheme) * vectors, "suspect": suspects}

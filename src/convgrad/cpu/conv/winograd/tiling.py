@@ -91,6 +91,13 @@ class Tiling(NamedTuple):
         lasts = (self.weight_taps(phase)[0, -1] for phase in range(self.axis.spacing))
         return float(np.mean([last < self.axis.taps for last in lasts]))
 
+    @property
+    def full_pieces(self) -> float:
+        """The share of the longest phase's pieces that have all their taps, and so have a floor."""
+        return max(
+            float(np.mean(self.weight_taps(self.axis.spacing - 1)[:, -1] < self.axis.taps)), 0.1
+        )
+
     def weight_taps(self, phase: int) -> Array:
         """The kernel's tap for each (piece, tap of the transform); past the end there is none."""
         steps = np.add.outer(self.pieces, np.arange(self.taps) * self.axis.stride)
