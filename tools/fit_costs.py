@@ -71,9 +71,8 @@ def write(program, key):
     if not forward:
         operands = operands._replace(weight=operands.weight.transposed())
     work = frame.work(frame.problem if forward else frame.backward, True, name == "both")
-    works = (
-        frame.gradient_works() if name == "weight" else [work._replace(packed=name == "prepared")]
-    )
+    work = work._replace(packed=name == "prepared", plain=True)
+    works = frame.gradient_works() if name == "weight" else [work]
     choices = Survey(works, "auto").choices
     if number is not None and name in ("weight", "both"):
         way = ForWeight(choices[number], name == "weight" and choices[number].form == 0)

@@ -174,6 +174,7 @@ def call_every_kind_of_kernel():
 
     blur = np.ones((1, 1, 99, 99), "float32"), np.ones((1, 1, 9, 9), "float32")
     cg.conv(*blur)
+    cg.conv_grad_input(x[..., :2, :2], np.zeros((32, 3, 19, 19), "float32"), (2, 3, 20, 20))
 
     pointwise.relu(x)
     pointwise.moments(x)

@@ -99,7 +99,8 @@ class Frame:
         if shares and not (strict or per_example or self.folded_axes):
             joint = Survey([self.work(self.backward, True, True)], self.request)
             if joint.choices:
-                for_input = Survey([self.work(self.backward, True)], self.request)
+                work = self.work(self.backward, True)._replace(plain=True)
+                for_input = Survey([work], self.request)
                 if joint.lowest < smaller(alone.lowest + for_input.lowest, NEVER):
                     return ForWeight(joint.choose(), False, True)
         choice = alone.choose()

@@ -66,10 +66,11 @@ def _leaves_gaps(problem: Problem) -> bool:
 def _choose(frame: Frame, problem: Problem, request: str, operands: Operands) -> Choice:
     """Where a separable weight would be clearly faster, the run first looks whether it has one."""
     assert operands.weight and operands.target
-    work = frame.work(problem, apply=True)
-    survey = Survey([work], request)
-    is_plain = operands.target.dtype.kind != "c" and not operands.ending.residual
-    if request == "auto" and frame.separable is not False and is_plain and may_separate(problem):
+    ending, work = operands.ending, frame.work(problem, apply=True)
+    at_once = operands.target.dtype.kind != "c" and not ending.residual
+    is_plain = not (ending.scale or ending.activation or (ending.bias and ending.rounded.size == 2))
+    survey = Survey([work._replace(plain=at_once and is_plain)], request)
+    if request == "auto" and frame.separable is not False and at_once and may_separate(problem):
         apart = Survey([work._replace(separable=True)], "direct")
         if frame.separable:
             return apart.choose()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from convgrad.cpu.conv import direct, fft, winograd
+from convgrad.cpu.conv import direct, fft, spreading, winograd
 from convgrad.cpu.parts.problem import Offer, Work
 from convgrad.cpu.runtime.sizes import Size, cheapest, fixed, shown, smaller, where
 
@@ -23,9 +23,14 @@ class Algorithm(NamedTuple):
     """Whether it can take `Operands.fold`."""
 
 
+def _dense(work: Work) -> list[Offer] | str:
+    offers = direct.offers(work, "channels")
+    return offers if isinstance(offers, str) else offers + spreading.offers(work)
+
+
 # The earlier one wins a tie.
 ALGORITHMS = (
-    Algorithm("dense", partial(direct.offers, lanes="channels")),
+    Algorithm("dense", _dense),
     Algorithm("depthwise", partial(direct.offers, lanes="groups")),
     Algorithm("rows", partial(direct.offers, lanes="width")),
     Algorithm("winograd", winograd.offers, local=False, folds=False),

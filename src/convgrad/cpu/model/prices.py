@@ -17,6 +17,7 @@ _PRICES: dict[str, tuple[float, float]] = {
     "points summed": (1.05, 2.1),
     "reload": (0.27, 0.5),  # added to such a cycle if its cells have left the nearest cache
     "sum": (1.3, 2.6),  # a vector added to running sums
+    "spread vector": (2, 3),  # or a part of one, added to a target's cells
     # Bytes of weights, running sums and transformed tiles from beyond the core's cache.
     "far weight": (0.03, 0.03),
     "far sum": (0.13, 0.13),

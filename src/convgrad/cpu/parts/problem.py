@@ -174,6 +174,7 @@ class Work(NamedTuple):
     per_example: bool = False  # `correlate` keeps each example's gradient apart
     packed: bool = False  # the forms of the weight are there already
     promise: Promise = Promise.of(4)
+    plain: bool = False  # it writes whole results, with no epilogue but a bias that is not rounded
     separable: bool = False  # each group's kernel is a product of one line for each axis
 
     @property

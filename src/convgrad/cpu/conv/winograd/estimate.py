@@ -10,6 +10,7 @@ from convgrad.cpu.parts.problem import scalar_of
 from convgrad.cpu.runtime.sizes import Size, larger, pieces, real, smaller
 
 _USUAL_FLOOR = 0.018  # over the peak, in a trained network, where few tiles have half of it
+_HOPELESS = 0.2  # the share of the results that are suspects
 
 
 def _transform_cycles(scheme: Scheme, old_field: str, new_field: str) -> float:
@@ -110,7 +111,13 @@ def _guard(scheme: Scheme) -> Bill:
     floorless = 1 - prod(t.full_share for t in tilings) * (1 - too_low)
     suspects = problem.target_cells * (problem.groups * problem.targets * small * floorless)
     vectors = problem.groups * tilings.phases * pieces(problem.targets, work.vector)
-    return {"guarded vector": _tile_count(scheme) * vectors, "suspect": suspects}
+    # Where most lanes are suspects, witnesses give up and the direct sums are taken.
+    redone = floorless**2 * spill(small, _HOPELESS) * problem.weights / tilings.phases
+    return {
+        "guarded vector": _tile_count(scheme) * vectors,
+        "suspect": suspects,
+        "channels": problem.target_cells * (2 * redone / work.vector),
+    }
 
 
 def rounds(scheme: Scheme) -> Size:

@@ -1,0 +1,73 @@
+"""Passes that multiply no padding: kernels that span an axis, and taps taken as channels."""
+
+import numpy as np
+import pytest
+from cpu.tester import TINY_CACHES, check, definition, layer, machine_with, planning_for
+from cpu.trials import run_trial
+
+import convgrad as cg
+from convgrad.cpu.conv import planner, spreading
+from convgrad.cpu.conv.report import report
+from convgrad.geometry import Kind, Op
+
+FEW_OUTPUTS = {
+    "text": ((5, 1, 20, 150), (30, 1, 3, 150), {}),
+    "nearly spanning": ((5, 1, 20, 153), (30, 1, 3, 150), {}),
+    "whole image": ((3, 4, 30, 30), (16, 4, 30, 30), {}),
+    "two by two": ((16, 16, 12, 12), (32, 16, 11, 11), {}),
+    "grouped": ((8, 8, 40, 33), (16, 1, 40, 1), {"groups": 8}),
+}
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("name", FEW_OUTPUTS)
+def test_few_outputs_take_about_the_work_of_the_forward_pass(name, last):
+    case = layer(*FEW_OUTPUTS[name], last)
+    forward, back = (
+        report(Op(kind, case.conv, "direct"), np.dtype("f4"))
+        for kind in (Kind.CONV, Kind.GRAD_INPUT)
+    )
+    assert back.cycles < 6 * forward.cycles
+    arrays = case.arrays("float32")
+    assert check(case, arrays, definition(case, arrays), "direct", "float32", threads=[7])
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Makes "dense" spread wherever it can."""
+
+    def offers(work):
+        free = [offer._replace(bill={"step": 1}) for offer in spreading.offers(work)]
+        return usual if isinstance(usual := dense.offers(work), str) else free + usual
+
+    dense, *others = planner.ALGORITHMS
+    monkeypatch.setattr(planner, "ALGORITHMS", [dense._replace(offers=offers), *others])
+
+
+@pytest.mark.usefixtures("always")
+@pytest.mark.parametrize("first", range(0, 60, 20))
+def test_random_layers_inside_fences(first):
+    for seed in range(first, first + 20):
+        run_trial("dense", seed, announce=len)
+
+
+@pytest.mark.usefixtures("always")
+@pytest.mark.parametrize("padding", [-3, 0, 2, 11])
+@pytest.mark.parametrize("stride", [1, 3])
+def test_an_example_in_several_boxes(stride, padding):
+    options = {"stride": stride, "padding": padding, "dilation": (2, 1)}
+    case = layer((2, 3, 700, 40), (20, 3, 4, 5), options)
+    arrays = case.arrays("float64")
+    assert check(case, arrays, definition(case, arrays), "dense", "float64", threads=[7])
+    plan = cg.explain(case.input_shape, case.weight_shape, algorithm="dense", **options)
+    assert "multiply and spread" in plan.grad_input.program
+
+
+@pytest.mark.usefixtures("always")
+def test_a_nan_reaches_only_the_cells_that_it_is_spread_to():
+    x, weight = np.ones((1, 9, 20, 20), "float32"), np.ones((9, 1, 3, 3), "float32")
+    x[0, 4, 7, 7] = np.nan
+    with planning_for(machine_with(caches=TINY_CACHES)):
+        y = cg.conv_transpose(x, weight, np.ones(1), stride=2, algorithm="dense")
+    assert np.isnan(y).sum() == 9
+    assert np.isnan(y[0, 0, 14:17, 14:17]).all()
