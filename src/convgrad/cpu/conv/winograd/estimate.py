@@ -91,8 +91,10 @@ def products(scheme: Scheme) -> Bill:
             panels * (scheme.points / tilings.points) * tiles.cycles(machine, count, columns, depth)
         )
         if work.packed or not scheme.shares_tiles:
-            bill["far weight"] = weights * machine.past_core(held + weights)
-            bill["memory weight"] = weights * machine.from_memory(weights)
+            # Threads can share a lone box only by each reading all the weights.
+            read = weights * (1 if scheme.shares_tiles else larger(2 / boxes, 1.0))
+            bill["far weight"] = read * machine.past_core(held + weights)
+            bill["memory weight"] = read * machine.from_memory(weights)
     if work.correlate:
         bill["points summed"] = panels * tiles.cycles(machine, depth, columns, count)
         bill["sum"] = panels * depth * columns
