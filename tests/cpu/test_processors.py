@@ -19,6 +19,7 @@ from convgrad.bench import floor
 from convgrad.cpu import pointwise
 from convgrad.cpu.kernels import sums
 from convgrad.cpu.model.machine import Machine
+from convgrad.cpu.pooling import uneven
 from convgrad.cpu.runtime import native
 from convgrad.cpu.runtime.hosts import Guest
 from convgrad.cpu.runtime.program import Program
@@ -176,6 +177,8 @@ def call_every_kind_of_kernel():
     cg.conv(*blur)
     cg.conv_grad_input(x[..., :2, :2], np.zeros((32, 3, 19, 19), "float32"), (2, 3, 20, 20))
 
+    for job in (uneven.means, uneven.places, uneven.shares):
+        job(x, (3, 30))
     pointwise.relu(x)
     pointwise.moments(x)
 

@@ -132,6 +132,18 @@ def test_a_fill_value_under_a_masked_loss_stays_out_of_the_weight_gradient(name,
     assert_same(layer.backward(algorithm, grad, x, weight)[1], alone)
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("each", [False, True])
+def test_bad_cells_reach_only_their_taps_of_a_long_kernel(each, dtype, bad):
+    layer = Layer(dtype, (2, 2, 5000), (2, 2, 2000))
+    x, grad = (operands(layer, "gaussian", backward)[0] for backward in (False, True))
+    x[0, 0, 700], x[1, 1, 4500:] = bad, np.nan
+    found, expected = (layer.grad_weight(a, grad, x, per_example=each) for a in ("fft", "direct"))
+    assert 0.2 < np.isfinite(expected).mean() < 0.9
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3, equal_nan=True)
+
+
 @every_algorithm
 def test_the_norm_of_a_gradient_of_zeros_is_zero(algorithm):
     x, grad = np.zeros((1, 8, 28, 28), "float32"), np.zeros((1, 8, 26, 26), "float32")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from cases import lookup
-from cpu.fences import fenced_back_end
+from cpu.fences import fenced_back_end, fenced_copy
 from cpu.trials import fold_everything
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
@@ -346,6 +346,25 @@ def test_small_fixed_windows_are_unrolled(monkeypatch, window):
     assert unrolled == {window}
 
 
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("name", ["AdaptiveAvgPool", "AdaptiveMaxPool"])
+def test_uneven_windows_match_pytorch_inside_fences(name, at_end):
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(at_end)
+    for rank, dtype in [(1, "f4"), (2, "f4"), (2, "f8"), (3, "f4")] * 12:
+        sizes, counts = (rng.integers(1, most, rank).tolist() for most in (120 // rank, 12))
+        values = rng.integers(-3, 4, (2, 3, *sizes)).astype(dtype)  # with ties
+        values.flat[rng.integers(values.size, size=2)] = np.nan, -np.inf
+        theirs = torch.tensor(values, requires_grad=True)
+        expected = getattr(torch.nn, f"{name}{rank}d")(counts)(theirs)
+        grad = rng.standard_normal(expected.shape).astype(dtype)
+        expected.backward(torch.tensor(grad))
+        with fenced_back_end(at_end):
+            x = Tensor(fenced_copy(values, at_end), requires_grad=True)
+            (y := getattr(nn, f"{name}{rank}d")(counts)(x)).backward(grad)
+            assert_allclose(y.numpy(), expected.detach(), 1e-5, 1e-6)
+            assert_allclose(np.asarray(x.grad), theirs.grad, 1e-5, 1e-6)
+
+
 def test_adaptive_pooling_shares_a_few_kernels_among_all_sizes(monkeypatch):
     kernels, link = set(), Program.link
 
@@ -361,7 +380,7 @@ def test_adaptive_pooling_shares_a_few_kernels_among_all_sizes(monkeypatch):
                 x = Tensor(np.ones((2, 8, size, size + size % 5), "f4"), requires_grad=True)
                 (y := layer(x)).sum().backward()
                 assert_allclose(np.asarray(x.grad).sum(dtype=float), y.size, 1e-5)
-        assert 2 <= len(kernels) <= 8, layer
+        assert 2 <= len(kernels) <= 10, layer
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC", "HNWC"])

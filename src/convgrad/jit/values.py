@@ -166,8 +166,10 @@ class Value:
 
     def as_lanes(self, lanes: int) -> Value:
         """The reverse of `bits`."""
-        kind = BOOL.times(lanes)
-        return emit(kind, f"bitcast {self.to(Type(False, lanes))} to {kind}")
+        # Without mask registers, LLVM would take a cast apart bit by bit.
+        word = I32 if lanes <= 32 else I64
+        bits = concatenate([word(1) << lane for lane in range(lanes)])
+        return (bits & bits.type(self.to(word))).differs(0)
 
     def count_bits(self) -> Value:
         return self._intrinsic("ctpop")

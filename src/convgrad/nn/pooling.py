@@ -1,10 +1,12 @@
 """Pooling layers. Inputs are (batch, channels, *space), and the batch axis may be left out."""
 
+from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
 
-from convgrad.autograd import Tensor, as_tensor, multiply
+from convgrad.autograd import Tensor, as_tensor, multiply, operation
+from convgrad.cpu.pooling import uneven
 from convgrad.geometry import Ints, Kind, Padding
 from convgrad.geometry.options import parse_int, parse_ints, per_axis
 from convgrad.nn.arguments import Input, is_batched
@@ -68,6 +70,26 @@ class _AvgPool(_Pool):
         return self._apply(avg_pool, x, count_padding=self.count_include_pad)
 
 
+@operation
+def _means(x: Any, *, counts: tuple[int, ...]) -> Any:
+    return uneven.means(x, counts)
+
+
+@operation
+def _shares(grad: Any, *, sizes: tuple[int, ...]) -> Any:
+    return uneven.shares(grad, sizes)
+
+
+_means.rule(saves="", fresh=True)(lambda grad, call: _shares(grad, sizes=call.shapes[0][2:]))
+_shares.rule(saves="", fresh=True)(lambda grad, call: _means(grad, counts=call.shapes[0][2:]))
+
+
+def _maxima(x: Tensor, counts: tuple[int, ...]) -> Tensor:
+    places = uneven.places(x.data, counts)
+    planes = np.arange(0, x.size, prod(x.shape[2:])).reshape(*x.shape[:2], *[1] * len(counts))
+    return x.reshape(-1)[places + planes]
+
+
 class _AdaptivePool(Module):
     _rank: ClassVar[int]
     _averages: ClassVar[bool] = False
@@ -82,18 +104,20 @@ class _AdaptivePool(Module):
         y: Any = x if batched else x[None]
         if 0 in y.shape[2:]:
             raise ValueError(f"cannot pool an input with an empty spatial axis: {x.shape}")
-        window = []
-        for axis, wanted in enumerate(self.output_size, start=2):
-            size = y.shape[axis]
-            count = wanted or size
-            if size % count:
-                y = self._pool_unevenly(y, axis, count)
-            window.append(y.shape[axis] // count)
-        kind = Kind.AVERAGE if self._averages else Kind.EXTREME
-        pooled: Tensor = call(kind, (y,), (window,), adaptive=True)
+        counts = tuple(n or size for n, size in zip(self.output_size, y.shape[2:], strict=True))
+        ragged = [axis for axis, count in enumerate(counts, start=2) if y.shape[axis] % count]
+        pooled: Tensor
+        if ragged and uneven.supports(y.data, counts):
+            pooled = _means(y, counts=counts) if self._averages else _maxima(y, counts)
+        else:
+            for axis in ragged:
+                y = self._evened(y, axis, counts[axis - 2])
+            window = [size // count for size, count in zip(y.shape[2:], counts, strict=True)]
+            kind = Kind.AVERAGE if self._averages else Kind.EXTREME
+            pooled = call(kind, (y,), (window,), adaptive=True)
         return pooled if batched else pooled[0]
 
-    def _pool_unevenly(self, x: Tensor, axis: int, count: int) -> Tensor:
+    def _evened(self, x: Tensor, axis: int, count: int) -> Tensor:
         """Lay the windows end to end at one length, so that ordinary pooling can finish."""
         edges = np.arange(count + 1) * x.shape[axis]
         starts, stops = edges[:-1, None] // count, -(-edges[1:, None] // count)

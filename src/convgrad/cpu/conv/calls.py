@@ -38,7 +38,8 @@ class Attempt(NamedTuple):
 
     whole: bool = False  # both operands hold whole numbers
     mends: bool = False  # the weight gradient is there, but some of its sums are not finite
-    noisy: bool = False  # it is too small for a fast algorithm in its own type
+    sifts: bool = False  # and they are not just NaN
+    noisy: bool = False  # it is too small, or too large, for a fast algorithm in its own type
     strict: bool = False  # only the defining sums will do
     separable: bool = False  # the weight is
 
@@ -116,9 +117,11 @@ def _redo(
     operands, (dx, dw, db) = arrays[:3], arrays[3:] if op.kind is Kind.GRADIENTS else [None] * 3
     if status in (NOT_FINITE, NOISY):
         arrays = arrays if dw is None else [*operands, None, dw, None]
-        attempt = last._replace(mends=True, strict=last.mends)
+        attempt = last._replace(mends=True, sifts=last.mends, strict=last.sifts)
         if status == NOISY:
             attempt = Attempt(noisy=True, strict=last.noisy or last.mends)
+        elif last.sifts and not last.noisy and op.kind in (Kind.GRAD_WEIGHT, Kind.GRADIENTS):
+            attempt = last._replace(noisy=True)  # finite cells overflow, and may not in float64
         return [plan(op, arrays, kept, attempt)]
     if dx is not None and dw is not None:
         return [plan(op, [*operands, dx, None, None]), plan(op, [*operands, None, dw, db])]
@@ -195,8 +198,8 @@ class Call:
         attempt, item = self.layer.attempt, frame.dtype.itemsize
         if attempt.strict or not (attempt.whole or attempt.noisy):
             return frame
-        wide, plain = self.frame(np.dtype(np.float64)), self.frame(frame.dtype)
-        wide.promise, plain.request = Promise.of(item, attempt.whole), "direct"
+        wide, plain = frame.widened(Promise.of(item, attempt.whole)), self.frame(frame.dtype)
+        plain.request = "direct"
         rival = Survey(works(plain), "direct").lowest if frame.request == "auto" else NEVER
         if attempt.noisy:  # float64 may be noisy too, so it has to promise a large gain
             rival = rival / 3 * (item == 4)
@@ -249,7 +252,11 @@ class Call:
         alone = attempt.whole or attempt.noisy
         way = frame.for_weight(each, attempt.strict, shares=is_real and not alone)
         if attempt.mends:
-            passes.mend(frame, way, frame.data(grad), frame.data(x), results, attempt.strict)
+            operands = frame, way, frame.data(grad), frame.data(x), results
+            if attempt.strict:  # finite cells have overflowed
+                passes.correlate(*operands, finish="gaps")
+            else:
+                passes.mend(*operands, attempt.sifts)
             return [way.choice]
         also, choices = None, [way.choice]
         if dx and way.joint and dx.dtype.kind != "c" and arithmetic_type(dx.dtype) == frame.dtype:

@@ -4,6 +4,8 @@ from copy import copy
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from convgrad.cpu.conv.planner import NEVER, Choice, Survey
 from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.parts import phases
@@ -38,6 +40,12 @@ class Frame:
         self._kept = (0, 1, *(2 + a for a in kept))
         self._channels_last = axes[1] > max(axes[2 + a] for a in kept)
         self.problem = problem._replace(axes=tuple(space[a] for a in kept))
+
+    def widened(self, promise: Promise) -> "Frame":
+        """The same with sums in float64."""
+        other = copy(self)
+        other.dtype, other.promise = np.dtype(np.float64), promise
+        return other
 
     def pinned(self) -> "Frame":
         """The same with axes that do not slide, so that no zero meets a NaN that it should not."""

@@ -10,6 +10,7 @@ from convgrad.cpu.conv.direct import factors, may_separate
 from convgrad.cpu.conv.frame import ForWeight, Frame
 from convgrad.cpu.conv.planner import Choice, Survey
 from convgrad.cpu.guard import wholes
+from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.kernels.sums import Finish
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.problem import Axis, Ending, Operand, Operands, Problem
@@ -20,6 +21,7 @@ _MOST_NARROW_TERMS = 9  # that are added to a 16-bit result one by one, each wit
 # While the products' magnitudes add up to less, float64 sums of whole numbers are near enough.
 _ROUNDED_SUM = 2.0**39
 
+_MOST_MARKS = 2.0**22  # products of two finite cells, whose sum stays far below one mark
 _SEPARABLE_GAIN = 1.15
 
 _SEPARABLE = "a separable weight is applied an axis at a time instead"
@@ -152,14 +154,14 @@ def correlate(
     is_fast = not way.choice.algorithm.local
     if is_fast and also:
         _watch_weight(frame, also)
-    if is_fast and not (results.norms or x.finite):
+    if is_fast and not (results.norms or x.filter):
         _watch_cells(frame, grad, x)
     if is_fast:
         program.notes[_NOISY] = None
     if is_fast or checked:
         program.notes[_NOT_FINITE] = None
     if is_fast and frame.promise.exact_below and not results.norms:
-        finish = "round"
+        finish = finish or "round"
     if also and also.target and _leaves_gaps(frame.backward):
         fill(frame, also.target, also.ending)
     program.section()
@@ -175,20 +177,26 @@ def correlate(
 
 
 def mend(
-    frame: Frame, way: ForWeight, grad: Operand, x: Operand, results: Results, strict: bool
+    frame: Frame, way: ForWeight, grad: Operand, x: Operand, results: Results, sifts: bool
 ) -> None:
     """Do a weight gradient again whose sums were not all finite.
 
-    The usual way sums the finite cells, and direct sums over the boxes that have others say where
-    those reach. If that overflows, a `strict` way replaces what is not finite.
+    The usual way sums the finite cells. Direct sums over the boxes that have others then say where
+    those reach. Unless it `sifts`, a long kernel has an FFT count the NaN in each sum instead,
+    which an infinity spoils.
     """
-    if strict:
-        correlate(frame, way, grad, x, results, finish="gaps")
-        return
-    correlate(frame, way, grad._replace(finite=True), x._replace(finite=True), results)
-    frame = frame.pinned()
-    direct = Survey(frame.gradient_works(results.step is not None)[:1], "direct").choose()
-    correlate(frame, ForWeight(direct, True), grad, x, results, finish="not finite")
+    correlate(frame, way, grad._replace(filter="finite"), x._replace(filter="finite"), results)
+    each, pinned = results.step is not None, frame.pinned()
+    wide = frame.widened(Promise.of(8, whole=True))
+    direct = Survey(pinned.gradient_works(each)[:1], "direct")
+    is_real = "c" not in (grad.dtype.kind, x.dtype.kind)
+    if is_real and not (sifts or results.norms or way.choice.algorithm.local):
+        fft = Survey(wide.gradient_works(each)[:1], "fft")
+        if (4 * fft.lowest < direct.lowest) & (frame.problem.target_cells <= _MOST_MARKS):
+            marks = grad._replace(filter="marks"), x._replace(filter="marks")
+            correlate(wide, ForWeight(fft.choose(), True), *marks, results, finish="marks")
+            return
+    correlate(pinned, ForWeight(direct.choose(), True), grad, x, results, finish="not finite")
 
 
 def zeros(frame: Frame, result: Operand) -> None:

@@ -6,18 +6,22 @@ LLVM would call a library that generated code is not linked against.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from convgrad.jit.values import F32, F64, I16, I32, Pointer, Type, Value, select
+
+Filter = Literal["", "finite", "marks"]
+"""NaN and infinity may be read as zeros. Or NaN may be read as 1, and finite numbers as `MARK`."""
+MARK = 2.0**-25
 
 
 class Format(NamedTuple):
     kind: str  # NumPy's "b", "i", "u" or "f", or "bfloat"
     size: int
     swapped: bool = False
-    finite: bool = False  # NaN and infinity are read as zeros
+    filter: Filter = ""
 
     @classmethod
     def of(cls, dtype: np.dtype[Any]) -> Format:
@@ -32,7 +36,11 @@ class Format(NamedTuple):
     def read(self, address: Pointer, wanted: Type) -> Value:
         bits = address.load(Type(False, 8 * self.size, wanted.lanes))
         value = self.decode(bits.byteswap() if self.swapped else bits, wanted)
-        return select(abs(value) < float("inf"), value, 0) if self.finite else value
+        if self.filter == "marks":
+            return select(
+                abs(value) < float("inf"), wanted(MARK), select(value.differs(value), 1, value)
+            )
+        return select(abs(value) < float("inf"), value, 0) if self.filter else value
 
     def decode(self, bits: Value, wanted: Type) -> Value:
         if self.kind == "b":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from convgrad.cpu.guard.noise import higher, highest, is_finite, nearest_whole
-from convgrad.cpu.kernels.formats import Format
+from convgrad.cpu.kernels.formats import MARK, Format
 from convgrad.cpu.runtime.driver import REF_WORDS, resolve
 from convgrad.jit import control, kernel
 from convgrad.jit.control import loop, when
@@ -18,14 +18,16 @@ terms are added and how many subtracted after those. They follow each other, `pa
 """
 
 
-Finish = Literal["", "round", "not finite", "gaps"]
+Finish = Literal["", "round", "not finite", "gaps", "marks"]
 """Sums may be rounded to whole numbers, or be written only where they are not finite, or only into
-the gaps where what is there is not."""
+the gaps where what is there is not. Sums of marks write NaN where they have counted one."""
 
 
 def _put(cell: Pointer, value: Value, write: Format, finish: Finish) -> None:
     if finish == "round":
         value = nearest_whole(value)
+    elif finish == "marks":
+        value = select(value < MARK / 2, write.read(cell, value.type), float("nan"))
     elif finish:
         old = write.read(cell, value.type)
         value = select(is_finite(old if finish == "gaps" else value), old, value)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from convgrad.cpu.guard.noise import Promise
-from convgrad.cpu.kernels.formats import Format
+from convgrad.cpu.kernels.formats import Filter, Format
 from convgrad.cpu.model.machine import Bill, Machine
 from convgrad.cpu.runtime.program import Program, Ref
 from convgrad.cpu.runtime.sizes import Size, real
@@ -111,7 +111,7 @@ class Operand(NamedTuple):
     dtype: DType
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
-    finite: bool = False  # NaN and infinity are read as zeros
+    filter: Filter = ""
 
     @classmethod
     def constant(cls, value: int, shape: Sequence[Size]) -> Operand:
@@ -121,7 +121,7 @@ class Operand(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return Format.of(self.dtype)._replace(finite=self.finite)
+        return Format.of(self.dtype)._replace(filter=self.filter)
 
     def planes(self) -> list[Operand]:
         """The real part, and the imaginary one if there is one."""

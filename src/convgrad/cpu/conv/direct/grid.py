@@ -91,7 +91,7 @@ class Grid:
         side = Side.source(work, operands.source, scheme.blocks, scheme.box, advances, origins)
         box = InPlace(side)
         stays = self._reads_inside(side) & self._has_vectors(box, True)
-        moved = self._adds_twice or self.sifted or operands.source.finite
+        moved = self._adds_twice or self.sifted or operands.source.filter
         if not moved and stays & (self._keeps_close(box) if operands.gradient else 1):
             return box
         room = round_up(scheme.blocks[0], scheme.unit), scheme.blocks[2]
@@ -119,7 +119,7 @@ class Grid:
 
     def place_paired(self, operand: Operand) -> Box:
         box = InPlace(side := self._side(operand))
-        moved = self.sifted or operand.finite
+        moved = self.sifted or operand.filter
         if not moved and self._has_vectors(box, False) & self._keeps_close(box):
             return box
         return self._packed("paired box", side)

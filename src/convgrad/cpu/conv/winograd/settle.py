@@ -40,7 +40,7 @@ from convgrad.jit.values import (
 MOST_RESULTS = 64
 """In a tile, so that a word has a bit for each."""
 
-_ROWS, _DEPTH = 10, 128
+_ROWS, _DEPTH = 7, 192  # LLVM loads all the rows first, so more would spill
 
 BOX = Record(
     " ".join(f"{name}:{REF_WORDS}" for name in ("marks", "cells", "source", "target", "channels"))
@@ -170,6 +170,7 @@ def redo(
     source, target, cells = (resolve(ref, frame) for ref in (box.source, box.target, box.cells))
     first_channel = FRAME.read(frame).index[TARGET_BLOCK] * box.block + strip.first
     weights, depth, steps = stack(full, _DEPTH), stack(I64, _DEPTH), operands.args.weight_steps
+    totals = stack(full, _ROWS)
 
     def marked() -> Iterator[tuple[Value, _Vector, Value]]:
         for phase in loop(box.phase_count):
@@ -183,19 +184,19 @@ def redo(
 
     def multiply(count: Value, length: Value, adds: Value) -> None:
         for first in loop(count, step=_ROWS):
-            # Copies of the last cell fill the rows. All loads come first, so it is added once.
-            rows = [
-                CELL.read(cells + minimum(first + i, count - 1) * (8 * CELL.words))
-                for i in range(_ROWS)
-            ]
-            starts, sums = [source + row.source for row in rows], [Variable(full(0)) for _ in rows]
+            rows = [minimum(first + i, count - 1) * (8 * CELL.words) for i in range(_ROWS)]
+            starts = [source + CELL.read(cells + at).source for at in rows]
+            sums = [Variable(full(0)) for _ in rows]
             for d in loop(length):
                 at, factor = depth[d], weights[d]
                 for start, total in zip(starts, sums, strict=True):
                     total.add(full((start + at).load(scalar)) * factor)
-            olds = [(target + row.target).load(full) for row in rows]
-            for row, total, old in zip(rows, sums, olds, strict=True):
-                replace(row, total + select(adds, old, 0), old)
+            for i, total in enumerate(sums):
+                totals[i] = total
+            for row in loop(minimum(count - first, _ROWS)):
+                cell = CELL.read(cells + (first + row) * (8 * CELL.words))
+                old = (target + cell.target).load(full)
+                replace(cell, totals[row] + select(adds, old, 0), old)
 
     channels = operands.args.channels
     for first in loop(channels, step=box.slab):
