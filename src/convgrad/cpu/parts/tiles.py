@@ -31,6 +31,14 @@ def _cover(rows: Size, tall: int, short: int, columns: int) -> tuple[Size, Size]
     return rows // tall + too_many, where(too_many, 0, shorts)
 
 
+def _best_cover(rows: Size, tall: int, short: int, columns: int) -> tuple[Size, Size]:
+    """The same, but two short tiles may also stand in for a tall one and an end."""
+    talls, shorts = _cover(rows, tall, short, columns)
+    is_better = _step_cycles(short, columns) < _step_cycles(tall, columns)
+    swaps = is_better & (talls > 0) & (shorts == 1) & (tall + rows % tall <= 2 * short)
+    return talls - swaps, shorts + swaps
+
+
 def cycles(machine: Machine, rows: Size, columns: int, depth: Size, load: float = 1) -> Size:
     """The time for one panel. `load` is the cost of a load of x, above 1 if it is unaligned."""
     tall, short = heights(machine, columns)
@@ -59,7 +67,8 @@ class Rows:
     def __init__(self, program: Program, shape: Shape, tables: Sequence[Table]) -> None:
         self.program, self.shape = program, shape
         tall, short = shape.heights
-        self._tiles = _cover(prod(table.length for table in tables), tall, short, shape.columns)
+        rows = prod(table.length for table in tables)
+        self._tiles = _best_cover(rows, tall, short, shape.columns)
         length = (self._tiles[0] + 1) * tall + self._tiles[1] * short
         self._address = program.outer(*tables, length=length).address
 

@@ -66,8 +66,10 @@ def _in_chunks(work: Work, scheme: Scheme, chunks: Size) -> Scheme:
     positions, budget = real(prod(scheme.positions)), scheme.budget(work)
     share = larger(positions * work.problem.blocks(scheme.blocks) / chunks, _FEWEST_POSITIONS)
     share /= prod(scheme.box)
-    # Cutting does not shrink the halo, so a little more is allowed for that.
-    limit = clipped(scheme.bytes_in(work, scheme.box) * share * 1.15, 0.0, budget)
+    # Cutting does not shrink the halo: one window stays, and a little more is allowed besides.
+    window = scheme.bytes_in(work, [1] * len(scheme.box))
+    rest = (scheme.bytes_in(work, scheme.box) - window) * share * 1.15
+    limit = clipped(window + rest, 0.0, budget)
     return scheme.boxed(work, budget, limit)
 
 
