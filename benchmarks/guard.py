@@ -20,12 +20,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import make_parser, shrunk, turn
+from common import make_parser, report, shrunk, turn
 from scipy.signal import fftconvolve
 
 import convgrad as cg
 from convgrad.bench.reader import suite
-from convgrad.bench.table import draw, duration, mebibytes, times
+from convgrad.bench.table import duration, mebibytes, times
 
 HERE = Path(__file__).parents[1]
 LAYERS = {layer.name: layer for layer in suite()}
@@ -109,7 +109,7 @@ def saved_layers(args, folder):
 
 def cost(args):
     if not args.other:
-        return "It needs --other."
+        return ["Its cost on good data needs --other."]
     rows, ratios = [], {}
     with start(args.other) as other, start(HERE) as this, tempfile.TemporaryDirectory() as folder:
         for family, path, options in saved_layers(args, Path(folder)):
@@ -123,10 +123,11 @@ def cost(args):
             row |= {"other": duration(theirs), "this": duration(ours)}
             rows.append(row | {"this over other": times(ours / theirs)})
     means = [
-        f"{family}: geometric mean {times(statistics.geometric_mean(of))}, highest {times(max(of))}"
+        {"data": family, "layers": str(len(of))}
+        | {"geometric mean": times(statistics.geometric_mean(of)), "highest": times(max(of))}
         for family, of in ratios.items()
     ]
-    return "\n".join([draw(rows), "", *means])
+    return ["A step's time over that without the guard:", *[rows] * args.each, means]
 
 
 def a_few(value, array):
@@ -205,21 +206,22 @@ def bad_data(args, kinds, rivals):
                 ours = seconds.pop("")
                 rival = min(seconds, key=seconds.get)
                 highest = max(highest, ours / seconds[rival])
-                row[function.__name__] = duration(ours)
-                row[f"{function.__name__} over"] = f"{times(ours / seconds[rival])} {rival}"
+                row[function.__name__] = f"{times(ours / seconds[rival])} {rival}"
             rows.append(row)
-    return f"{draw(rows)}\n\nHighest: {times(highest)}" if rows else "No layer of these is timed."
+    return [rows, f"Highest: {times(highest)}."] if rows else ["No layer of these is timed."]
 
 
 def local(args):
-    return bad_data(args, LOCAL, lambda clean, bad: {"clean": (clean, "auto")})
+    table = bad_data(args, LOCAL, lambda clean, bad: {"clean": (clean, "auto")})
+    return ["A little bad data in both x and the output gradient, beside clean data:", *table]
 
 
 def worst(args):
     def rivals(clean, bad):
         return {"direct": (bad, "direct"), "float64": ([a.astype(float) for a in bad], "auto")}
 
-    return bad_data(args, WORST, rivals)
+    title = "The worst data, beside the faster of direct sums and the same call in float64:"
+    return [title, *bad_data(args, WORST, rivals)]
 
 
 def volume(args):
@@ -237,7 +239,7 @@ def volume(args):
         seconds = in_turns([ours, theirs], args)
         row |= {"convgrad": duration(seconds[0]), "SciPy": duration(seconds[1])}
         rows.append(row | {"speed-up": times(seconds[1] / seconds[0])})
-    return draw(rows)
+    return [f"A volume of {size}³ with a kernel of {'x'.join(map(str, kernel))}:", rows]
 
 
 def main():
@@ -248,6 +250,7 @@ def main():
     add("--other", type=Path, help="the root of a checkout that has no guard")
     add("--trained", type=Path, metavar="FOLDER", help="holds .npz files of x, w and g")
     add("--download", action="store_true", help="first fill that folder; needs huggingface_hub")
+    add("--each", action="store_true", help="show the cost for each layer")
     add("--layer", action="append", choices=layers, dest="layers", help="only these layers")
     args = parser.parse_args()
     args.layers = args.layers or layers
@@ -261,8 +264,7 @@ def main():
         save(args.trained)
     if args.trained and not any(args.trained.glob("*.npz")):
         parser.error(f"{args.trained} has no .npz files; --download makes them")
-    for name in args.names:
-        print(f"{name}\n{parts[name](args)}\n", flush=True)
+    report(args, *(part for name in args.names for part in parts[name](args)))
 
 
 if __name__ == "__main__":

@@ -2,18 +2,20 @@
 
 import argparse
 import importlib.util
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from common import make_parser, shrunk, turn
+from common import make_parser, report, shrunk, turn
 from scipy import ndimage
 
 import convgrad as cg
+from convgrad.bench.report import standing
+from convgrad.bench.table import duration, times
 
 Step = Callable[[], tuple[np.ndarray, np.ndarray]]
 
@@ -130,34 +132,30 @@ def race(steps: list[Callable], args: argparse.Namespace) -> list[float]:
     return np.min(rounds, axis=0).tolist()
 
 
-def print_filters(cases: list[Case], arguments: argparse.Namespace) -> None:
-    print(f"\nfloat32, forward only, in ms. Threads: {arguments.threads}.\n")
-    print("| Pooling | Input | Ours | SciPy | OpenCV | Ratio |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
-    for case in cases:
-        for kind in ("max", "avg"):
-            times = filters(kind, case, arguments)
-            cells = " | ".join([*(f"{seconds * 1e3:.2f}" for seconds in times), "skipped"][:3])
-            ratio = min(times[1:]) / times[0]
-            print(f"| {kind} {case.name} | {case.shape} | {cells} | {ratio:.2f} |", flush=True)
+def cells(titles: list[str], seconds: list[float]) -> dict[str, str]:
+    return dict(zip(titles, [*map(duration, seconds), "skipped"], strict=False))
 
 
-def print_steps(cases: list[Case], arguments: argparse.Namespace) -> None:
-    print(f"float32, forward plus gradient, in ms. Threads: {arguments.threads}.\n")
-    print("| Pooling | Input | Ours, first | Ours, last | PyTorch, first | PyTorch, last | Ratio |")
-    print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
-    ratios = []
-    for case in cases:
+def beside_filters(cases: list[Case], arguments: argparse.Namespace) -> list:
+    rows = []
+    for case, kind in product(cases, ("max", "avg")):
+        seconds = filters(kind, case, arguments)
+        row = {"pooling": f"{kind} {case.name}", "input": str(case.shape)}
+        row |= cells(["ours", "SciPy", "OpenCV"], seconds)
+        rows.append(row | {"ratio": times(min(seconds[1:]) / seconds[0])})
+    return ["Forward only, beside image filters:", rows]
+
+
+def beside_pytorch(cases: list[Case], arguments: argparse.Namespace) -> list:
+    rows, ratios = [], []
+    for case, kind in product(cases, ("max", "avg")):
         shape = (shrunk(case.shape[0], arguments.shrink), *case.shape[1:])
-        for kind in ("max", "avg"):
-            times = measure(kind, case._replace(shape=shape), arguments)
-            ratio = min(times[2:]) / min(times[:2])
-            if case in CASES:
-                ratios.append(ratio)
-            cells = " | ".join(f"{seconds * 1e3:.2f}" for seconds in times)
-            print(f"| {kind} {case.name} | {shape} | {cells} | {ratio:.2f} |", flush=True)
-    mean = statistics.geometric_mean(ratios)
-    print(f"\nGeometric mean of the first {len(ratios)} ratios (better layouts): {mean:.2f}")
+        seconds = measure(kind, case._replace(shape=shape), arguments)
+        row = {"pooling": f"{kind} {case.name}", "input": str(shape)}
+        row |= cells(["ours, first", "ours, last", "PyTorch, first", "PyTorch, last"], seconds)
+        ratios.append((f"{row['pooling']} on {shape}", min(seconds[2:]) / min(seconds[:2])))
+        rows.append(row | {"ratio": times(ratios[-1][1])})
+    return [rows, standing(ratios)]
 
 
 def main() -> None:
@@ -168,9 +166,11 @@ def main() -> None:
     cg.set_num_threads(arguments.threads)
     torch.set_num_threads(arguments.threads)
 
-    for table, cases in ((print_steps, CASES + SMALL_IMAGES), (print_filters, WIDE)):
+    parts = []
+    for table, cases in ((beside_pytorch, CASES + SMALL_IMAGES), (beside_filters, WIDE)):
         if chosen := [case for case in cases if case.name in arguments.names]:
-            table(chosen, arguments)
+            parts += table(chosen, arguments)
+    report(arguments, *parts)
 
 
 if __name__ == "__main__":

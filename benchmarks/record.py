@@ -17,7 +17,7 @@ from convgrad import jit
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = {
-    "suite": "convgrad bench --rounds 5 --chart docs/speed.png",
+    "suite": "convgrad bench --rounds 3 --chart docs/speed.png",
     "prepared": "python benchmarks/prepared.py",
     "blurs": "python benchmarks/blurs.py",
     "separable": "python benchmarks/separable.py",
@@ -27,7 +27,7 @@ COMMANDS = {
     "changing-sizes": "python benchmarks/changing_sizes.py",
     "guard": "python benchmarks/guard.py",
     "pooling": "python benchmarks/pooling.py",
-    "sweep": "convgrad bench --sweep 200 --seed 3",
+    "sweep": "convgrad bench --sweep 200 --seed 3 --rounds 2",
     "many-cores": "python benchmarks/many_cores.py",
     "startup": "python benchmarks/startup.py",
     "per-example": "python benchmarks/per_example.py",
@@ -35,10 +35,7 @@ COMMANDS = {
     "training": "python benchmarks/training.py",
     "torch-models": "python benchmarks/torch_models.py",
     "dask": "python benchmarks/dask_scale.py",
-    "one-thread": "convgrad bench --threads 1 --rounds 2 --peers torch",
-    "direct": "convgrad bench --only 3x3,strided,1x1 --algorithm direct",
-    "algorithms": "convgrad bench --algorithms",
-    "scaling": "convgrad bench --scaling --rounds 2",
+    "scaling": "convgrad bench --scaling --rounds 1",
 }
 
 

@@ -34,7 +34,7 @@ RUNS = {
     "benchmarks/changing_sizes.py": Run(f"FIR 'adaptive max' {ONCE}", MEAN),
     "benchmarks/guard.py": Run(
         f"--layer resnet-56 --other '{ROOT}' {ONCE} --seconds 0",
-        r"(?s)geometric mean \d.*Highest: \d.*Highest: \d.*SciPy",
+        r"(?s)geometric mean.*\dx.*Highest: \d.*Highest: \d.*SciPy",
     ),
     "benchmarks/many_cores.py": Run(f"cifar-32 {ONCE}", r"Simulated.*64 cores \d"),
     "benchmarks/prepared.py": Run(f"'3x3, 64 on 56' {ONCE} --seconds 0", r"on 56 .*\d%"),
