@@ -365,6 +365,14 @@ def test_uneven_windows_match_pytorch_inside_fences(name, at_end):
             assert_allclose(np.asarray(x.grad), theirs.grad, 1e-5, 1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_uneven_means_of_infinite_and_huge_cells(dtype):
+    x = np.array([[1, np.inf, 1, 1, 1], [5e4] * 5], dtype)
+    y = nn.AdaptiveAvgPool1d(3)(x).numpy()
+    assert y.dtype == dtype
+    assert_allclose(y, [[np.inf, np.inf, 1], x[1, :3]])
+
+
 def test_adaptive_pooling_shares_a_few_kernels_among_all_sizes(monkeypatch):
     kernels, link = set(), Program.link
 

@@ -96,6 +96,18 @@ def test_a_gaussian_from_its_radius_is_found_and_as_accurate_as_promised(dtype, 
     assert "separable" in cg.explain(x.shape, weight.shape, dtype).forward.program
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("rank", [2, 3])
+def test_the_lowest_number_as_a_fill_value_overflows_only_where_the_sum_does(rank, dtype, sweeps):
+    x = np.ones((1, 1, *[128 if rank == 2 else 40] * rank), dtype)
+    x[(..., *[slice(15, 28)] * rank)] = np.finfo(dtype).min
+    bell = np.pad(np.exp(-(np.arange(-2, 3) ** 2)), 2)
+    weight = reduce(np.multiply.outer, [bell] * rank).astype(dtype)[None, None]
+    y, expected = cg.conv(x, weight), cg.conv(x, weight, algorithm="direct")
+    assert sweeps
+    np.testing.assert_allclose(y, expected, rtol=1e-5)
+
+
 def test_a_weight_that_changes_between_calls_is_looked_at_again():
     x, weight = np.ones((1, 1, 64, 64), "float32"), np.ones((1, 1, 9, 9), "float32")
     assert (cg.conv(x, weight) == 81).all()

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from convgrad.autograd import Tensor, as_tensor, multiply, operation
+from convgrad.autograd import Tensor, as_tensor, multiply, operation, where
 from convgrad.cpu.pooling import uneven
 from convgrad.geometry import Ints, Kind, Padding
 from convgrad.geometry.options import parse_int, parse_ints, per_axis
@@ -107,6 +107,9 @@ class _AdaptivePool(Module):
         counts = tuple(n or size for n, size in zip(self.output_size, y.shape[2:], strict=True))
         ragged = [axis for axis, count in enumerate(counts, start=2) if y.shape[axis] % count]
         pooled: Tensor
+        is_half = x.dtype.itemsize == 2 and x.dtype.kind not in "iu"
+        if is_narrow := is_half and self._averages and bool(ragged):
+            y = y.astype(np.float32)
         if ragged and uneven.supports(y.data, counts):
             pooled = _means(y, counts=counts) if self._averages else _maxima(y, counts)
         else:
@@ -115,6 +118,7 @@ class _AdaptivePool(Module):
             window = [size // count for size, count in zip(y.shape[2:], counts, strict=True)]
             kind = Kind.AVERAGE if self._averages else Kind.EXTREME
             pooled = call(kind, (y,), (window,), adaptive=True)
+        pooled = pooled.astype(x.dtype) if is_narrow else pooled
         return pooled if batched else pooled[0]
 
     def _evened(self, x: Tensor, axis: int, count: int) -> Tensor:
@@ -127,9 +131,9 @@ class _AdaptivePool(Module):
         spread = x[(slice(None),) * axis + (np.minimum(cells, stops - 1).ravel(),)]
         if not self._averages:
             return spread
-        shares = (cells < stops) * longest / (stops - starts)
-        weights = shares.astype(np.result_type(x.dtype, 1.0))
-        return multiply(spread, weights.reshape(-1, *[1] * (x.ndim - axis - 1)))
+        shape, counted = (-1, *[1] * (x.ndim - axis - 1)), cells < stops
+        weights = (counted * longest / (stops - starts)).astype(np.result_type(x.dtype, 1.0))
+        return multiply(where(counted.reshape(shape), spread, 0), weights.reshape(shape))
 
 
 class MaxPool1d(_MaxPool):

@@ -1,7 +1,8 @@
 """Finding out whether each group's kernel is a product of one line of taps for each axis.
 
-The lines run through the largest tap. The first keeps its values, so its products are terms of the
-defining sum, and neither underflow nor overflow where those do not. Whole taps get whole lines.
+The lines run through the largest tap. The first keeps its values, so that its products underflow no
+sooner than those of the defining sum, unless its sums could overflow. Whole taps get whole lines,
+but for powers of two.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from convgrad.jit.values import BOOL, F64, I64, Pointer, Type, Value, Variable, 
 
 # A tap may be so many roundings from its lines' product, as the tails of exp(-r**2) are.
 _ROUNDINGS = 48
-_LARGEST_WHOLE = 2.0**53
+_LARGEST_WHOLE, _MOST_SHIFT = 2.0**53, 2.0**16
 
 FACTORS = Record(
     f"weight:{REF_WORDS} lines:{REF_WORDS} groups step counts:{BOX_AXES} strides:{BOX_AXES} reports"
@@ -42,6 +43,29 @@ def _common_divisor(numbers: Iterator[Value]) -> Value:
             common.set(other.get())
             other.set(rest)
     return common.to(F64)
+
+
+def _shift_gain(lines: list[Pointer], counts: list[Value]) -> None:
+    """Move powers of two to the last line, until no sum before it can be larger than its cells."""
+    gain, moved = Variable(F64(1)), Variable(F64(1))
+
+    def scale(line: Pointer, count: Value, factor: Value) -> None:
+        for i in loop(count):
+            line[i] *= factor.to(line.element)
+
+    for line, count in zip(lines[:-1], counts, strict=False):
+        total, factor = Variable(F64(0)), Variable(F64(1))
+        for i in loop(count):
+            total.add(abs(line[i]).to(F64))
+        gain.set(gain * total)
+        for _ in repeat(lambda: (gain * factor > 0.75) & (moved <= _MOST_SHIFT)):  # noqa: B023
+            factor.set(factor * 0.5)
+            moved.set(moved * 2)
+        gain.set(gain * factor)
+        scale(line, count, factor)
+    with when(moved > _MOST_SHIFT):  # tiny cells would lose too many digits
+        finish()
+    scale(lines[-1], counts[-1], moved)
 
 
 @kernel
@@ -82,6 +106,7 @@ def factorise(arguments: Pointer, frame: Pointer, *, scalar: Type, read: Format,
                 rest.set(rest * (centre / divisor))
             for i in loop(counts[a]):
                 line[i] = (along(i) / divisor).to(scalar)
+        _shift_gain(lines, counts)
         slack = select(whole, F64(0), _ROUNDINGS * roundoff(scalar))
         for place in _places(counts):
             made, given = F64(1), tap(group, place)
