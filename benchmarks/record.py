@@ -1,11 +1,12 @@
 """Run benchmarks, save their results in docs/results/CPU, and rewrite the manual's tables.
 
-Use a quiet machine. Flags that are quoted with a name are added to its command.
+Use a quiet machine. Flags that are quoted with a name join its command, or replace its own.
 Run: python benchmarks/record.py [NAME ...], as in: suite blurs "sweep --seed 4"
 """
 
 import argparse
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -39,6 +40,13 @@ COMMANDS = {
 }
 
 
+def with_flags(command: str, flags: str) -> str:
+    """The manual prints this command, so a flag that is given again stands in it once."""
+    for flag in re.findall(r"--[\w-]+", flags):
+        command = re.sub(rf" {flag} \S+", "", command)
+    return f"{command} {flags}".strip()
+
+
 def record(command: str, path: Path) -> bool:
     """A run that fails, or finds a wrong result, leaves the saved result as it was."""
     program, *flags = shlex.split(command)
@@ -65,8 +73,8 @@ def main():
     if unknown := [name for name, _, _ in chosen if name not in COMMANDS]:
         parser.error(f"no benchmark is named {unknown[0]!r}; --list shows them")
     failed = []
-    for name, space, flags in chosen:
-        command = COMMANDS[name] + space + flags
+    for name, _, flags in chosen:
+        command = with_flags(COMMANDS[name], flags)
         print(f"{name:<15} {command}", flush=True)
         if not args.list:
             start = time.perf_counter()

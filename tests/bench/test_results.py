@@ -104,5 +104,13 @@ def test_only_a_run_that_passes_is_recorded(tmp_path):
     assert json.loads(path.read_text()) == {"command": f"{command} 0"}
 
 
+def test_a_flag_given_again_replaces_the_recorded_one():
+    with_flags = load("benchmarks/record.py").with_flags
+    command = "convgrad bench --sweep 200 --seed 3 --rounds 2"
+    assert with_flags(command, "--seed 29") == "convgrad bench --sweep 200 --rounds 2 --seed 29"
+    assert with_flags(command, "--threads 1") == f"{command} --threads 1"
+    assert with_flags(command, "") == command
+
+
 def test_the_corners_can_be_read():
     assert all(layer.step_flops for layer in read_layers(ROOT / "benchmarks/corners.csv"))
