@@ -1,6 +1,8 @@
 """The C entry of a program, called as a host in another language would call it."""
 
 import ctypes
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from cpu.tester import planning_for
 
 from convgrad.cpu.runtime import entry
 from convgrad.cpu.runtime.driver import INDICES, REF_WORDS, RUNTIME, report_doubt, resolve
+from convgrad.cpu.runtime.hosts import Guest
 from convgrad.cpu.runtime.plan import Plan
 from convgrad.cpu.runtime.program import Cut, Stage, argument
 from convgrad.jit import kernel
@@ -126,3 +129,37 @@ def test_any_allocation_may_fail(threads):
         assert host.run() == entry.NO_MEMORY
         assert host.cells.tolist() == [blocks // a_section] * BOXES
     assert Host(threads, SECTIONS * a_section).run() == entry.DONE
+
+
+def test_what_a_guests_allocator_raises_reaches_the_caller():
+    def attempt(blocks):
+        def allocate(size):
+            if not next(left, False):
+                raise OSError("no more mappings")
+            return np.empty(size, np.uint8)
+
+        left, cells = iter([True] * blocks), np.zeros(BOXES, np.int64)
+        try:
+            with Guest(allocate).hosting(), borrowing(1):
+                Plan(write, None, (), 1).run(cells)
+        except OSError:
+            return None
+        return cells
+
+    # Each allocation fails in turn: those of the set-up, and then those of the run.
+    first = next(blocks for blocks in range(200) if attempt(blocks) is not None)
+    assert first > 3 * SECTIONS
+    assert (attempt(first) == SECTIONS).all()
+
+
+def test_an_address_does_not_keep_its_callback_alive():
+    """Or fenced blocks would pile up until a collection, past the limit on a process's mappings."""
+    callback = function(0, lambda: 7)
+    gone = weakref.ref(callback)
+    gc.disable()
+    try:
+        assert function(0, address_of(callback))() == 7
+        del callback
+        assert gone() is None
+    finally:
+        gc.enable()

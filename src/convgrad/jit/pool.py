@@ -170,7 +170,8 @@ def _python(name: str, *parameters: Any) -> Any:
 def address_of(function: Any) -> int:
     """That of a C function, or of one that CPython exports under this name."""
     function = _python(function) if isinstance(function, str) else function
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    # `ctypes.cast` would tie a callback, and all that it holds, into a reference cycle.
+    return ctypes.c_void_p.from_buffer_copy(function).value or 0
 
 
 class _Pool:

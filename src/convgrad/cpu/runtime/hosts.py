@@ -127,17 +127,25 @@ class Guest(Runtime):
         kept[...] = table
         return kept
 
-    def _allocator(self, blocks: list[Array]) -> Any:
+    def _allocator(self, blocks: list[Array], errors: list[BaseException]) -> Any:
         def allocate(_memory: int, size: int) -> int:
-            blocks.append(self._allocate(size))
+            try:
+                blocks.append(self._allocate(size))
+            except BaseException as error:  # ctypes would drop it, and return a stray address
+                errors.append(error)
+                return 0
             return blocks[-1].ctypes.data
 
         return _function(2)(allocate)
 
     def set_up(self, set_up: SetUp, guess: int) -> tuple[int, list[Array]]:
         blocks: list[Array] = []
-        allocate = self._allocator(blocks)
-        return set_up(address_of(allocate), 0), blocks
+        errors: list[BaseException] = []
+        allocate = self._allocator(blocks, errors)
+        status = set_up(address_of(allocate), 0)
+        if errors:
+            raise errors.pop()
+        return status, blocks
 
     def run(self, program: Ready, arrays: tuple[Any, ...]) -> int:
         def loop(_team: int, threads: int, work: int, job: int, count: int) -> int:
@@ -150,8 +158,9 @@ class Guest(Runtime):
             return 0
 
         blocks: list[Array] = []
+        errors: list[BaseException] = []
         callbacks = {
-            "allocate": self._allocator(blocks),
+            "allocate": self._allocator(blocks, errors),
             "release": _function(1)(release),
             "parallel_for": _function(5)(loop),
         }
@@ -165,6 +174,8 @@ class Guest(Runtime):
         arguments = np.array([0 if a is None else a.ctypes.data for a in arrays], np.int64)
         run = _function(3)(entry.run.address())
         status = int(run(program.address, arguments.ctypes.data, runtime.ctypes.data))
+        if errors:
+            raise errors.pop()
         self.doubts += status in (entry.NOT_FINITE, entry.MENDED)
         return status
 
