@@ -7,13 +7,13 @@ import sys
 import zlib
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 from cases import random_array
 from hostile_data import KINDS, Data
 
 import convgrad as cg
+from convgrad.cache import Remembered
 from convgrad.geometry import MODES, describe
 from convgrad.reference import definition
 
@@ -33,7 +33,7 @@ class Layer:
     bias: bool = False
     prepared: bool = False
 
-    @cached_property
+    @Remembered
     def conv(self):
         return describe(self.input_shape, self.weight_shape, **self.options)
 
@@ -111,7 +111,7 @@ class Exact:
             column = bias.reshape(-1, *[1] * (a.ndim - 2))
             self.value, self.size = self.value + column, self.size + abs(column)
 
-    @cached_property
+    @Remembered
     def underflow(self):
         """Each product of a direct sum may lose half of the smallest denormal."""
         products = self._count() * (4 if self.value.dtype.kind == "c" else 1)

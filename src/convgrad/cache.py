@@ -1,9 +1,9 @@
-"""A cache that is bounded in entries and in bytes."""
+"""Keeping what has been worked out, in ways that a fork cannot leave locked."""
 
 import os
 import threading
-from collections.abc import Hashable
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, Protocol, TypeVar
 
 
 class _Sized(Protocol):
@@ -12,6 +12,21 @@ class _Sized(Protocol):
 
 
 Entry = TypeVar("Entry", bound=_Sized)
+Value = TypeVar("Value")
+
+
+class Remembered(Generic[Value]):
+    """A property that is worked out on first use. Two threads may both work it out.
+
+    In Python 3.11 `functools.cached_property` holds one lock for all instances meanwhile.
+    """
+
+    def __init__(self, method: Callable[[Any], Value]) -> None:
+        self._method = method
+
+    def __get__(self, instance: object, owner: type) -> Value:
+        value = vars(instance)[self._method.__name__] = self._method(instance)
+        return value
 
 
 class Cache(Generic[Entry]):

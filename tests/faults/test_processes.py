@@ -161,6 +161,33 @@ def test_fork_while_another_thread_imports(call, module, tmp_path):
 
 
 @posix_only
+def test_fork_while_another_thread_plans(tmp_path):
+    """The thread waits in each `Remembered` property and each offer in turn, while a child runs."""
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        from convgrad.cpu.runtime.hosts import Guest
+        def work():
+            with Guest().hosting():  # it starts with no programs
+                return all(
+                    np.allclose(cg.conv(np.ones((1, 1, 999)), ones(1, 1, 9), algorithm=name), 9)
+                    for name in ("fft", "rows")
+                )
+        def stall(frame, event, _):
+            place = frame.f_code.co_qualname, frame.f_code.co_filename
+            if event == "call" and frame.f_code.co_name in NAMES and place not in statuses:
+                statuses[place] = other.submit(child, work).result()
+        NAMES, statuses = {"bill", "overlaps", "offers"}, {}
+        other = ThreadPoolExecutor(1)
+        work()  # so that nothing is compiled or imported, for which a fork would wait
+        cg.ops.dense.plans.clear()
+        sys.setprofile(stall), work(), sys.setprofile(None)
+        print({"Scheme.bill", "Grid.overlaps"} <= {name for name, _ in statuses})
+        print(*set(statuses.values()))
+    """
+    assert run(tmp_path, FORKING + source) == ["True", "0"]
+
+
+@posix_only
 def test_fork_gives_up_on_an_import_that_never_ends(tmp_path):
     (tmp_path / "server.py").touch()
     source = """

@@ -1,12 +1,13 @@
 """The cuts, phases and boxes that both halves of a direct convolution share."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from convgrad.cache import Remembered
 from convgrad.cpu.conv.direct.scheme import Scheme, strays
 from convgrad.cpu.kernels.tile import Shape
 from convgrad.cpu.parts import phases, tiles
@@ -46,7 +47,7 @@ class Grid:
         self.sifted = operands.sifted
         self.source = self._place_source(operands)
 
-    @cached_property
+    @Remembered
     def overlaps(self) -> Size:
         """Whether every row is as long as a vector."""
         shortest = self._positions[-1][-1] - self.boxes[-1].last.start

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convgrad.cache import Remembered
 from convgrad.cpu.conv.fft.butterflies import fewest_cells
 from convgrad.cpu.conv.fft.steps import Measured
 from convgrad.cpu.guard.noise import roundoff
@@ -198,7 +199,7 @@ class Scheme:
         calls = (prod(extents[:-1]), {"row": 2}), (prod(extents[:-2]), {"block": 3})
         return total((cells, apart if gap > 1 else {"copied byte": work.item}), *calls)
 
-    @functools.cached_property
+    @Remembered
     def bill(self) -> Bill:
         work, form, problem, machine = self.work, self.form, self.work.problem, self.work.machine
         (groups, outputs, terms), (_, output_blocks, term_blocks) = form.counts, self.blocks
