@@ -127,7 +127,10 @@ class Guest(Runtime):
         kept[...] = table
         return kept
 
-    def _allocator(self, blocks: list[Array], errors: list[BaseException]) -> Any:
+    @contextmanager
+    def _allocator(self, blocks: list[Array]) -> Iterator[int]:
+        """The address of a C function that adds to `blocks`. Its failure is raised afterwards."""
+
         def allocate(_memory: int, size: int) -> int:
             try:
                 blocks.append(self._allocate(size))
@@ -136,16 +139,16 @@ class Guest(Runtime):
                 return 0
             return blocks[-1].ctypes.data
 
-        return _function(2)(allocate)
+        errors: list[BaseException] = []
+        callback = _function(2)(allocate)
+        yield address_of(callback)
+        if errors:
+            raise errors.pop()
 
     def set_up(self, set_up: SetUp, guess: int) -> tuple[int, list[Array]]:
         blocks: list[Array] = []
-        errors: list[BaseException] = []
-        allocate = self._allocator(blocks, errors)
-        status = set_up(address_of(allocate), 0)
-        if errors:
-            raise errors.pop()
-        return status, blocks
+        with self._allocator(blocks) as allocate:
+            return set_up(allocate, 0), blocks
 
     def run(self, program: Ready, arrays: tuple[Any, ...]) -> int:
         def loop(_team: int, threads: int, work: int, job: int, count: int) -> int:
@@ -158,24 +161,18 @@ class Guest(Runtime):
             return 0
 
         blocks: list[Array] = []
-        errors: list[BaseException] = []
-        callbacks = {
-            "allocate": self._allocator(blocks, errors),
-            "release": _function(1)(release),
-            "parallel_for": _function(5)(loop),
-        }
+        callbacks = {"release": _function(1)(release), "parallel_for": _function(5)(loop)}
         fields = {name: address_of(each) for name, each in callbacks.items()}
         fields["threads"] = program.threads
         if program.threads > 1 and not self._parallel_for:
             fields["team"], fields["threads"] = ready(program.threads)
             at = fields["team"] + 8 * POOL.fields["parallel_for"][0]
             fields["parallel_for"] = _WORD.from_address(at).value
-        runtime = np.array(RUNTIME.pack(**fields), np.int64)
         arguments = np.array([0 if a is None else a.ctypes.data for a in arrays], np.int64)
         run = _function(3)(entry.run.address())
-        status = int(run(program.address, arguments.ctypes.data, runtime.ctypes.data))
-        if errors:
-            raise errors.pop()
+        with self._allocator(blocks) as allocate:
+            runtime = np.array(RUNTIME.pack(allocate=allocate, **fields), np.int64)
+            status = int(run(program.address, arguments.ctypes.data, runtime.ctypes.data))
         self.doubts += status in (entry.NOT_FINITE, entry.MENDED)
         return status
 
