@@ -144,7 +144,7 @@ def test_shared_tiles_in_several_rounds():
     case = layer((5, 96, 46, 50), (80, 96, 3, 3), {"padding": 1}, last=True)
     for skew in range(100):
         with planning_for(machine_with(caches=TINY_CACHES, skew=skew)), borrowing(1):
-            if all("rounds of" in text for text in programs_of(case, "winograd")):
+            if all("rounds of" in text for text in programs_of(case, "winograd")[:2]):
                 arrays = case.arrays("float32")
                 assert check(case, arrays, definition(case, arrays), "winograd", "float32", [7])
                 return

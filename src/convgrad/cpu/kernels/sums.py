@@ -12,9 +12,12 @@ from convgrad.jit.machine import vector
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import F64, I64, Pointer, Type, Value, Variable, maximum, select, stack
 
-SUM = Record(f"source:{REF_WORDS} out:{REF_WORDS} count parts part_bytes term_bytes planes terms:4")
+SUM = Record(
+    f"source:{REF_WORDS} out:{REF_WORDS} count parts team part_bytes term_bytes planes terms:4"
+)
 """A *plane* is the real or the imaginary half of a result. `terms` has, for each plane, how many
-terms are added and how many subtracted after those. They follow each other, `parts` copies each.
+terms are added and how many subtracted after those. They follow each other, `parts` copies each,
+of which every `team` is added up first.
 """
 
 
@@ -37,7 +40,7 @@ def _put(cell: Pointer, value: Value, write: Format, finish: Finish) -> None:
 def _totals(args: Fields, frame: Pointer, scalar: Type) -> Iterator[tuple[Value, Value, Value]]:
     """(plane, position, sums) for whole vectors, and then for the single numbers that are left."""
     source, first = resolve(args.source, frame), Variable(0)
-    count, parts, part_bytes = args.count, args.parts, args.part_bytes
+    count, parts, team, part_bytes = args.count, args.parts, args.team, args.part_bytes
     whole = count - count % vector(scalar).lanes
     for plane in loop(args.planes):
         added, terms = args.terms[2 * plane], args.terms[2 * plane] + args.terms[2 * plane + 1]
@@ -47,8 +50,11 @@ def _totals(args: Fields, frame: Pointer, scalar: Type) -> Iterator[tuple[Value,
                 for term in loop(terms):
                     sign = select(term < added, scalar(1), -1)
                     copies = source + (first + term) * args.term_bytes + i * scalar.size
-                    for part in loop(parts):
-                        total.add((copies + part * part_bytes).load(kind) * sign)
+                    for lead in loop(parts, step=team):
+                        joint = Variable((copies + lead * part_bytes).load(kind))
+                        for part in loop(lead + team, start=lead + 1):
+                            joint.add((copies + part * part_bytes).load(kind))
+                        total.add(joint * sign)
                 yield plane, i, total.get()
         first.add(terms)
 

@@ -8,18 +8,21 @@ x and y is either loaded as vectors or one number at a time and broadcast, which
 lanes run along channels, groups or the width.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from convgrad.cpu.kernels import epilogue
-from convgrad.cpu.runtime.driver import REF_WORDS, resolve
+from convgrad.cpu.kernels.ahead import OVERRUN
+from convgrad.cpu.runtime.driver import FRAME, REF_WORDS, resolve
 from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
-from convgrad.jit.control import loop
+from convgrad.jit.control import loop, when
 from convgrad.jit.machine import prefetch, vector
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
     BOOL,
     I32,
+    I64,
     Pointer,
     Type,
     Value,
@@ -30,6 +33,7 @@ from convgrad.jit.values import (
 )
 
 _UNROLL = 4
+LONGEST_RUN = _UNROLL * OVERRUN
 
 TILE = Record(
     f"x:{REF_WORDS} y:{REF_WORDS} out:{REF_WORDS} rows* tiles:2 depth* depth_count run runs "
@@ -58,110 +62,136 @@ class Shape(NamedTuple):
     )  # but for the bias and the residual, which need no code of their own
 
 
-class _Run(NamedTuple):
-    first: Value
-    end: Value
+class _Run:
+    """One run of the depth. What its tiles need is worked out once, as a tile may be brief."""
 
+    def __init__(self, args: Fields, shape: Shape, number: Value) -> None:
+        self.shape, self.full = shape, vector(shape.scalar)
+        self.x_type, self.y_type = (
+            self.full if wide else shape.scalar for wide in (shape.x_vector, shape.y_vector)
+        )
+        first = number * args.run
+        self.count = minimum(args.run, args.depth_count - first)
+        self.unrolled = I64(0) if shape.x_vector else self.count & -_UNROLL
+        self.depth = args.depth + first * (8 if shape.y_packed else 16)
+        self.row_bytes = shape.columns * self.y_type.size
+        self.skip = first * (self.row_bytes * shape.y_packed)
+        self.channels = args.channels - self.skip
+        adjacent = shape.y_packed or not shape.x_vector
+        self.y_column = self.y_type.size if adjacent else args.y_column
+        self.out_column = args.out_column if shape.x_vector else self.full.size
+        self.adds = (first | args.adds).differs(0)
+        self.biased = first.equals(0) & args.biased.differs(0) if shape.y_packed else BOOL(0)
+        self.complete = (first + self.count).equals(args.depth_count)
+        lane = concatenate([I32(i) for i in range(self.full.lanes)])
+        self.counts = (lane >= args.lanes[0].to(I32)) & (lane < args.lanes[1].to(I32))
 
-def _multiply(
-    args: Fields, shape: Shape, run: _Run, xs: list[Pointer], y: Pointer, sums: list[list[Variable]]
-) -> None:
-    full = vector(shape.scalar)
-    x_type, y_type = (full if wide else shape.scalar for wide in (shape.x_vector, shape.y_vector))
-    adjacent = shape.y_packed or not shape.x_vector
-    ys = [y + j * (y_type.size if adjacent else args.y_column) for j in range(shape.columns)]
-    depth = args.depth
+    def multiply(
+        self, xs: list[Pointer], y: Pointer, ahead: tuple[Variable, Value] | None
+    ) -> list[list[Variable]]:
+        shape, full, depth = self.shape, self.full, self.depth
+        sums = [[Variable(full(0)) for _ in range(shape.columns)] for _ in xs]
+        ys = [y + j * self.y_column for j in range(shape.columns)]
 
-    def step(d: Value) -> None:
-        if shape.y_packed:
-            x_at, y_at = depth[d], d * (shape.columns * y_type.size)
-        else:
-            x_at, y_at = depth[2 * d], depth[2 * d + 1]
-        factors = [full((column + y_at).load(y_type)) for column in ys]
-        for x, row in zip(xs, sums, strict=True):
-            value = full((x + x_at).load(x_type))
-            for factor, total in zip(factors, row, strict=True):
-                total.add(value * factor)
+        def step(d: Value) -> None:
+            if shape.y_packed:
+                x_at, y_at = depth[d], d * self.row_bytes
+            else:
+                x_at, y_at = depth[2 * d], depth[2 * d + 1]
+            factors = [full((column + y_at).load(self.y_type)) for column in ys]
+            for x, row in zip(xs, sums, strict=True):
+                value = full((x + x_at).load(self.x_type))
+                for factor, total in zip(factors, row, strict=True):
+                    total.add(value * factor)
 
-    # Unrolling spares the instructions that count when another thread shares the core.
-    unrolled = run.first if shape.x_vector else run.first + ((run.end - run.first) & -_UNROLL)
-    for d in () if shape.x_vector else loop(unrolled, start=run.first, step=_UNROLL):
-        for k in range(_UNROLL):
-            step(d + k)
-    for d in loop(run.end, start=unrolled):
-        step(d)
+        # Unrolling spares the instructions that count when another thread shares the core.
+        def unrolled(start: Value | int) -> Iterator[Value]:
+            for d in loop(self.unrolled, start, _UNROLL):
+                yield d
+                for k in range(_UNROLL):
+                    step(d + k)
 
+        # The loop is short of slots for loads, so one that has nothing to fetch gets its own code.
+        done = Variable(0)
+        if ahead:
+            cursor, end = ahead
+            with when(cursor < end):
+                for d in unrolled(0):
+                    prefetch(Pointer.at((Pointer.at(cursor) + d * (8 // _UNROLL))[0]))
+                done.set(self.unrolled)
+                cursor.add(self.unrolled * (8 // _UNROLL))
+        for _ in () if shape.x_vector else unrolled(done.get()):
+            pass
+        for d in loop(self.count, start=self.unrolled):
+            step(d)
+        return sums
 
-def _finish(
-    args: Fields,
-    shape: Shape,
-    run: _Run,
-    y: Pointer,
-    outs: list[Pointer],
-    sums: list[list[Variable]],
-) -> None:
-    full = vector(shape.scalar)
-    step = args.out_column if shape.x_vector else full.size
-    cells = [
-        (out + j * step, j, total)
-        for out, row in zip(outs, sums, strict=True)
-        for j, total in enumerate(row)
-    ]
-    if shape.masked:
-        lane = concatenate([I32(i) for i in range(full.lanes)])
-        counts = (lane >= args.lanes[0].to(I32)) & (lane < args.lanes[1].to(I32))
-        for _, _, total in cells:
-            total.set(select(counts, total, 0))
-    kind, first = full if shape.y_vector else shape.scalar, run.first.equals(0)
+    def finish(self, y: Pointer, outs: list[Pointer], sums: list[list[Variable]]) -> None:
+        shape, full = self.shape, self.full
+        cells = [
+            (out + j * self.out_column, j, total)
+            for out, row in zip(outs, sums, strict=True)
+            for j, total in enumerate(row)
+        ]
+        for _, _, total in cells if shape.masked else ():
+            total.set(select(self.counts, total, 0))
 
-    def channels(row: int) -> list[Value]:
-        start = y + args.channels + row * shape.columns * kind.size
-        values = [full((start + j * kind.size).load(kind)) for j in range(shape.columns)]
-        return [values[j] for _, j, _ in cells]
+        def channels(row: int) -> list[Value]:
+            start, kind = y + self.channels + row * self.row_bytes, self.y_type
+            values = [full((start + j * kind.size).load(kind)) for j in range(shape.columns)]
+            return [values[j] for _, j, _ in cells]
 
-    # All loads come before any store, so a table may repeat its last row to fill a tile.
-    epilogue.finish(
-        shape.epilogue,
-        [total for _, _, total in cells],
-        channels,
-        lambda: [cell.load(full) for cell, _, _ in cells],
-        adds=~first | args.adds.differs(0),
-        biased=first & args.biased.differs(0) if shape.y_packed else BOOL(0),
-        complete=run.end.equals(args.depth_count),
-    )
-    for cell, _, total in cells:
-        cell.store(total)
+        # All loads come before any store, so a table may repeat its last row to fill a tile.
+        epilogue.finish(
+            shape.epilogue,
+            [total for _, _, total in cells],
+            channels,
+            lambda: [cell.load(full) for cell, _, _ in cells],
+            self.adds,
+            self.biased,
+            self.complete,
+        )
+        for cell, _, total in cells:
+            cell.store(total)
 
 
 @kernel
 def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
     args = TILE.read(arguments)
-    full = vector(shape.scalar)
+    outer, inner = ([level[k] for k in range(4)] for level in (args.outer, args.inner))
 
-    def stepped(bases: list[Pointer], level: Pointer, i: Value) -> list[Pointer]:
-        return [base + i * level[1 + k] for k, base in enumerate(bases)]
+    listed = FRAME.read(frame).ahead
+    ahead = Variable(listed[0]), listed[1]
 
-    def one_tile(
-        run: _Run, height: int, rows: Pointer, x: Pointer, y: Pointer, out: Pointer
-    ) -> None:
-        for i in range(height):
-            if not shape.x_vector:
-                prefetch(out + rows[2 * i + 1] + (shape.columns * full.size - 1))
-            elif shape.y_vector and shape.y_packed:  # too brief to wait for its own
-                prefetch(out + rows[2 * (i + height) + 1])
-        sums = [[Variable(full(0)) for _ in range(shape.columns)] for _ in range(height)]
-        _multiply(args, shape, run, [x + rows[2 * i] for i in range(height)], y, sums)
-        _finish(args, shape, run, y, [out + rows[2 * i + 1] for i in range(height)], sums)
+    def row_of_tiles(run: _Run, height: int, rows: Pointer, starts: list[Pointer]) -> None:
+        xs = [Variable((starts[0] + rows[2 * i]).address) for i in range(height)]
+        y, out = (Variable(start.address) for start in starts[1:])
+        for _ in loop(inner[0]):
+            if shape.x_vector and shape.y_vector and shape.y_packed:  # too brief to wait
+                for i in range(height):
+                    prefetch(Pointer.at(out) + rows[2 * (i + height) + 1])
+            fetches = not shape.x_vector and height == shape.heights[0]
+            sums = run.multiply(
+                list(map(Pointer.at, xs)), Pointer.at(y), ahead if fetches else None
+            )
+            outs = [Pointer.at(out) + rows[2 * i + 1] for i in range(height)]
+            run.finish(Pointer.at(y), outs, sums)
+            for x in xs:
+                x.add(inner[1])
+            y.add(inner[2])
+            out.add(inner[3])
 
-    bases = [resolve(ref, frame) for ref in (args.x, args.y, args.out)]
+    x, y, out = (resolve(ref, frame) for ref in (args.x, args.y, args.out))
     for number in loop(args.runs):
-        run = _Run(number * args.run, minimum((number + 1) * args.run, args.depth_count))
-        for outer in loop(args.outer[0]):
-            starts, row = stepped(bases, args.outer, outer), Variable(0)
+        run = _Run(args, shape, number)
+        for turn in loop(outer[0]):
+            starts = [
+                base + turn * step
+                for base, step in zip((x, y + run.skip, out), outer[1:], strict=True)
+            ]
+            rows = Variable(args.rows.address)
             for kind, height in enumerate(shape.heights):
                 for _ in loop(args.tiles[kind]):
-                    for inner in loop(args.inner[0]):
-                        one_tile(
-                            run, height, args.rows + row * 16, *stepped(starts, args.inner, inner)
-                        )
-                    row.add(height)
+                    row_of_tiles(run, height, Pointer.at(rows), starts)
+                    rows.add(16 * height)
+    listed[0] = ahead[0]

@@ -21,7 +21,9 @@ _PRICES: dict[str, tuple[float, float]] = {
     # Bytes of weights, running sums and transformed tiles from beyond the core's cache.
     "far weight": (0.03, 0.03),
     "far sum": (0.13, 0.13),
-    "far tile": (0.1, 0.1),
+    "far point sum": (0.06, 0.08),
+    "far tile": (0.05, 0.07),
+    "shared tile": (0.1, 0.1),
     "memory weight": (0.15, 0.15),  # added if they come from main memory
     # A cycle of Winograd's transforms at their best.
     "transform": (0.84, 1.5),

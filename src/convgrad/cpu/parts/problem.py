@@ -226,11 +226,15 @@ class Partials(NamedTuple):
     parts: Size
     examples: Size | None  # in each round, if they come in rounds
     checked: bool  # even a local algorithm reports a sum that is not finite
+    team: Size = 1  # how many partial sums go into each of those parts
 
 
 class Gradient(Protocol):
-    def __call__(self, parts: Size) -> Partials:
-        """Make room for so many partial sums of the gradient, or of each example's."""
+    def __call__(self, parts: Size, joins: Size = False) -> Partials:
+        """Make room for so many partial sums of the gradient, or of each example's.
+
+        If the stage `joins` them, each team gets one copy, to which its members add in turn.
+        """
 
 
 class Operands(NamedTuple):

@@ -1,7 +1,8 @@
 """A weight gradient's partial sums: how many there are, where they lie, and adding them up.
 
 Their number follows from the call alone, so the order of every sum is the same for any number of
-threads. More threads than partial sums get smaller blocks of channels instead, which is safe.
+threads. More threads than partial sums get smaller blocks of channels instead, which is safe. Many
+partial sums are added up in *teams* first, so that with few threads each team needs only one copy.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from math import prod
 from convgrad.cpu.kernels import sums
 from convgrad.cpu.kernels.sums import CLEAR, SUM, Finish
 from convgrad.cpu.parts.problem import DType, Operand, Operands, Partials, Work, scalar_of
-from convgrad.cpu.runtime.driver import GROUP_BLOCK, INDICES, PART, SEAT
+from convgrad.cpu.runtime.driver import GROUP_BLOCK, INDICES, LONGEST_SUM, PART, SEAT
 from convgrad.cpu.runtime.entry import ALIGNMENT
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import (
@@ -30,6 +31,7 @@ from convgrad.cpu.runtime.sizes import (
 CHUNK_CYCLES = 25_000
 """Work is not cut finer than this for the sake of threads."""
 
+_TEAMS = 8
 _MOST_CHUNKS = 128  # enough for half as many threads
 _COPIES_BYTES, _HELD_BYTES = 12 << 20, 4 << 20
 _OVERHEAD = 0.04  # the share of a gradient's time that further partial sums may cost
@@ -65,6 +67,11 @@ def starves(program: Program, chunks: Size, cycles: Size) -> Size:
     return round_up(chunks, threads) * 4 > chunks * 5
 
 
+def may_join(program: Program, blocks: int, boxes: Size, parts: Size) -> Size:
+    """Whether one chunk for each team will keep the threads busy, and give the same bits."""
+    return (4 * program.threads <= blocks * _TEAMS) & (boxes <= LONGEST_SUM * parts)
+
+
 def title(operands: Operands) -> str:
     """What to call the stage that does the wanted halves."""
     halves = ["apply the weight"] * bool(operands.target) + ["correlate"] * bool(operands.gradient)
@@ -74,9 +81,9 @@ def title(operands: Operands) -> str:
 def dealt(stage: Stage, partials: Partials) -> Stage:
     """The stage with its boxes dealt to the partial sums, and perhaps its examples to rounds."""
     if partials.examples is None:
-        return stage._replace(parts=partials.parts)
+        return stage._replace(parts=partials.parts, team=partials.team)
     span = partials.examples * prod(cut.pieces for cut in stage.boxes[1:])
-    return stage._replace(parts=partials.parts, span=span, carries=False)
+    return stage._replace(parts=partials.parts, span=span)
 
 
 def clear_step(program: Program, ref: Ref, size: Size) -> Step:
@@ -112,7 +119,7 @@ class Sums:
         self._count = prod(result.shape)
         self._size = round_up(self._count * dtype.itemsize, ALIGNMENT)
         self._copies, self._parts, self._held = Ref(0), 0, 1 if examples is None else examples
-        self._done, self._finish = False, finish
+        self._done, self._finish, self._team = False, finish, 1
 
     @classmethod
     def of_one(cls, program: Program, dtype: DType, result: Operand, copy: Ref) -> Sums:
@@ -121,12 +128,15 @@ class Sums:
         self._copies, self._parts = copy, 1
         return self
 
-    def partials(self, term: int, checked: bool, parts: Size) -> Partials:
+    def partials(self, term: int, checked: bool, parts: Size, joins: Size = False) -> Partials:
         """Room for one term. All have the same number of parts."""
         result, each = self._result, self._examples is not None
         if result.dtype == self._dtype and not (self._norms or self._finish) and parts == 1:
             self._done, ref = True, result.ref.stepping(PART, self._step)
             return Partials(result._replace(ref=ref), self._held, None, checked)
+        team = 1 if each else where(parts % _TEAMS == 0, parts // _TEAMS, 1)
+        self._team, joined = where(joins, 1, team), where(joins, team, 1)
+        parts //= joined
         size = sum(map(sum, self._planes)) * parts * self._size
         self._parts, self._held = parts, clipped(_HELD_BYTES // size, 1, self._held)
         self._copies = self._program.shared("partial sums", size * self._held)
@@ -136,7 +146,7 @@ class Sums:
         )
         ref = ref.stepping(PART, self._size)
         held = self._held if each else None
-        return Partials(result.like(ref, self._dtype), parts * self._held, held, checked)
+        return Partials(result.like(ref, self._dtype), parts * self._held, held, checked, joined)
 
     @property
     def _term_bytes(self) -> Size:
@@ -160,6 +170,7 @@ class Sums:
                 out=target.stepping(INDICES - 1, self._step).words,
                 count=count if self._norms else blocks[0].size,
                 parts=self._parts,
+                team=self._team,
                 part_bytes=self._size,
                 term_bytes=self._term_bytes,
                 planes=len(self._planes),

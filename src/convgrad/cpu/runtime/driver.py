@@ -6,12 +6,12 @@ arguments; the last block or box along an axis may be smaller, and then has its 
 kernel whose result is not 0 ends its script.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, loop, repeat, when
-from convgrad.jit.record import Record
+from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import I64, Pointer, Value, Variable, minimum, select, stack
 
 BLOCK_AXES, BOX_AXES = 3, 5
@@ -19,20 +19,22 @@ PART, SEAT, GROUP_BLOCK, TARGET_BLOCK, SOURCE_BLOCK, FIRST_BOX_AXIS = range(6)
 """A frame's indices. A box's *seat* is its number within the round."""
 INDICES = FIRST_BOX_AXIS + BOX_AXES
 
-FRAME = Record(f"buffers* job* again index:{INDICES}")
+FRAME = Record(f"buffers* job* again next:2 ahead:2 index:{INDICES}")
 """A kernel's second argument: where the buffers are, and where in the grid it is.
 
 `again` is 1 if the chunk's closing script has run before, so that it should add to its results.
+`next` is the block and the box that the thread is likely to get next. `ahead` is the start and the
+end of a list of cache lines to fetch.
 """
 
 REF_WORDS = 2 + INDICES
 """A buffer's slot, an offset, and the bytes to move for each step along each index."""
 
 STAGE = Record(
-    "counts:8 variant:8 scripts* blocks boxes parts span every_round carries threads box_cycles"
+    "counts:8 variant:8 scripts* blocks boxes parts span every_round team threads box_cycles"
 )
 """`variant[a]` is added to the scripts' number where index a is at its last value. A round deals
-`span` boxes to `parts` parts."""
+`span` boxes to `parts` parts, each of which runs as a `team` of smaller ones would, in turn."""
 
 RUNTIME = Record("allocate release memory parallel_for team threads poll cancel")
 """What a host lends to a program.
@@ -52,7 +54,8 @@ JOB = Record("runtime* stage* buffers* slots first boxes parts doubt:3 noise:6 u
 `noise` has the bits of two floats: the size that a weight gradient needs, and the size it has."""
 
 _POLL_CYCLES = 100_000_000
-_LONGEST_SUM = 512  # boxes; a longer running sum would lose accuracy
+LONGEST_SUM = 512
+"""In boxes. A longer running sum would lose accuracy."""
 
 
 def along_axes(sizes: Sequence[Any]) -> list[Any]:
@@ -88,6 +91,29 @@ def copied(frame: Pointer) -> Pointer:
     return own
 
 
+def _locate(frame: Pointer, stage: Fields, flat: Value, first: int, axes: int) -> Value:
+    """Set some of the indices from their flat number. Return what they add to the scripts'."""
+    index, rest, variant = FRAME.read(frame).index, Variable(flat), Variable(0)
+    for back in loop(axes):
+        axis = first + axes - 1 - back
+        count = stage.counts[axis]
+        index[GROUP_BLOCK + axis] = 0
+        with when(count > 1):  # a division takes longer than many a small box
+            index[GROUP_BLOCK + axis] = place = rest % count
+            rest.set(rest // count)
+            variant.add(select(place.equals(count - 1), stage.variant[axis], 0))
+    return variant.get()
+
+
+def following(frame: Pointer) -> Pointer:
+    """A frame for the block and the box that are likely to come next."""
+    own, fields = copied(frame), FRAME.read(frame)
+    stage = STAGE.read(JOB.read(fields.job).stage)
+    _locate(own, stage, fields.next[0], 0, BLOCK_AXES)
+    _locate(own, stage, fields.next[1], BLOCK_AXES, BOX_AXES)
+    return own
+
+
 def _poll(state: Pointer, cycles: Value | int) -> None:
     """Count the caller's work by its estimate, which spares reading a clock."""
     job = JOB.read(state)
@@ -115,18 +141,6 @@ def drive(state: Pointer, chunk: Value, thread: Value) -> None:
     frame = stack(I64, FRAME.words)
     index = FRAME.read(frame).index
 
-    def locate(flat: Value, first: int, axes: int) -> Value:
-        rest, variant = Variable(flat), Variable(0)
-        for back in loop(axes):
-            axis = first + axes - 1 - back
-            count = stage.counts[axis]
-            index[GROUP_BLOCK + axis] = 0
-            with when(count > 1):  # a division takes longer than many a small box
-                index[GROUP_BLOCK + axis] = place = rest % count
-                rest.set(rest // count)
-                variant.add(select(place.equals(count - 1), stage.variant[axis], 0))
-        return variant.get()
-
     def run(scripts: Value, which: int) -> None:
         script = Pointer.at(stage.scripts[3 * scripts + which])
         step = Variable(0)
@@ -135,21 +149,38 @@ def drive(state: Pointer, chunk: Value, thread: Value) -> None:
             step.set(select(ends, script[0], step + 1))
 
     index[PART] = part = chunk // stage.blocks
-    block = locate(chunk % stage.blocks, 0, BLOCK_AXES)
-    each, extra = job.boxes // job.parts, job.boxes % job.parts
-    start, stop = (n * each + n * extra // job.parts for n in (part, part + 1))
-    for first in loop(stop, start=start, step=_LONGEST_SUM):
-        again = select((first > start) | (job.first * stage.carries > 0), 1, 0)
+    number, then, ahead = chunk % stage.blocks, FRAME.read(frame).next, FRAME.read(frame).ahead
+    block = _locate(frame, stage, number, 0, BLOCK_AXES)
+    ahead[0] = ahead[1] = 0
+    members = job.parts * stage.team
+    each, extra = job.boxes // members, job.boxes % members
+
+    def first_box(member: Value) -> Value:
+        box: Value = member * each + member * extra // members
+        return box
+
+    def sums() -> Iterator[tuple[Value, Value]]:
+        for member in loop((part + 1) * stage.team, start=part * stage.team):
+            end = first_box(member + 1)
+            for first in loop(end, start=first_box(member), step=LONGEST_SUM):
+                yield first, minimum(first + LONGEST_SUM, end) - 1
+
+    start, stop = (first_box(n * stage.team) for n in (part, part + 1))
+    for first, last in sums():
+        again = select(first > start, 1, 0)
         buffers = job.buffers + 8 * thread * job.slots
         FRAME.write(frame, buffers=buffers.address, job=state.address, again=again)
-        last = minimum(first + _LONGEST_SUM, stop) - 1
         for seat in loop(last + 1, start=first):
             with when(thread.equals(0)):
                 _poll(state, stage.box_cycles)
             with when(is_stopped(state)):
                 finish(1)
             index[SEAT] = seat
-            scripts = block + locate(job.first + seat, BLOCK_AXES, BOX_AXES)
+            moves_on = (seat + 1).equals(stop)
+            stays = moves_on & (number + 1 < stage.blocks)  # with these boxes, in the next block
+            then[0] = select(moves_on, select(stays, number + 1, 0), number)
+            then[1] = job.first + select(stays, start, seat + 1)
+            scripts = block + _locate(frame, stage, job.first + seat, BLOCK_AXES, BOX_AXES)
             with when(seat.equals(first)):
                 run(scripts, 0)
             run(scripts, 1)

@@ -129,7 +129,7 @@ class Stage(NamedTuple):
     after: Callable[[Spans], list[Step]] = lambda blocks: []
     parts: Size = None  # to how many chunks a block's boxes are dealt; by default one each
     span: Size = None  # boxes in each of the section's rounds; by default all, in the last round
-    carries: bool = True  # a part's sums go on from one round to the next
+    team: Size = 1  # each part begins and ends its sums so many times, as that many parts would
 
 
 class Packing(Hashable, Protocol):
@@ -299,7 +299,7 @@ class Program:
             parts=parts,
             span=span,
             every_round=int(stage.span is not None),
-            carries=int(stage.carries),
+            team=stage.team,
             threads=threads,
             box_cycles=whole(stage.cycles / blocks / boxes),
         )

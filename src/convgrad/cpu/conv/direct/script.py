@@ -13,6 +13,8 @@ from convgrad.cpu.conv.direct.grid import Grid
 from convgrad.cpu.conv.direct.scheme import Scheme
 from convgrad.cpu.conv.direct.separable import Separable
 from convgrad.cpu.parts import sums
+from convgrad.cpu.parts.ahead import foresee_step
+from convgrad.cpu.parts.boxes import InPlace
 from convgrad.cpu.parts.problem import Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, where
@@ -89,19 +91,26 @@ def _add(
 ) -> None:
     grid = Grid(program, work, scheme, operands)
     halves: list[Apply | Separable | Correlate] = []
+    coming = [(grid.source.side, scheme.source_spreads, True)]
     if operands.target:
-        halves.append((Separable if scheme.separable else Apply)(grid, operands))
+        halves.append(applying := (Separable if scheme.separable else Apply)(grid, operands))
+        target = applying.target  # if it is in scratch, its place is only written after the tile
+        coming.insert(0, (target.side, scheme.target_spreads, isinstance(target, InPlace)))
 
     def body(blocks: Spans, box: Spans) -> list[Step]:
         script = grid.source.gather([span.size for span in box], blocks[0].size, blocks[2].size)
-        return script + [step for half in halves for step in half.body(blocks, box)]
+        return script + ahead + [step for half in halves for step in half.body(blocks, box)]
 
     stage = Stage(sums.title(operands), grid.blocks, grid.boxes, cycles, body)
     if operands.gradient and operands.paired:
+        joins = sums.may_join(program, work.problem.blocks(scheme.blocks), scheme.boxes, parts)
         halves.append(
-            half := Correlate(grid, operands.paired, partials := operands.gradient(parts))
+            half := Correlate(grid, operands.paired, partials := operands.gradient(parts, joins))
         )
+        coming.append((half.paired.side, scheme.target_spreads, True))
         stage = sums.dealt(stage._replace(before=half.before, after=half.after), partials)
     elif operands.fold:  # the boxes of one example add to the same cells
         stage = stage._replace(parts=grid.boxes[0].pieces)
+    # The other tiles are short of slots for loads already.
+    ahead = [foresee_step(program, work, coming)] if scheme.lanes == "channels" else []
     program.add(stage)

@@ -31,7 +31,8 @@ class Separable:
             Packed(program, f"after axis {a}", work.dtype, grid.source.side, spreads, *layout)
             for a, spreads in scheme.sweeps[:-1]
         ]
-        self.boxes: list[Box] = [grid.source, *between, grid.place_target(operands)]
+        self.target = grid.place_target(operands)
+        self.boxes: list[Box] = [grid.source, *between, self.target]
 
     def _rows(self, counts: list[Size], source: Box, target: Box) -> list[Table]:
         program, vector = self.grid.program, self.grid.work.vector
@@ -51,7 +52,7 @@ class Separable:
         groups, sizes = blocks[0].size, [span.size for span in box]
         script, row = [], epilogue.ROWS
         for (a, spreads), source, target in zip(scheme.sweeps, self.boxes, self.boxes[1:]):  # noqa: B905
-            shape, ends = grid.shape(False), target is self.boxes[-1]
+            shape, ends = grid.shape(False), target is self.target
             if ends:
                 shape = shape._replace(epilogue=self.ending.epilogue._replace(bias=False))
             counts = [spread.extent(n) for spread, n in zip(spreads, sizes, strict=True)]
@@ -71,4 +72,4 @@ class Separable:
             )
             script.append(step)
             row += taps
-        return script + self.boxes[-1].scatter(sizes, groups, 1)
+        return script + self.target.scatter(sizes, groups, 1)

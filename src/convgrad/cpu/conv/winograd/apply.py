@@ -65,20 +65,19 @@ class Apply:
         grid, scheme, program, script = self.grid, self.grid.scheme, self.grid.program, []
         panels = range(strip.start // scheme.width, pieces(strip.stop, scheme.width))
         place = self.place
-        for number, slab in enumerate(slices(scheme.sources, scheme.slab)):
+        for run in slices(scheme.sources, scheme.run):
+            first = place.at(scheme.panels_in(strip.start), run.start)
             if self.as_it_goes:
-                script += self.weights.forward(
-                    program, place, Part(scheme.targets, 0, panels, slab)
-                )
+                script += self.weights.forward(program, place, Part(scheme.targets, 0, panels, run))
+            slabs, channels = np.divmod(run, scheme.slab)
+            columns = np.repeat(slabs, grid.tilings.pieces), grid.depth(channels)
             step = rows.multiply(
-                grid.tiles.plus(number * grid.slab_bytes),
-                place.ref
-                if self.as_it_goes
-                else place.at(scheme.panels_in(strip.start), slab.start),
+                grid.tiles,
+                place.ref if self.as_it_goes else first,
                 self.results,
-                program.constant(grid.depth(len(slab))),
+                program.combine(columns, (grid.slab_bytes, 1)),
                 DEPTH,
-                adds=number > 0,
+                adds=run.start > 0,
                 outer=(scheme.points, grid.point_bytes, place.point_bytes, self.point_bytes),
                 inner=(scheme.panels_in(len(strip)), 0, place.panel_bytes, grid.row_bytes),
             )

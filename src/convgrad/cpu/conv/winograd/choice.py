@@ -16,7 +16,7 @@ _PRODUCTS = (4, 6, 7, 8)  # the points of a transform along one axis
 _MOST_GROWTH = {4: 22.0, 8: 110.0}
 _MOST_PIECES = 256
 _MOST_CELLS = 1 << 20  # in the smallest box. More never fit, and their bytes could overflow
-_SUMS_BYTES, _WEIGHTS_BYTES = 960 << 10, 16 << 20
+_BLOCK_BYTES, _JOINT_SUMS_BYTES, _WEIGHTS_BYTES = 640 << 10, 960 << 10, 16 << 20
 
 
 def schemes(work: Work) -> list[Scheme] | str:
@@ -31,15 +31,24 @@ def schemes(work: Work) -> list[Scheme] | str:
     return [scheme.boxed() for scheme in found if scheme]
 
 
+def _sizes(count: int, is_dilated: bool) -> Iterator[tuple[int, ...]]:
+    """The points of the transforms along so many axes."""
+    yield from ((products,) * count for products in _PRODUCTS)
+    if is_dilated:  # which leaves few cells between a tile's first and the image's end
+        yield (5,) * count
+    if count == 3:  # the errors of three large transforms would keep the guard busy
+        yield 4, 6, 6
+
+
 def _tilings(work: Work) -> Iterator[Tilings]:
-    """Transforms of one size on the last few axes. Other axes split into single taps."""
+    """Transforms on the last few axes. Other axes split into single taps."""
     axes = [axis._replace(source=1, target=1, before=0) for axis in work.problem.all_axes]
     lengths = [tiling.dense_taps(axis) for axis in axes]
     long = [a for a, length in enumerate(lengths) if length > 1]
     for count in range(min(len(long), 2), min(len(long), 3) + 1):
-        for products in _PRODUCTS:
+        for sizes in _sizes(count, any(axis.dilation > 1 for axis in axes)):
             result = [Tiling(axis) for axis in axes]
-            for a in long[-count:]:
+            for a, products in zip(long[-count:], sizes, strict=True):
                 taps = min(
                     range(2, min(lengths[a], products - 1) + 1),
                     key=lambda r: -(-lengths[a] // r) / (products - r + 1),
@@ -71,26 +80,28 @@ def _sharing_weights(scheme: Scheme) -> Scheme | None:
     weights = scheme.weight_bytes(scheme.targets, scheme.sources)
     if work.apply and work.problem.groups * weights > _WEIGHTS_BYTES and not work.packed:
         return None
-    if not work.correlate or weights <= _SUMS_BYTES:
+    most = _JOINT_SUMS_BYTES if work.apply else _BLOCK_BYTES
+    if not work.correlate or weights <= most:
         return scheme
     # The sums are too many for one block. Square ones repeat the fewest transforms, but a block
     # that also applies the weight needs all the sources.
-    pairs, sources = _SUMS_BYTES * width / scheme.weight_bytes(width, 1), scheme.sources
+    pairs, sources = most * width / scheme.weight_bytes(width, 1), scheme.sources
     if not work.apply:
-        sources = even(sources, int(sqrt(pairs)) // vector * vector, vector)
+        side = sqrt(pairs * scheme.tilings.phases / scheme.tilings.pieces)
+        sources = even(sources, int(side) // vector * vector, vector)
     targets = even(scheme.targets, int(pairs / sources) // width * width, width)
     return None if work.apply and targets * sources > pairs else scheme.blocked(targets, sources)
 
 
 def _sharing_tiles(scheme: Scheme) -> Scheme | None:
-    """A block is one strip: for a gradient of one slab, and else a narrow one, for many tiles."""
-    work, targets, width = scheme.work, scheme.targets, scheme.width
-    is_small = scheme.weight_bytes(targets, scheme.sources) < work.machine.room
-    if is_small or work.per_example or (work.apply and work.correlate):
+    """A block is one narrow strip, so that a box has room for many tiles.
+
+    A gradient is better off transforming its tiles again than fetching them from another core.
+    """
+    work, targets, width, strip = scheme.work, scheme.targets, scheme.width, scheme.strip
+    if work.correlate or scheme.weight_bytes(targets, scheme.sources) < work.machine.room:
         return None
-    strip, sources = scheme.strip, scheme.slab if work.correlate else scheme.sources
-    while strip > width and scheme.weight_bytes(strip, scheme.slab) > _SUMS_BYTES * 2 // 3:
+    while strip > width and scheme.weight_bytes(strip, scheme.slab) > _BLOCK_BYTES:
         strip = even(targets, strip // 2, width)
-    if work.apply:
-        strip = even(targets, min(strip, 128 // work.item), width)
-    return scheme._replace(shares_tiles=True).blocked(strip, sources)
+    strip = even(targets, min(strip, 128 // work.item), width)
+    return scheme._replace(shares_tiles=True).blocked(strip, scheme.sources)

@@ -11,7 +11,6 @@ from convgrad.cpu.parts.boxes import skewed
 from convgrad.cpu.parts.problem import Operand, Partials
 from convgrad.cpu.parts.sums import clear_step
 from convgrad.cpu.parts.tiles import Rows
-from convgrad.cpu.runtime.driver import TARGET_BLOCK
 from convgrad.cpu.runtime.program import Spans, Step
 from convgrad.cpu.runtime.sizes import pieces
 
@@ -23,17 +22,13 @@ class Correlate:
         self.weights = grid.weights(partials.weight, grid.tilings.points)
         self.sums = self.weights.private(program, "running sums", scheme.targets, scheme.sources)
         self.point_bytes = skewed(grid.most_tiles * scheme.panels_in(scheme.strip) * grid.row_bytes)
-        size = grid.tilings.points * self.point_bytes
-        if scheme.shares_tiles:
-            self.tiles = grid.shared("target tiles", TARGET_BLOCK, grid.blocks[1].pieces, size)
-        else:
-            self.tiles = program.private("target tiles", size)
+        self.tiles = program.private("target tiles", grid.tilings.points * self.point_bytes)
 
     def before(self, blocks: Spans) -> list[Step]:
         size = self.grid.tilings.points * self.sums.point_bytes
         return [clear_step(self.grid.program, self.sums.ref, size)]
 
-    def transform_paired(self, strip: range, box: Spans) -> list[Step]:
+    def _transform_paired(self, strip: range, box: Spans) -> list[Step]:
         grid, paired = self.grid, self.paired
         starts = grid.tile_table(paired, box, grid.row_bytes)
         vectors = grid.target_vectors(paired, len(strip), grid.tile_count(box) * grid.row_bytes)
@@ -47,13 +42,13 @@ class Correlate:
         slabs = list(slices(blocks[2].size, scheme.slab))
         rows = {}
         for size in {len(slab) for slab in slabs}:
-            depth = grid.depth(size)
+            depth = grid.depth(np.arange(size))
             table = program.constant(records(depth, np.arange(len(depth)) * grid.row_bytes), 2)
             rows[size] = Rows(program, grid.shape, [table])
         points = grid.tilings.points, grid.point_bytes, self.point_bytes, self.sums.point_bytes
         panel_steps = 0, tiles.length * grid.row_bytes, self.sums.panel_bytes
         for strip in slices(blocks[1].size, scheme.strip):
-            script += [] if scheme.shares_tiles else self.transform_paired(strip, box)
+            script += self._transform_paired(strip, box)
             levels = {"outer": points, "inner": (scheme.panels_in(len(strip)), *panel_steps)}
             for number, slab in enumerate(slabs):
                 source = grid.tiles.plus(number * grid.slab_bytes)

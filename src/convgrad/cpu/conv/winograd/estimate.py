@@ -84,12 +84,14 @@ def products(scheme: Scheme) -> Bill:
     # Each strip reads all the source's tiles, and in a gradient each slab reads the strip's too.
     a_tile = problem.groups * tilings.points * strips * slabs * scheme.source_pitch
     held = scheme.thread_bytes(scheme.box)
-    is_far = 1 if scheme.shares_tiles else machine.past_core(held)
-    bill: Bill = {"far tile": count * (a_tile * (work.apply + 2 * work.correlate)) * is_far}
+    read = count * (a_tile * (work.apply + 2 * work.correlate))
+    bill: Bill = {"far tile": read * machine.past_core(held)}
+    if scheme.shares_tiles:
+        bill = {"shared tile": read}
     if work.apply:
-        bill["points"] = (
-            panels * (scheme.points / tilings.points) * tiles.cycles(machine, count, columns, depth)
-        )
+        run = min(scheme.run, problem.sources)
+        runs = panels * (scheme.points / tilings.points * scheme.slab / run)
+        bill["points"] = runs * tiles.cycles(machine, count, columns, tilings.pieces * run)
         if work.packed or not scheme.shares_tiles:
             # Threads can share a lone box only by each reading all the weights.
             read = weights * (1 if scheme.shares_tiles else larger(2 / boxes, 1.0))
@@ -98,7 +100,7 @@ def products(scheme: Scheme) -> Bill:
     if work.correlate:
         bill["points summed"] = panels * tiles.cycles(machine, depth, columns, count)
         bill["sum"] = panels * depth * columns
-        bill["far sum"] = weights * machine.past_core(held)
+        bill["far point sum"] = weights * machine.past_core(held)
     return total((boxes, bill), (boxes * strips * slabs * problem.groups, {"step": 1}))
 
 
@@ -122,7 +124,7 @@ def _guard(scheme: Scheme) -> Bill:
     }
 
 
-def rounds(scheme: Scheme) -> Size:
+def _rounds(scheme: Scheme) -> Size:
     return larger(_tile_count(scheme) * scheme.round_tile_bytes / scheme.round_bytes, 1.0)
 
 
@@ -130,9 +132,7 @@ def bill(scheme: Scheme) -> Bill:
     work, problem, shares = scheme.work, scheme.work.problem, scheme.shares_tiles
     # Unless tiles are shared, each block transforms its own.
     source_times = 1 if shares else pieces(problem.targets, scheme.targets)
-    target_times = (
-        1 if shares else work.apply + work.correlate * pieces(problem.sources, scheme.sources)
-    )
+    target_times = work.apply + work.correlate * pieces(problem.sources, scheme.sources)
     bills = [
         (1, products(scheme)),
         (source_times, transforms(scheme, True)),
@@ -144,11 +144,10 @@ def bill(scheme: Scheme) -> Bill:
         weights = problem.weights * work.item
         far = {"memory weight": weights * work.machine.from_memory(weights)}
         times = real(scheme.boxes) if shares else 1
-        bills += [(times, _weights(scheme, True)), (smaller(times, rounds(scheme)), far)]
+        bills += [(times, _weights(scheme, True)), (smaller(times, _rounds(scheme)), far)]
         if not shares:  # they are written out to a cache that all cores see
             size = problem.groups * scheme.weight_bytes(problem.targets, problem.sources)
             bills.append((size * work.machine.past_core(size), {"far sum": 1}))
     if work.correlate:
-        times = problem.batch if work.per_example else rounds(scheme) if shares else 1
-        bills.append((times, a_part(scheme)))
+        bills.append((problem.batch if work.per_example else 1, a_part(scheme)))
     return total(*bills)

@@ -4,7 +4,7 @@
     results       [point][tile][panel, phase][column], for one strip
     paired tiles  [point][panel, phase][tile][column], for one strip
 
-Shared tiles have these for each box of a round and each group; paired ones for each strip too.
+Shared source tiles have these for each box of a round and each group.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Grid:
     """With shared tiles, `span` is the boxes in a round."""
 
     def __init__(self, program: Program, scheme: Scheme, source: Operand, span: Size) -> None:
-        self.program, self.scheme, self.span = program, scheme, span
+        self.program, self.scheme = program, scheme
         self.work, self.tilings = work, tilings = scheme.work, scheme.tilings
         problem, columns = work.problem, scheme.width // work.vector
         self.blocks = list(
@@ -53,21 +53,18 @@ class Grid:
         self.point_bytes = skewed(self.most_tiles * scheme.source_pitch)
         self.slab_bytes = scheme.points * self.point_bytes
         if scheme.shares_tiles:
-            slabs = pieces(problem.sources, scheme.slab)
-            self.tiles = self.shared("source tiles", SOURCE_BLOCK, slabs, self.slab_bytes)
+            a_group = pieces(problem.sources, scheme.slab) * self.slab_bytes
+            ref = program.shared("source tiles", span * problem.groups * a_group)
+            ref = ref.stepping(SEAT, problem.groups * a_group).stepping(GROUP_BLOCK, a_group)
+            self.tiles = ref.stepping(SOURCE_BLOCK, self.slab_bytes)
         else:
             slabs = pieces(scheme.sources, scheme.slab)
             self.tiles = program.private("source tiles", slabs * self.slab_bytes)
 
-    def shared(self, name: str, index: int, count: int, size: Size) -> Ref:
-        """Room for a round's tiles: `count` blocks along `index`, of `size` bytes each."""
-        a_box = self.work.problem.groups * count * size
-        ref = self.program.shared(name, self.span * a_box).stepping(SEAT, a_box)
-        return ref.stepping(GROUP_BLOCK, count * size).stepping(index, size)
-
     def weights(self, weight: Operand, points: int) -> Weights:
         vector, last = self.shape.scalar.times(self.work.vector), self.work.channels_last
-        return Weights(weight, self.tilings, self.scheme.width, vector, last, points)
+        width, additions = self.scheme.width, self.scheme.additions
+        return Weights(weight, self.tilings, width, vector, last, points, additions)
 
     def place_source(self, operand: Operand, block: int, name: str = "box") -> Packed:
         work, tilings = self.work, self.tilings
@@ -122,10 +119,10 @@ class Grid:
         strides = in_box, self.tilings.strides("products", point_bytes)
         return Route(self.program, self.shape.scalar, (place.ref, ref), strides, tiles, vectors)
 
-    def depth(self, sources: int) -> Array:
-        """The offsets of each (channel, piece) within a tile's slab."""
+    def depth(self, channels: Array) -> Array:
+        """The offsets of each piece of these channels within a tile's slab."""
         pieces = np.arange(self.tilings.pieces) * self.slab_room
-        return outer_sum(np.arange(sources), pieces) * self.work.item
+        return outer_sum(channels, pieces) * self.work.item
 
     def _vectors(
         self, place: Packed, cells: Array, apart: Size, channels: int, panel_bytes: Size

@@ -22,6 +22,7 @@ from convgrad.cpu.conv.winograd.transform import Matrix
 _POINTS = {
     1: "",
     4: "0 1 -1",
+    5: "2/5 -2/5 4/3 -4/3",
     6: "0 2/3 -2/3 3/2 -3/2",
     7: "2/7 -2/7 5/6 -5/6 7/4 -7/4",
     8: "0 1/2 -1/2 1 -1 2 -2",

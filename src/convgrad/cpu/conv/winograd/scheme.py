@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from convgrad.cpu.conv.winograd.tiling import Tilings
 from convgrad.cpu.conv.winograd.transform import EXTRA_POINTS, Marks
+from convgrad.cpu.kernels.ahead import LIST_BYTES
 from convgrad.cpu.parts import boxes, phases
 from convgrad.cpu.parts.problem import Work
 from convgrad.cpu.runtime.sizes import Size, clipped, larger, pieces, round_up
 
 DEPTH = 256
 """The most products that one register sums before it is added to memory."""
-SUMMED = 128
-"""The guard counts up to so many additions to a large product: those of two slabs."""
 
-_THREAD_BYTES = (2 << 20) - (32 << 10)
+_THREAD_BYTES = (2 << 20) - (32 << 10) - LIST_BYTES
+_LONG_RUN = 128
 _ROUND_BYTES = 20 << 20
 # The tiles that a box needs to be worth a sweep over weights or sums, from the core's cache or not.
 _NEAR_TILES, _FAR_TILES, _SUMMED_TILES = 18, 36, 54
@@ -47,12 +47,30 @@ class Scheme(NamedTuple):
         return self.tilings.points + EXTRA_POINTS * self.work.apply
 
     @property
+    def run(self) -> int:
+        """The source channels that one tile sums where it applies the weight.
+
+        Several slabs save stores. But the guard's estimate grows with the run, and only float64 has
+        room for that, unless there is but one run.
+        """
+        work, depth = self.work, self.slab * self.tilings.pieces
+        is_free = work.item == 8 or self.sources * self.tilings.pieces <= _LONG_RUN
+        joins = is_free and (work.packed or not self.shares_tiles)
+        return self.slab * (max(_LONG_RUN // depth, 1) if joins else 1)
+
+    @property
+    def additions(self) -> int:
+        """Those to a large product that the guard counts: up to the end of two runs."""
+        most = _LONG_RUN * (2 if self.work.item == 8 else 1)
+        return min(self.work.problem.sources * self.tilings.pieces, most)
+
+    @property
     def errors(self) -> tuple[float, float]:
         """The factors of a tile's largest point and of its peak in the guard's estimate.
 
         A large product that cancels later spoils each addition in between, hence the depth.
         """
-        root = sqrt(min(self.work.problem.sources * self.tilings.pieces, SUMMED))
+        root = sqrt(self.additions)
         spike = prod(t.matrices.spike for t in self.tilings)
         return max(13 * root, 32.0), (2 + 0.8 * root) * spike
 
@@ -93,7 +111,6 @@ class Scheme(NamedTuple):
         """What a tile takes of shared scratch, if tiles are shared."""
         problem = self.work.problem
         size = pieces(problem.sources, self.slab) * self.source_pitch
-        size += pieces(problem.targets, self.strip) * self.result_pitch * self.work.correlate
         return int(problem.groups * self.points * size)
 
     @property
@@ -108,8 +125,7 @@ class Scheme(NamedTuple):
         """The scratch that a thread needs."""
         work, tilings = self.work, self.tilings
         slabs = 0 if self.shares_tiles else pieces(self.sources, self.slab)
-        strips = work.apply or not self.shares_tiles
-        size = self.points * (slabs * self.source_pitch + strips * self.result_pitch)
+        size = self.points * (slabs * self.source_pitch + self.result_pitch)
         size += (
             work.apply
             * self.result_pitch
@@ -139,8 +155,8 @@ class Scheme(NamedTuple):
     def _wanted_tiles(self) -> int:
         work, tilings = self.work, self.tilings
         if self.shares_tiles:
-            a_tile, most = tilings.points * self.result_pitch, 64 if work.correlate else 144
-            wanted = clipped(work.machine.room * 5 // 8 // a_tile, 48, most)
+            a_tile = tilings.points * self.result_pitch
+            wanted = clipped(work.machine.room * 5 // 8 // a_tile, 48, 144)
             return int(clipped(self.round_bytes // self.round_tile_bytes, 1, wanted))
         slabs = pieces(self.sources, self.slab)
         a_tile = tilings.points * (slabs * self.source_pitch + self.result_pitch)

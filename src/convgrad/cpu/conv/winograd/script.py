@@ -13,6 +13,7 @@ from convgrad.cpu.conv.winograd.correlate import Correlate
 from convgrad.cpu.conv.winograd.grid import Grid
 from convgrad.cpu.conv.winograd.scheme import Scheme
 from convgrad.cpu.parts import sums
+from convgrad.cpu.parts.ahead import foresee_step
 from convgrad.cpu.parts.problem import Operands
 from convgrad.cpu.runtime.program import Cut, Program, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, whole
@@ -27,22 +28,20 @@ def write(scheme: Scheme, program: Program, operands: Operands) -> None:
     if operands.gradient is None:
         _write_apply(program, scheme, operands, cycles)
         return
-    if not scheme.shares_tiles:
-        scheme = _in_chunks(scheme, sums.chunks_for(cycles) / 2, 2 * _FEWEST_TILES)
-    span = _span(scheme, 0)
-    a_round, a_part = cycles * (span / scheme.boxes), machine.cycles(estimate.a_part(scheme))
-    parts = sums.count_parts(work, work.problem.blocks(scheme.blocks), span, a_round, a_part)
+    scheme = _in_chunks(scheme, sums.chunks_for(cycles) / 2, 2 * _FEWEST_TILES)
+    blocks, a_part = work.problem.blocks(scheme.blocks), machine.cycles(estimate.a_part(scheme))
+    parts = sums.count_parts(work, blocks, scheme.boxes, cycles, a_part)
     each = parts * (work.problem.batch if work.per_example else 1)
 
     def starves(scheme: Scheme) -> Size:
-        return sums.starves(program, work.problem.blocks(scheme.blocks) * each, a_round)
+        return sums.starves(program, work.problem.blocks(scheme.blocks) * each, cycles)
 
     if operands.target and starves(scheme):
         _write_apply(program, scheme, operands._replace(gradient=None), cycles / 2)
         operands, cycles = operands._replace(target=None), cycles / 2
     while operands.target is None and (halved := _halved(scheme, True)) and starves(scheme):
         scheme = halved
-    _add(program, scheme, operands, cycles, span, parts)
+    _add(program, scheme, operands, cycles, parts)
 
 
 def _write_apply(program: Program, scheme: Scheme, operands: Operands, cycles: Size) -> None:
@@ -59,7 +58,7 @@ def _write_apply(program: Program, scheme: Scheme, operands: Operands, cycles: S
     scheme = _in_chunks(scheme, chunks, _FEWEST_TILES)
     if scheme.shares_tiles:
         program.section()
-    _add(program, scheme, operands, cycles, _span(scheme, program.threads * _THREAD_ROUND_BYTES))
+    _add(program, scheme, operands, cycles)
     if scheme.shares_tiles:
         program.section()
 
@@ -82,49 +81,48 @@ def _halved(scheme: Scheme, summed: bool) -> Scheme | None:
     return None
 
 
-def _span(scheme: Scheme, more_bytes: Size) -> Size:
-    """The boxes in a round."""
-    if not scheme.shares_tiles:
-        return scheme.boxes
+def _span(scheme: Scheme, threads: Size) -> Size:
+    """The boxes in a round of shared tiles."""
     a_box = scheme.tilings.tile_count(scheme.box) * scheme.round_tile_bytes
-    return even(scheme.boxes, (scheme.round_bytes + more_bytes) // a_box)
+    return even(scheme.boxes, (scheme.round_bytes + threads * _THREAD_ROUND_BYTES) // a_box)
 
 
 def _add(
-    program: Program, scheme: Scheme, operands: Operands, cycles: Size, span: Size, parts: Size = 0
+    program: Program, scheme: Scheme, operands: Operands, cycles: Size, parts: Size = 0
 ) -> None:
-    grid, shares = Grid(program, scheme, operands.source, span), scheme.shares_tiles
-    halves: list[Apply | Correlate] = [Apply(grid, operands)] if operands.target else []
-    correlate = None
+    span = _span(scheme, program.threads) if scheme.shares_tiles else None
+    grid = Grid(program, scheme, operands.source, span)
+    halves: list[Apply | Correlate] = []
+    coming, correlate = [(grid.source.side, grid.source.spreads, True)], None
+    if operands.target:
+        halves.append(applying := Apply(grid, operands))
+        coming.insert(0, (applying.target.side, applying.target.spreads, False))
     if operands.gradient and operands.paired:
-        halves.append(correlate := Correlate(grid, operands.paired, operands.gradient(parts)))
+        joins = sums.may_join(
+            program, scheme.work.problem.blocks(scheme.blocks), scheme.boxes, parts
+        )
+        halves.append(
+            correlate := Correlate(grid, operands.paired, operands.gradient(parts, joins))
+        )
+        coming.append((correlate.paired.side, correlate.paired.spreads, True))
+    ahead = foresee_step(program, scheme.work, coming[:1] if scheme.shares_tiles else coming)
 
     def for_source(blocks: Spans, box: Spans) -> list[Step]:
         return grid.transform_source(blocks[2].size, box)
-
-    def for_paired(blocks: Spans, box: Spans) -> list[Step]:
-        assert correlate
-        return correlate.transform_paired(range(blocks[1].size), box)
 
     def before(blocks: Spans) -> list[Step]:
         return [step for half in halves for step in half.before(blocks)]
 
     def body(blocks: Spans, box: Spans) -> list[Step]:
-        script = [] if shares else for_source(blocks, box)
-        return script + [step for half in halves for step in half.body(blocks, box)]
+        script = [] if scheme.shares_tiles else for_source(blocks, box)
+        return [*script, ahead, *(step for half in halves for step in half.body(blocks, box))]
 
-    groups, targets, _ = grid.blocks
-    slabs = Cut(scheme.work.problem.sources, scheme.slab)
-    sides = [
-        ("source", [groups, Cut(), slabs], for_source),
-        ("paired", [groups, targets], for_paired),
-    ]
-    for name, blocks, script in sides[: shares * (1 + bool(correlate))]:
-        own = program.machine.cycles(estimate.transforms(scheme, name == "source"))
-        program.add(Stage(f"transform {name} tiles", blocks, grid.boxes, own, script, span=span))
+    if scheme.shares_tiles:
+        blocks = [grid.blocks[0], Cut(), Cut(scheme.work.problem.sources, scheme.slab)]
+        own = program.machine.cycles(estimate.transforms(scheme, True))
+        program.add(Stage("transform source tiles", blocks, grid.boxes, own, for_source, span=span))
         cycles = larger(cycles - own, own)
-    stage = Stage(sums.title(operands), grid.blocks, grid.boxes, cycles, body, before)
-    stage = stage._replace(span=span if shares else None)
+    stage = Stage(sums.title(operands), grid.blocks, grid.boxes, cycles, body, before, span=span)
     if correlate:
         stage = sums.dealt(stage._replace(after=correlate.after), correlate.partials)
     program.add(stage)

@@ -16,7 +16,6 @@ import numpy as np
 
 from convgrad.cpu.conv.winograd import looks
 from convgrad.cpu.conv.winograd.matrices import transposed
-from convgrad.cpu.conv.winograd.scheme import SUMMED
 from convgrad.cpu.conv.winograd.steps import Route
 from convgrad.cpu.conv.winograd.tiling import Tiling, Tilings
 from convgrad.cpu.guard.noise import Promise
@@ -61,6 +60,7 @@ class Weights(NamedTuple):
     vector: Type
     taps_first: bool
     points: int  # with the peak and the floor, if it is a weight
+    additions: int  # that the guard counts
 
     @property
     def row_bytes(self) -> int:
@@ -165,7 +165,7 @@ class Weights(NamedTuple):
             count=route.tiles.length,
             row_bytes=self.row_bytes,
             pieces=self.tilings.pieces,
-            depth=min(self.weight.shape[2] * self.tilings.pieces, SUMMED),
+            depth=self.additions,
         )
         return route.program.step(looks.weigh_repeats, words, full=self.vector)
 

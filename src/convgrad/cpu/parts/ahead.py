@@ -1,0 +1,52 @@
+"""The step that tells the tile which parts of the arrays to fetch while it works."""
+
+from collections.abc import Sequence
+
+from convgrad.cpu.kernels.ahead import FORESEE, LIST_BYTES, REGION, STRETCH, foresee
+from convgrad.cpu.parts.boxes import Side, Spread
+from convgrad.cpu.parts.problem import Work
+from convgrad.cpu.runtime.driver import BOX_AXES
+from convgrad.cpu.runtime.program import Program, Step
+from convgrad.cpu.runtime.sizes import Size, where
+
+_WORTH = 0.3  # the share of the data from main memory; hints for the caches only cost time
+
+
+def _region(work: Work, side: Side, spreads: Sequence[Spread], is_next: bool) -> list[Size]:
+    stretches = []
+    for a, (spread, positions) in enumerate(zip(spreads, side.box, strict=True)):
+        low, extent, step = min(spread.origins), spread.extent(positions), spread.step
+        if len(spread.origins) > 1:  # all that lies between its pieces, unless they are far apart
+            hull = max(spread.origins) - low + (extent - 1) * step + 1
+            extent, step = where(hull <= 2 * spread.cells(positions), hull, 0), 1
+        stretches.append(
+            STRETCH.pack(
+                index=BOX_AXES - len(spreads) + a,
+                origin=side.origins[a] + low,
+                box_step=positions * side.advances[a],
+                extent=extent,
+                step=step,
+                size=side.sizes[a],
+                stride=side.strides[a],
+            )
+        )
+    count = (side.group_block - 1) * side.channels + side.channel_block
+    channels = STRETCH.pack(extent=count, step=1, size=count, stride=side.operand.strides[1])
+    stretches.insert(len(stretches) if work.channels_last else 1, channels)
+    stretches[:0] = [STRETCH.pack(extent=1, step=1, size=1)] * (BOX_AXES - len(spreads))
+    words = [word for stretch in reversed(stretches) for word in stretch]
+    return REGION.pack(array=side.ref.words, stretches=words, is_next=int(is_next))
+
+
+def foresee_step(
+    program: Program, work: Work, boxes: Sequence[tuple[Side, Sequence[Spread], bool]]
+) -> Step:
+    """Each box comes with whether it is the next one that is wanted, or else the present one."""
+    regions = [word for box in boxes for word in _region(work, *box)]
+    wanted = work.memory_share > _WORTH
+    words = FORESEE.pack(
+        lines=program.private("lines to fetch", LIST_BYTES * wanted).words,
+        regions=program.record(regions),
+        count=len(boxes) * wanted,
+    )
+    return program.step(foresee, words)
