@@ -105,7 +105,10 @@ def uneven(arguments: Pointer, frame: Pointer, *, full: Type, job: Job) -> None:
     args, scalar, number = UNEVEN.read(arguments), full.times(1), Variable(0)
     cells = resolve(args.cells, frame)
     pooled = Pointer(resolve(args.pooled, frame).name, I64 if job == "places" else scalar)
+    area = args.sizes[0] * args.sizes[1] * args.sizes[2]
     for plane in loop(args.planes):
+        for at in loop(area, step=full.lanes) if job == "shares" else ():
+            (cells + (plane * area + minimum(at, area - full.lanes)) * scalar.size).store(full(0))
         for window in _windows(args, [], []):
             if job == "places":
                 pooled[number] = _place(window, plane, cells, full)
@@ -170,6 +173,5 @@ def places(x: Array, counts: tuple[int, ...]) -> Array:
 def shares(grad: Array, sizes: tuple[int, ...]) -> Array:
     """The gradient of `means`, for planes of these sizes."""
     out = hosts.empty((*grad.shape[:2], *sizes), grad.dtype)
-    out.fill(0)
     _plan("shares", grad.dtype, out.shape, grad.shape[2:]).run(out, np.ascontiguousarray(grad))
     return out
