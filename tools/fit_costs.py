@@ -1,8 +1,8 @@
 """Fit the prices of the CPU cost model to this machine, and say how well the planner would choose.
 
-Every plausible offer for every pass of seeded random layers is timed on one thread. The prices that
-it prints replace one column of src/convgrad/cpu/model/prices.py. Run it on a quiet machine after
-changing a kernel.
+Every plausible offer for every pass of seeded random layers is timed. That takes two threads, as
+one would not show what cores pay for sharing scratch. The prices that it prints replace one column
+of src/convgrad/cpu/model/prices.py. Run it on a quiet machine after changing a kernel.
 """
 
 import argparse
@@ -109,10 +109,10 @@ def contests(layer, layout):
 def quickest(plan, arrays, seconds):
     times = []
     while not times or sum(times) < seconds:
-        start = time.thread_time()
+        start = time.perf_counter()
         plan.run(*arrays)
-        times.append(time.thread_time() - start)
-    return min(times)
+        times.append(time.perf_counter() - start)
+    return min(times) * cg.get_num_threads()
 
 
 def measure(machine, layers, seconds):
@@ -168,8 +168,9 @@ def main():
     parser.add_argument("--shrink", type=int, default=1, help="divide each batch by this")
     parser.add_argument("--seconds", type=float, default=0.002, help="for each turn")
     parser.add_argument("--avx2", action="store_true", help="do not use AVX-512")
+    parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    cg.set_num_threads(1)
+    cg.set_num_threads(args.threads)
     machine = narrowed(this_machine()) if args.avx2 else this_machine()
     layers = random_layers(args.layers, args.seed) + network_layers(args.layers, args.seed)
     layers = [replace(layer, batch=max(layer.batch // args.shrink, 1)) for layer in layers]

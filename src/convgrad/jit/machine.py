@@ -1,7 +1,7 @@
 """What a kernel may ask of the processor beyond arithmetic: atomics, hints and its float mode."""
 
 from convgrad.jit.function import current
-from convgrad.jit.values import I32, I64, Pointer, Type, Value, emit, stack
+from convgrad.jit.values import I32, I64, Pointer, Type, Value, Variable, emit, stack
 
 
 def vector(scalar: Type) -> Type:
@@ -30,6 +30,17 @@ def atomic_raise(word: Pointer, value: Value) -> None:
 def _intrinsic(name: str, signature: str = "", arguments: str = "") -> None:
     current().declarations.add(f"declare void @llvm.{name}({signature})")
     current().do(f"call void @llvm.{name}({arguments})")
+
+
+def add_product_now(total: Variable, a: Value, b: Value) -> None:
+    """`total.add(a * b)`, before any later load. LLVM would take all loads first, and spill."""
+    kind, function = total.type, current()
+    lanes = f"v{kind.lanes}" * (kind.lanes > 1)
+    name = f"{kind} @llvm.experimental.constrained.fmuladd.{lanes}f{kind.bits}"
+    function.declarations.add(f"declare {name}({kind}, {kind}, {kind}, metadata, metadata)")
+    modes = 'metadata !"round.dynamic", metadata !"fpexcept.strict"'
+    total.set(emit(kind, f"call {name}({a}, {b}, {total}, {modes}) strictfp"))
+    function.do('fence syncscope("singlethread") seq_cst')
 
 
 def prefetch(address: Pointer) -> None:

@@ -13,6 +13,9 @@ _PRICES: dict[str, tuple[float, float]] = {
     "groups summed": (1.18, 2.2),
     "width": (1.21, 2.4),
     "width summed": (1.38, 2.6),
+    "groups slid": (1.2, 2.2),
+    "width slid": (1.3, 2.4),
+    "slid summed": (1.2, 2.2),
     "points": (0.99, 2.0),
     "points summed": (1.05, 2.1),
     "reload": (0.27, 0.5),  # added to such a cycle if its cells have left the nearest cache

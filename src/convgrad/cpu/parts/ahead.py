@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convgrad.cpu.kernels.ahead import FORESEE, LIST_BYTES, REGION, STRETCH, foresee
-from convgrad.cpu.parts.boxes import Side, Spread
+from convgrad.cpu.parts.boxes import Box, Spread
 from convgrad.cpu.parts.problem import Work
 from convgrad.cpu.runtime.driver import BOX_AXES
 from convgrad.cpu.runtime.program import Program, Step
@@ -12,8 +12,8 @@ from convgrad.cpu.runtime.sizes import Size, where
 _WORTH = 0.3  # the share of the data from main memory; hints for the caches only cost time
 
 
-def _region(work: Work, side: Side, spreads: Sequence[Spread], is_next: bool) -> list[Size]:
-    stretches = []
+def _region(work: Work, box: Box, spreads: Sequence[Spread], is_next: bool) -> list[Size]:
+    side, stretches = box.side, []
     for a, (spread, positions) in enumerate(zip(spreads, side.box, strict=True)):
         low, extent, step = min(spread.origins), spread.extent(positions), spread.step
         if len(spread.origins) > 1:  # all that lies between its pieces, unless they are far apart
@@ -38,15 +38,17 @@ def _region(work: Work, side: Side, spreads: Sequence[Spread], is_next: bool) ->
     return REGION.pack(array=side.ref.words, stretches=words, is_next=int(is_next))
 
 
-def foresee_step(
-    program: Program, work: Work, boxes: Sequence[tuple[Side, Sequence[Spread], bool]]
-) -> Step:
+def foresee_steps(
+    program: Program, work: Work, boxes: Sequence[tuple[Box, Sequence[Spread], bool]]
+) -> list[Step]:
     """Each box comes with whether it is the next one that is wanted, or else the present one."""
-    regions = [word for box in boxes for word in _region(work, *box)]
+    if not boxes:
+        return []
+    regions = [word for each in boxes for word in _region(work, *each)]
     wanted = work.memory_share > _WORTH
     words = FORESEE.pack(
         lines=program.private("lines to fetch", LIST_BYTES * wanted).words,
         regions=program.record(regions),
         count=len(boxes) * wanted,
     )
-    return program.step(foresee, words)
+    return [program.step(foresee, words)]

@@ -1,8 +1,15 @@
 """A direct pass that applies the weight: gather a box, run the tile over it, scatter the result."""
 
-from convgrad.cpu.conv.direct.grid import Grid
+from itertools import starmap
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from convgrad.cpu.conv.direct.grid import Grid, Walk
 from convgrad.cpu.conv.direct.panels import Panels
 from convgrad.cpu.conv.direct.scheme import DEPTH
+from convgrad.cpu.conv.direct.sliding import Results
 from convgrad.cpu.kernels import epilogue
 from convgrad.cpu.parts.boxes import InPlace, Packed
 from convgrad.cpu.parts.problem import Operands
@@ -25,12 +32,30 @@ class Apply:
             .stepping(GROUP_BLOCK, scheme.units_in(scheme.blocks[0]) * self.unit_bytes)
             .stepping(TARGET_BLOCK, scheme.panels_in(scheme.blocks[1]) * self.panel_bytes)
         )
-        channels = program.progression(grid.work.problem.sources, grid.source.channel_stride)
-        taps = grid.taps()
-        self.depths = [
-            program.outer(*panels.ordered(channels, map(list.__getitem__, taps, phase[1:])))
-            for phase in grid.phases
-        ]
+        ending = self.ending.epilogue._replace(bias=False, residual=False)
+        self.ordered, self.shape = panels.ordered, grid.shape(False)._replace(epilogue=ending)
+        adds = self.ending.residual or scheme.adds(grid.work.problem)
+        self.axis = 0 if adds else scheme.sliding_axis
+        self.depths = list(map(self._lines if self.axis else self._depth, grid.phases))
+
+    def _depth(self, phase: tuple[int, ...]) -> Table:
+        grid = self.grid
+        channels = grid.program.progression(grid.work.problem.sources, grid.source.channel_stride)
+        taps = (grid.taps(a, n) for a, n in enumerate(phase) if a)
+        return grid.program.outer(*self.ordered(channels, taps))
+
+    def _tap_bytes(self, phase: tuple[int, ...], axis: int) -> int:
+        """In a panel. The batch's axis stands for the channels."""
+        return prod(self.grid.tap_counts(phase)[axis + 1 :]) * self.row_bytes
+
+    def _lines(self, phase: tuple[int, ...]) -> Table:
+        """Where each line of taps begins, in the source and in the panel."""
+        grid, steps = self.grid, (self.grid.source.channel_stride, self._tap_bytes(phase, 0))
+        tables = [grid.program.progression(grid.work.problem.sources, *steps)]
+        for a, count in list(enumerate(grid.tap_counts(phase)))[1:]:
+            places = np.arange(count) * self._tap_bytes(phase, a)
+            tables.append(grid.taps(a, phase[a], places[:1] if a == self.axis else places))
+        return grid.program.outer(*tables)
 
     def _last_axis(self, count: Size) -> Table:
         """The (source, target) offsets at which the rows of the tile start along the last axis."""
@@ -46,43 +71,55 @@ class Apply:
 
         return grid.program.tabulate(pieces(count, vector), entry, 2)
 
+    def _multiply(self, walk: Walk, depth: Table, row: int, units: Any, count: int) -> list[Step]:
+        """One phase, whose weights begin at this `row` of each of `count` panels."""
+        grid, program, target, a = self.grid, self.grid.program, self.target, self.axis
+        lines, start = grid.cells(walk, target)
+        tables = [*starmap(program.progression, lines[:-1]), self._last_axis(walk.counts[-1])]
+        x, y, out = grid.source.ref, self.panels.plus(row * self.row_bytes), target.ref.plus(start)
+        steps = 0, self.panel_bytes, grid.scheme.width * target.channel_stride
+        fields = {"biased": int(self.ending.bias is not None), "channels": -row * self.row_bytes}
+        if a:
+            taps, pace = grid.tap_counts(walk.phase)[a], grid.scheme.patterns[a].advance
+            sliding = Results.of(grid.work, taps, pace, self.shape)
+            along, tap_bytes = (
+                [*tables[:a], lines[a], *tables[a + 1 :]],
+                self._tap_bytes(walk.phase, a),
+            )
+            fields |= grid.levels(units, (count, *steps))
+            return [sliding.step(program, (x, y, out), along, depth, tap_bytes, **fields)]
+        rows = Rows(program, self.shape, tables)
+        # One step sweeps only as many panels as stay in the core's cache.
+        swept = max(min(depth.length, DEPTH), 1) * self.row_bytes
+        most = even(count, grid.work.machine.room * 5 // 16 // swept)
+        return [
+            rows.multiply(
+                x,
+                y.plus(first * steps[1]),
+                out.plus(first * steps[2]),
+                depth,
+                DEPTH,
+                adds=self.ending.residual is not None,
+                out_column=target.channel_stride,
+                **fields,
+                **grid.levels(units, (min(most, count - first), *steps)),
+            )
+            for first in range(0, count, most)
+        ]
+
     def body(self, blocks: Spans, box: Spans) -> list[Step]:
         grid, scheme, source, target = self.grid, self.grid.scheme, self.grid.source, self.target
         groups, targets, sizes = blocks[0].size, blocks[1].size, [span.size for span in box]
-        panel_step, count = scheme.width * target.channel_stride, scheme.panels_in(targets)
         steps = (
             scheme.unit * source.group_stride,
             self.unit_bytes,
             scheme.unit * target.group_stride,
         )
-        units = (scheme.units_in(groups), *steps)
-        shape = grid.shape(False)._replace(
-            epilogue=self.ending.epilogue._replace(bias=False, residual=False)
-        )
-        script, row = [], epilogue.ROWS
+        units, script, row = (scheme.units_in(groups), *steps), [], epilogue.ROWS
         if self.ending.residual:
             assert isinstance(target, Packed)
             script += target.gather(sizes, groups, targets, operand=self.ending.residual)
         for walk, depth in zip(grid.walks(box), self.depths, strict=True):
-            tables, start = grid.cells(walk, target)
-            rows = Rows(grid.program, shape, [*tables, self._last_axis(walk.counts[-1])])
-            # One step sweeps only as many panels as stay in the core's cache.
-            swept = max(min(depth.length, DEPTH), 1) * self.row_bytes
-            most = even(count, grid.work.machine.room * 5 // 16 // swept)
-            for first in range(0, count, most):
-                panels = (min(most, count - first), 0, self.panel_bytes, panel_step)
-                step = rows.multiply(
-                    source.ref,
-                    self.panels.plus(first * self.panel_bytes + row * self.row_bytes),
-                    target.ref.plus(start + first * panel_step),
-                    depth,
-                    DEPTH,
-                    adds=self.ending.residual is not None,
-                    biased=int(self.ending.bias is not None),
-                    channels=-row * self.row_bytes,
-                    out_column=target.channel_stride,
-                    **grid.levels(units, panels),
-                )
-                script.append(step)
-            row += depth.length
+            script += self._multiply(walk, depth, row, units, scheme.panels_in(targets))
+            row += grid.work.problem.sources * prod(grid.tap_counts(walk.phase))
         return script + target.scatter(sizes, groups, targets)

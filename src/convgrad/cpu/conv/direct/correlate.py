@@ -1,13 +1,16 @@
 """A direct weight gradient: running sums over the boxes of a part."""
 
 from collections.abc import Iterator
+from itertools import starmap
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from convgrad.cpu.conv.direct.grid import Grid
+from convgrad.cpu.conv.direct.grid import Grid, Walk
 from convgrad.cpu.conv.direct.panels import Panels
 from convgrad.cpu.conv.direct.scheme import POSITIONS
+from convgrad.cpu.conv.direct.sliding import Taps
 from convgrad.cpu.parts.boxes import Packed
 from convgrad.cpu.parts.problem import Ending, Operand, Partials
 from convgrad.cpu.parts.sums import clear_step, sift_step
@@ -52,18 +55,45 @@ class Correlate:
         end = program.tabulate(rest > 0, lambda _: [start * pitch for pitch in pitches], 2)
         yield end, (count - rest - start, count - start)
 
-    def _rows(self, sources: int) -> Iterator[Rows | None]:
-        """For each phase, its (channel, tap) pairs in the source and in the sums, if it has any."""
-        grid, kernel = self.grid, [axis.taps for axis in self.grid.work.problem.axes]
-        lengths = self.panels.ordered(sources, kernel)
-        steps = [prod(lengths[a + 1 :]) * self.row_bytes for a in range(len(lengths))]
-        step = steps.pop(-1 if self.panels.taps_first else 0)
-        channels = grid.program.progression(sources, grid.source.channel_stride, step)
-        taps = grid.taps(steps)
-        for phase in grid.phases:
-            tables = self.panels.ordered(channels, map(list.__getitem__, taps, phase[1:]))
-            has_taps = all(table.length for table in tables)
-            yield Rows(grid.program, grid.shape(True), tables) if has_taps else None
+    def _multiply(self, sources: int, walk: Walk, **levels: Any) -> list[Step]:
+        """The steps for one phase. Their rows are its (channel, tap) pairs, if it has any."""
+        grid, scheme, program = self.grid, self.grid.scheme, self.grid.program
+        counts, a = grid.tap_counts(walk.phase), scheme.sliding_axis
+        if not all(counts):
+            return []
+        lengths = self.panels.ordered(sources, [axis.taps for axis in grid.work.problem.axes])
+        steps = [prod(lengths[n + 1 :]) * self.row_bytes for n in range(len(lengths))]
+        steps.insert(0, steps.pop(-1 if self.panels.taps_first else 0))
+        places = [
+            p.phases[n].taps * s for p, n, s in zip(scheme.patterns, walk.phase, steps, strict=True)
+        ]
+        sliding, tap_bytes = (
+            scheme.sliding_taps(grid.work, sources, counts),
+            int(np.diff(places[a]).max(initial=0)),
+        )
+        if sliding:
+            places[a] = places[a][:1]
+        tables = self.panels.ordered(
+            program.progression(sources, grid.source.channel_stride, steps[0]),
+            map(grid.taps, range(1, len(steps)), walk.phase[1:], places[1:]),
+        )
+        lines, start = grid.cells(walk, self.paired)
+        refs = grid.source.ref, self.paired.ref.plus(start), self.sums
+        outer, script = list(starmap(program.progression, lines[:-1])), []
+        rows = sliding or Rows(program, grid.shape(True), tables)
+        for last, lanes in self._last_axis(walk.counts[-1]):
+            cells, fields = [*outer, last], {"lanes": lanes, **levels}
+            if isinstance(rows, Taps):
+                del cells[a]
+                script.append(
+                    rows.step(program, refs, tables, tap_bytes, cells, lines[a], **fields)
+                )
+            else:
+                fields["y_column"] = self.paired.channel_stride
+                fields["out_column"] = grid.work.vector * grid.work.item
+                depth = program.outer(*cells)
+                script.append(rows.multiply(*refs, depth, POSITIONS[scheme.lanes], True, **fields))
+        return script
 
     def body(self, blocks: Spans, box: Spans) -> list[Step]:
         grid, scheme, source, paired = self.grid, self.grid.scheme, self.grid.source, self.paired
@@ -83,25 +113,9 @@ class Correlate:
         script = paired.gather([span.size for span in box], groups, targets)
         if self._sifted:
             script.append(sift_step(grid.program, grid.work.dtype, self._sifted))
-        for walk, rows in zip(grid.walks(box), self._rows(sources), strict=True):
-            if rows is None:
-                continue
-            tables, start = grid.cells(walk, paired)
-            script += [
-                rows.multiply(
-                    source.ref,
-                    paired.ref.plus(start),
-                    self.sums,
-                    grid.program.outer(*tables, last),
-                    POSITIONS[scheme.lanes],
-                    adds=True,
-                    y_column=paired.channel_stride,
-                    out_column=grid.work.vector * grid.work.item,
-                    lanes=lanes,
-                    **grid.levels(units, panels, correlate=True),
-                )
-                for last, lanes in self._last_axis(walk.counts[-1])
-            ]
+        levels = grid.levels(units, panels, correlate=True)
+        for walk in grid.walks(box):
+            script += self._multiply(sources, walk, **levels)
         return script
 
     def after(self, blocks: Spans) -> list[Step]:

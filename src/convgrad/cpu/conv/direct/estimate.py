@@ -3,6 +3,7 @@
 from math import prod
 
 from convgrad.cpu.conv.direct.scheme import DEPTH, POSITIONS, UNALIGNED, Scheme, strays
+from convgrad.cpu.conv.direct.sliding import LONGEST_RUN, Results
 from convgrad.cpu.model.machine import Bill, spill, total
 from convgrad.cpu.parts import tiles, traffic
 from convgrad.cpu.parts.boxes import Spread
@@ -32,17 +33,30 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
     depth, load = scheme.depth / phases, UNALIGNED if lanes == "width" else 1
     sums = panels * scheme.depth * columns * work.vector * work.item
     bill: Bill = {"step": 3 + phases * (work.apply + work.correlate)}
+    a, sources = scheme.sliding_axis, scheme.blocks[2]
+    counts = [max(len(phase.taps) for phase in pattern.phases) or 1 for pattern in scheme.patterns]
+    lines, share = sources * prod(counts) // counts[a], scheme.depth / sources / prod(counts)
     if work.apply:
         weights = sums / work.vector if lanes == "width" else sums
-        bill[lanes] = phases * panels * tiles.cycles(machine, rows, columns, depth, load)
-        held = weights / phases / max(pieces(depth, DEPTH), 1)
-        bill["reload"] = bill[lanes] * _reloads(work, scheme, held)
+        if a and not scheme.adds(work.problem):
+            sliding = Results.of(work, counts[a], scheme.patterns[a].advance)
+            bill[f"{lanes} slid"] = (
+                share * panels * (rows // box[a]) * sliding.cycles(box[a], lines, load)
+            )
+        else:
+            bill[lanes] = phases * panels * tiles.cycles(machine, rows, columns, depth, load)
+            held = weights / phases / max(pieces(depth, DEPTH), 1)
+            bill["reload"] = bill[lanes] * _reloads(work, scheme, held)
         bill["far weight"] = weights * machine.past_core(weights)
         bill["memory weight"] = weights * machine.from_memory(work.problem.weights * work.item)
     if work.correlate:
-        runs = pieces(rows, POSITIONS[lanes])
-        loop = tiles.cycles(machine, round(depth) or 1, columns, rows, load)
-        bill[f"{lanes} summed"] = phases * panels * loop
+        if taps := scheme.sliding_taps(work, sources, counts):
+            runs = pieces(rows, LONGEST_RUN)
+            bill["slid summed"] = share * panels * taps.cycles(lines, rows // box[a], box[a], load)
+        else:
+            runs = pieces(rows, POSITIONS[lanes])
+            loop = tiles.cycles(machine, round(depth) or 1, columns, rows, load)
+            bill[f"{lanes} summed"] = phases * panels * loop
         bill["sum"] = runs * (panels * scheme.depth * columns)
         bill["far sum"] = runs * (sums * machine.past_core(sums))
     return bill
@@ -51,15 +65,17 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
 def _sweeps(work: Work, scheme: Scheme) -> Bill:
     """The same for a separable weight."""
     across, load = (work.vector, UNALIGNED) if scheme.lanes == "width" else (1, 1)
-    cycles: Size = 0
+    bills = []
     for a, spreads in scheme.sweeps:
-        *others, last = map(Spread.extent, spreads, scheme.box)
+        *others, last = extents = list(map(Spread.extent, spreads, scheme.box))
         rows, taps = prod(others) * pieces(last, across), work.problem.all_axes[a].taps
-        cycles += tiles.cycles(work.machine, rows, 1, taps, load)
-    return {
-        "step": 3 + len(scheme.sweeps),
-        scheme.lanes: cycles * scheme.units_in(scheme.blocks[0]),
-    }
+        if scheme.slides(a):
+            a_line = Results.of(work, taps, 1).cycles(extents[a], 1, load)
+            bills.append({f"{scheme.lanes} slid": rows // extents[a] * a_line})
+        else:
+            bills.append({scheme.lanes: tiles.cycles(work.machine, rows, 1, taps, load)})
+    units = scheme.units_in(scheme.blocks[0])
+    return total((3 + len(bills), {"step": 1}), *((units, bill) for bill in bills))
 
 
 def _in_place(work: Work, scheme: Scheme) -> tuple[Size, Size]:

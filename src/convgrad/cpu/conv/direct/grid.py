@@ -1,20 +1,24 @@
 """The cuts, phases and boxes that both halves of a direct convolution share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import reduce
 from itertools import product
+from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from convgrad.cache import Remembered
 from convgrad.cpu.conv.direct.scheme import Scheme, strays
+from convgrad.cpu.conv.direct.sliding import Line
 from convgrad.cpu.kernels.tile import Shape
 from convgrad.cpu.parts import phases, tiles
 from convgrad.cpu.parts.boxes import Box, InPlace, Packed, Side
 from convgrad.cpu.parts.problem import Fold, Operand, Operands, Work, scalar_of
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import Cut, Program, Spans, Table
-from convgrad.cpu.runtime.sizes import Size, larger, round_up, smaller
+from convgrad.cpu.runtime.sizes import Size, larger, pieces, round_up, smaller
+from convgrad.geometry import Array
 
 
 class Walk(NamedTuple):
@@ -133,32 +137,26 @@ class Grid:
         for phase in self.phases:
             yield Walk(phase, [along[n] for along, n in zip(counts, phase, strict=True)])
 
-    def cells(self, walk: Walk, target: Box) -> tuple[list[Table], Size]:
-        """For each axis but the last, the (source, target) offsets of a walk's positions; and how
-        far its phase lies into the target."""
-        pitches = zip(walk.counts[:-1], self.source.pitches, target.pitches, strict=False)
+    def cells(self, walk: Walk, target: Box) -> tuple[list[Line], Size]:
+        """A walk's positions along each axis, with their pitches in the source and the target; and
+        how far its phase lies into the target."""
         start = 0
         for a, (pattern, n) in enumerate(zip(self.scheme.patterns, walk.phase, strict=True)):
             if self.scheme.merged == 1:
                 columns, factors = target.offsets(a, np.array([pattern.phases[n].residue]))
                 start += sum(int(c[0]) * f for c, f in zip(columns, factors, strict=True))
-        return [self.program.progression(*each) for each in pitches], start
+        return list(zip(walk.counts, self.source.pitches, target.pitches, strict=True)), start
 
-    def taps(self, steps: Sequence[int] | None = None) -> list[list[Table]]:
-        """For each axis of space and each of its phases, where its taps are in the source.
+    def tap_counts(self, phase: tuple[int, ...]) -> list[int]:
+        return [len(p.phases[n].taps) for p, n in zip(self.scheme.patterns, phase, strict=True)]
 
-        With `steps` for each axis, a second word is the tap's number times that.
-        """
-
-        def table(a: int, phase: phases.Phase) -> Table:
-            columns, factors = self.source.offsets(a, phase.offsets)
-            if steps is None:
-                return self.program.combine(columns, factors)
-            numbers = [0] * len(factors) + [steps[a - 1]]
-            return self.program.combine([*columns, phase.taps], [*factors, 0], numbers)
-
-        patterns = list(enumerate(self.scheme.patterns))[1:]
-        return [[table(a, phase) for phase in pattern.phases] for a, pattern in patterns]
+    def taps(self, axis: int, phase: int, places: Array | None = None) -> Table:
+        """Where a phase's taps are in the source. With `places`, as many of them, each with one."""
+        offsets = self.scheme.patterns[axis].phases[phase].offsets
+        if places is None:
+            return self.program.combine(*self.source.offsets(axis, offsets))
+        columns, factors = self.source.offsets(axis, offsets[: len(places)])
+        return self.program.combine([*columns, places], [*factors, 0], [0] * len(factors) + [1])
 
     def shape(self, correlate: bool) -> Shape:
         lanes, columns = self.scheme.lanes, self.scheme.columns
@@ -174,6 +172,14 @@ class Grid:
 
     def levels(self, units: Any, panels: Any, correlate: bool = False) -> dict[str, Any]:
         """The tile's two repeats. Groups in lanes move within a cache line, so they go inside."""
+        count, *steps = units
+        if self.scheme.lanes == "groups" and self.scheme.sliding_axis and panels[0] == 1:
+            # A line's worth of groups goes through the whole box, which then stays near.
+            few = gcd(count, pieces(LINE, self.work.vector * self.work.item))
+            return {
+                "outer": (count // few, *(few * step for step in steps)),
+                "inner": (few, *steps),
+            }
         # A weight gradient's panel of y is strided, so it is fetched once for all the rows.
         panel_stays = correlate and self.scheme.lanes == "channels"
         if self.scheme.lanes == "groups" or panel_stays:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Literal, NamedTuple
 
+from convgrad.cpu.conv.direct.sliding import Taps, can_slide
 from convgrad.cpu.parts import boxes
 from convgrad.cpu.parts.boxes import Order, Spread
 from convgrad.cpu.parts.phases import Pattern
@@ -55,6 +56,26 @@ class Scheme(NamedTuple):
         long = [a for a, spread in enumerate(self.source_spreads) if spread.reach]
         done = [spread._replace(reach=0) for spread in self.source_spreads]
         return [(a, done[: a + 1] + self.source_spreads[a + 1 :]) for a in long if self.separable]
+
+    def slides(self, axis: int) -> bool:
+        """Whether it can slide along an axis. Its vectors must lie across that."""
+        is_across = self.lanes == "groups" or (
+            self.lanes == "width" and axis < len(self.patterns) - 1
+        )
+        is_narrow = is_across and self.columns == self.merged == 1
+        return is_narrow and can_slide(self.patterns[axis], self.source_spreads[axis])
+
+    @property
+    def sliding_axis(self) -> int:
+        """The last that it can slide along, or 0."""
+        return max(filter(self.slides, range(len(self.patterns))), default=0)
+
+    def sliding_taps(self, work: Work, sources: int, counts: list[int]) -> Taps | None:
+        """How the gradient of a phase with so many taps along each axis slides, if it does."""
+        if not (a := self.sliding_axis):
+            return None
+        lines, pace = sources * prod(counts) // counts[a], self.patterns[a].advance
+        return Taps.of(work, lines, counts[a], pace, masked=self.lanes == "width")
 
     @property
     def merged(self) -> int:

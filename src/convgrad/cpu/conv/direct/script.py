@@ -13,7 +13,7 @@ from convgrad.cpu.conv.direct.grid import Grid
 from convgrad.cpu.conv.direct.scheme import Scheme
 from convgrad.cpu.conv.direct.separable import Separable
 from convgrad.cpu.parts import sums
-from convgrad.cpu.parts.ahead import foresee_step
+from convgrad.cpu.parts.ahead import foresee_steps
 from convgrad.cpu.parts.boxes import InPlace
 from convgrad.cpu.parts.problem import Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
@@ -91,26 +91,29 @@ def _add(
 ) -> None:
     grid = Grid(program, work, scheme, operands)
     halves: list[Apply | Separable | Correlate] = []
-    coming = [(grid.source.side, scheme.source_spreads, True)]
+    coming, correlate = [(grid.source, scheme.source_spreads, True)], None
     if operands.target:
         halves.append(applying := (Separable if scheme.separable else Apply)(grid, operands))
         target = applying.target  # if it is in scratch, its place is only written after the tile
-        coming.insert(0, (target.side, scheme.target_spreads, isinstance(target, InPlace)))
+        coming.insert(0, (target, scheme.target_spreads, isinstance(target, InPlace)))
+    if operands.gradient and operands.paired:
+        joins = sums.may_join(program, work.problem.blocks(scheme.blocks), scheme.boxes, parts)
+        correlate = Correlate(grid, operands.paired, operands.gradient(parts, joins))
+        halves.append(correlate)
+        coming.append((correlate.paired, scheme.target_spreads, True))
+    if scheme.lanes != "channels":
+        # There is too little arithmetic to hide all the traffic, so copies bring their own.
+        coming = [box for box in coming if scheme.sliding_axis and isinstance(box[0], InPlace)]
+    ahead = foresee_steps(program, work, coming)
 
     def body(blocks: Spans, box: Spans) -> list[Step]:
         script = grid.source.gather([span.size for span in box], blocks[0].size, blocks[2].size)
         return script + ahead + [step for half in halves for step in half.body(blocks, box)]
 
     stage = Stage(sums.title(operands), grid.blocks, grid.boxes, cycles, body)
-    if operands.gradient and operands.paired:
-        joins = sums.may_join(program, work.problem.blocks(scheme.blocks), scheme.boxes, parts)
-        halves.append(
-            half := Correlate(grid, operands.paired, partials := operands.gradient(parts, joins))
-        )
-        coming.append((half.paired.side, scheme.target_spreads, True))
-        stage = sums.dealt(stage._replace(before=half.before, after=half.after), partials)
+    if correlate:
+        stage = stage._replace(before=correlate.before, after=correlate.after)
+        stage = sums.dealt(stage, correlate.partials)
     elif operands.fold:  # the boxes of one example add to the same cells
         stage = stage._replace(parts=grid.boxes[0].pieces)
-    # The other tiles are short of slots for loads already.
-    ahead = [foresee_step(program, work, coming)] if scheme.lanes == "channels" else []
     program.add(stage)

@@ -1,9 +1,12 @@
 """A direct pass that applies a separable weight an axis at a time, from one box into the next."""
 
+from typing import Any
+
 from convgrad.cpu.conv.direct import factors
 from convgrad.cpu.conv.direct.grid import Grid
 from convgrad.cpu.conv.direct.panels import Panels
 from convgrad.cpu.conv.direct.scheme import DEPTH
+from convgrad.cpu.conv.direct.sliding import Results
 from convgrad.cpu.kernels import epilogue
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.boxes import Box, Packed
@@ -59,17 +62,24 @@ class Separable:
             taps = grid.work.problem.all_axes[a].taps
             steps = source.group_stride, target.group_stride
             units = scheme.unit * steps[0], self.panels.panel_bytes, scheme.unit * steps[1]
-            step = Rows(grid.program, shape, self._rows(counts, source, target)).multiply(
-                source.ref,
-                self.lines.plus(row * row_bytes),
-                target.ref,
-                grid.program.progression(taps, source.pitches[a]),
-                DEPTH,
-                adds=False,
-                biased=int(ends and self.ending.bias is not None),
-                channels=-row * row_bytes,
-                **grid.levels((scheme.units_in(groups), *units), (1, 0, 0, 0)),
-            )
+            refs = source.ref, self.lines.plus(row * row_bytes), target.ref
+            rows: list[Any] = self._rows(counts, source, target)
+            fields = grid.levels((scheme.units_in(groups), *units), (1, 0, 0, 0))
+            fields |= {
+                "biased": int(ends and self.ending.bias is not None),
+                "channels": -row * row_bytes,
+            }
+            if scheme.slides(a):
+                rows[a] = counts[a], source.pitches[a], target.pitches[a]
+                sliding = Results.of(grid.work, taps, 1, shape)
+                step = sliding.step(
+                    grid.program, refs, rows, grid.program.constant([0, 0], 2), row_bytes, **fields
+                )
+            else:
+                depth = grid.program.progression(taps, source.pitches[a])
+                step = Rows(grid.program, shape, rows).multiply(
+                    *refs, depth, DEPTH, False, **fields
+                )
             script.append(step)
             row += taps
         return script + self.target.scatter(sizes, groups, 1)

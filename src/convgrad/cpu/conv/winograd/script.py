@@ -13,7 +13,7 @@ from convgrad.cpu.conv.winograd.correlate import Correlate
 from convgrad.cpu.conv.winograd.grid import Grid
 from convgrad.cpu.conv.winograd.scheme import Scheme
 from convgrad.cpu.parts import sums
-from convgrad.cpu.parts.ahead import foresee_step
+from convgrad.cpu.parts.ahead import foresee_steps
 from convgrad.cpu.parts.problem import Operands
 from convgrad.cpu.runtime.program import Cut, Program, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, whole
@@ -93,10 +93,10 @@ def _add(
     span = _span(scheme, program.threads) if scheme.shares_tiles else None
     grid = Grid(program, scheme, operands.source, span)
     halves: list[Apply | Correlate] = []
-    coming, correlate = [(grid.source.side, grid.source.spreads, True)], None
+    coming, correlate = [(grid.source, grid.source.spreads, True)], None
     if operands.target:
         halves.append(applying := Apply(grid, operands))
-        coming.insert(0, (applying.target.side, applying.target.spreads, False))
+        coming.insert(0, (applying.target, applying.target.spreads, False))
     if operands.gradient and operands.paired:
         joins = sums.may_join(
             program, scheme.work.problem.blocks(scheme.blocks), scheme.boxes, parts
@@ -104,8 +104,8 @@ def _add(
         halves.append(
             correlate := Correlate(grid, operands.paired, operands.gradient(parts, joins))
         )
-        coming.append((correlate.paired.side, correlate.paired.spreads, True))
-    ahead = foresee_step(program, scheme.work, coming[:1] if scheme.shares_tiles else coming)
+        coming.append((correlate.paired, correlate.paired.spreads, True))
+    ahead = foresee_steps(program, scheme.work, coming[:1] if scheme.shares_tiles else coming)
 
     def for_source(blocks: Spans, box: Spans) -> list[Step]:
         return grid.transform_source(blocks[2].size, box)
@@ -115,7 +115,7 @@ def _add(
 
     def body(blocks: Spans, box: Spans) -> list[Step]:
         script = [] if scheme.shares_tiles else for_source(blocks, box)
-        return [*script, ahead, *(step for half in halves for step in half.body(blocks, box))]
+        return script + ahead + [step for half in halves for step in half.body(blocks, box)]
 
     if scheme.shares_tiles:
         blocks = [grid.blocks[0], Cut(), Cut(scheme.work.problem.sources, scheme.slab)]
