@@ -8,7 +8,7 @@ x and y is either loaded as vectors or one number at a time and broadcast, which
 lanes run along channels, groups or the width.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from convgrad.cpu.kernels import epilogue
@@ -33,6 +33,7 @@ from convgrad.jit.values import (
 )
 
 _UNROLL = 4
+_ENTRY = 8 // _UNROLL  # the bytes of the list of lines that go with one product
 LONGEST_RUN = _UNROLL * OVERRUN
 
 TILE = Record(
@@ -57,9 +58,12 @@ class Shape(NamedTuple):
     y_vector: bool
     y_packed: bool = True  # y's rows follow each other; else `depth` has (x, y) offset pairs
     masked: bool = False  # only the lanes in range(*lanes) count
-    epilogue: Epilogue = (
-        Epilogue()
-    )  # but for the bias and the residual, which need no code of their own
+    epilogue: Epilogue = Epilogue()  # without the bias and the residual, which are arguments
+
+    @property
+    def fetches(self) -> bool:
+        """Whether it has slots for loads to spare, in which to work through the frame's list."""
+        return not self.x_vector or self.columns > 1
 
 
 class _Run:
@@ -72,7 +76,7 @@ class _Run:
         )
         first = number * args.run
         self.count = minimum(args.run, args.depth_count - first)
-        self.unrolled = I64(0) if shape.x_vector else self.count & -_UNROLL
+        self.unrolled = self.count & -_UNROLL
         self.depth = args.depth + first * (8 if shape.y_packed else 16)
         self.row_bytes = shape.columns * self.y_type.size
         self.skip = first * (self.row_bytes * shape.y_packed)
@@ -104,25 +108,22 @@ class _Run:
                 for factor, total in zip(factors, row, strict=True):
                     total.add(value * factor)
 
-        # Unrolling spares the instructions that count when another thread shares the core.
-        def unrolled(start: Value | int) -> Iterator[Value]:
-            for d in loop(self.unrolled, start, _UNROLL):
-                yield d
+        def unrolled(hint: Callable[[Value], None]) -> None:
+            for d in loop(self.unrolled, done.get(), _UNROLL):
+                hint(d)
                 for k in range(_UNROLL):
                     step(d + k)
+            done.set(self.unrolled)
 
-        # The loop is short of slots for loads, so one that has nothing to fetch gets its own code.
         done = Variable(0)
-        if ahead:
+        if ahead:  # slots for loads are scarce, so a tile with nothing to fetch has its own loop
             cursor, end = ahead
             with when(cursor < end):
-                for d in unrolled(0):
-                    prefetch(Pointer.at((Pointer.at(cursor) + d * (8 // _UNROLL))[0]))
-                done.set(self.unrolled)
-                cursor.add(self.unrolled * (8 // _UNROLL))
-        for _ in () if shape.x_vector else unrolled(done.get()):
-            pass
-        for d in loop(self.count, start=self.unrolled):
+                unrolled(lambda d: prefetch(Pointer.at((Pointer.at(cursor) + d * _ENTRY)[0])))
+                cursor.add(self.unrolled * _ENTRY)
+        if not shape.x_vector:  # it spares instructions, which count when threads share a core
+            unrolled(lambda d: None)
+        for d in loop(self.count, start=done.get()):
             step(d)
         return sums
 
@@ -167,10 +168,10 @@ def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
         xs = [Variable((starts[0] + rows[2 * i]).address) for i in range(height)]
         y, out = (Variable(start.address) for start in starts[1:])
         for _ in loop(inner[0]):
-            if shape.x_vector and shape.y_vector and shape.y_packed:  # too brief to wait
+            if shape.y_vector and shape.y_packed and not shape.fetches:  # too brief to wait
                 for i in range(height):
                     prefetch(Pointer.at(out) + rows[2 * (i + height) + 1])
-            fetches = not shape.x_vector and height == shape.heights[0]
+            fetches = shape.fetches and height == shape.heights[0]
             sums = run.multiply(
                 list(map(Pointer.at, xs)), Pointer.at(y), ahead if fetches else None
             )

@@ -13,26 +13,27 @@ _PRICES: dict[str, tuple[float, float]] = {
     "groups summed": (1.18, 2.2),
     "width": (1.21, 2.4),
     "width summed": (1.38, 2.6),
-    "groups slid": (1.2, 2.2),
-    "width slid": (1.3, 2.4),
-    "slid summed": (1.2, 2.2),
+    "groups slid": (0.97, 2.0),
+    "width slid": (1.45, 2.7),
+    "groups slid summed": (1.05, 2.0),
+    "width slid summed": (1.4, 2.6),
     "points": (0.99, 2.0),
     "points summed": (1.05, 2.1),
     "reload": (0.27, 0.5),  # added to such a cycle if its cells have left the nearest cache
     "sum": (1.3, 2.6),  # a vector added to running sums
-    "spread vector": (2, 3),  # or a part of one, added to a target's cells
+    "spread vector": (1.7, 3),  # or a part of one, added to a target's cells
     # Bytes of weights, running sums and transformed tiles from beyond the core's cache.
     "far weight": (0.03, 0.03),
     "far sum": (0.13, 0.13),
     "far point sum": (0.06, 0.08),
-    "far tile": (0.05, 0.07),
-    "shared tile": (0.1, 0.1),
+    "far tile": (0.06, 0.08),
+    "shared tile": (0.08, 0.1),
     "memory weight": (0.15, 0.15),  # added if they come from main memory
     # A cycle of Winograd's transforms at their best.
     "transform": (0.84, 1.5),
     "weight transform": (2, 3),
     # The guard: looking at a tile's vector, and seeking a result's witnesses.
-    "guarded vector": (40, 40),
+    "guarded vector": (25, 25),
     "suspect": (150, 150),
     # The FFT, on vectors of complex numbers, and the bytes that each needs from beyond the core.
     "butterfly": (5.5, 8.5),
@@ -49,7 +50,7 @@ _PRICES: dict[str, tuple[float, float]] = {
     "block": (75, 75),
     "row": (3.9, 3.9),
     "copied byte": (0.077, 0.077),
-    "transposed byte": (0.13, 0.13),
+    "transposed byte": (0.11, 0.11),
     "halved byte": (0.14, 0.14),
     "element": (1.4, 1.4),
     # An array's bytes passed over, those from main memory, and each unbroken run of the latter.

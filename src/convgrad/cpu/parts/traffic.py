@@ -95,4 +95,6 @@ def bill(
     padded = is_source and any(axis.taps > 1 for axis in problem.axes)
     calls = calls * prod(extents[:-2]) * (pieces * (3 if padded else 1))
     moved = 1 - in_place
+    if padded and order == "planes":  # the ends of each row are cleared a cell at a time
+        copying["row"] += 2 / extents[-1]
     return total((1, touching), (elements * moved, copying), (calls * moved, {"block": 1}))

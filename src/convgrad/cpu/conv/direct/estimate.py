@@ -52,7 +52,9 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
     if work.correlate:
         if taps := scheme.sliding_taps(work, sources, counts):
             runs = pieces(rows, LONGEST_RUN)
-            bill["slid summed"] = share * panels * taps.cycles(lines, rows // box[a], box[a], load)
+            bill[f"{lanes} slid summed"] = (
+                share * panels * taps.cycles(lines, rows // box[a], box[a], load)
+            )
         else:
             runs = pieces(rows, POSITIONS[lanes])
             loop = tiles.cycles(machine, round(depth) or 1, columns, rows, load)

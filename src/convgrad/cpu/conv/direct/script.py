@@ -101,7 +101,7 @@ def _add(
         correlate = Correlate(grid, operands.paired, operands.gradient(parts, joins))
         halves.append(correlate)
         coming.append((correlate.paired, scheme.target_spreads, True))
-    if scheme.lanes != "channels":
+    if not grid.shape(False).fetches:
         # There is too little arithmetic to hide all the traffic, so copies bring their own.
         coming = [box for box in coming if scheme.sliding_axis and isinstance(box[0], InPlace)]
     ahead = foresee_steps(program, work, coming)
