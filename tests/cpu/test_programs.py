@@ -114,6 +114,8 @@ OFFERS = {
         ((2, 20, 21, 23), (24, 20, 3, 3), {"padding": 1}, "apply the weight and correlate"),
         ((2, 130, 9, 11), (100, 130, 3, 3), {"padding": 1}, "tiles shared"),
         ((1, 6, 7, 8, 9), (9, 6, 2, 3, 3), {"stride": (1, 1, 2)}, "weights shared"),
+        ((1, 24, 17, 18), (24, 24, 3, 3), {"padding": 3, "dilation": 3}, "F(3x3, 3x3)"),
+        ((1, 16, 6, 12, 12), (16, 16, 3, 3, 3), {"padding": 1}, "F(2x4x4, 3x3x3)"),
     ],
 }
 
@@ -304,3 +306,18 @@ def test_an_infinity_reaches_only_its_own_taps_through_a_dilated_input():
         grad = np.ones((1, 1, 31 + before), "f4")
         dw = cg.conv_grad_weight(grad, x, weight_shape, algorithm="direct", **options).ravel()
         assert np.isposinf(dw[: before + 1]).all() and np.isfinite(dw[before + 1 :]).all()
+
+
+@pytest.mark.parametrize("algorithm", ["dense", "winograd"])
+def test_a_team_of_partial_sums_has_the_same_bits_in_one_copy_or_many(algorithm):
+    case = layer((8, 16, 64, 64), (16, 16, 3, 3), {"padding": 1}, last=True)
+    x, weight, _, grad = case.arrays("float32")
+    results, sizes = [], []
+    for threads in (1, 64):
+        with planning_for(parallel_for=shuffled()), borrowing(threads):
+            results.append(
+                cg.conv_grad_weight(grad, x, weight.shape, algorithm=algorithm, **case.options)
+            )
+            sizes.append(re.search(r"partial sums ([\d,]+)", programs_of(case, algorithm)[2])[1])
+    assert int(sizes[0].replace(",", "")) < int(sizes[1].replace(",", ""))
+    assert_same(*results)

@@ -22,7 +22,6 @@ from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
     BOOL,
     I32,
-    I64,
     Pointer,
     Type,
     Value,
