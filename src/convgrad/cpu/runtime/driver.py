@@ -31,10 +31,12 @@ REF_WORDS = 2 + INDICES
 """A buffer's slot, an offset, and the bytes to move for each step along each index."""
 
 STAGE = Record(
-    "counts:8 variant:8 scripts* blocks boxes parts span every_round team threads box_cycles"
+    "counts:8 variant:8 scripts* blocks boxes parts span every_round is_late team threads "
+    "box_cycles"
 )
 """`variant[a]` is added to the scripts' number where index a is at its last value. A round deals
-`span` boxes to `parts` parts, each of which runs as a `team` of smaller ones would, in turn."""
+`span` boxes to `parts` parts, each of which runs as a `team` of smaller ones would, in turn. A
+stage that is not in `every_round` is in the first, or if it `is_late` in the last."""
 
 RUNTIME = Record("allocate release memory parallel_for team threads poll cancel")
 """What a host lends to a program.

@@ -83,7 +83,8 @@ def run(description: Pointer, arguments: Pointer, runtime: Pointer) -> None:
                 stage = STAGE.read(record)
                 repeats = stage.every_round.differs(0)
                 first = select(repeats, turn * stage.span, 0)
-                with when((repeats | turn.equals(section.rounds - 1)) & (first < stage.boxes)):
+                own_turn = select(stage.is_late.differs(0), section.rounds - 1, 0)
+                with when((repeats | turn.equals(own_turn)) & (first < stage.boxes)):
                     _run_stage(program.drive, record, first, state)
         call(RUNTIME.read(runtime).release, RUNTIME.read(runtime).memory)
     status = select(noise[0] > noise[1], NOISY, select(doubt[2].differs(0), MENDED, DONE))

@@ -128,7 +128,7 @@ class Stage(NamedTuple):
     before: Callable[[Spans], list[Step]] = lambda blocks: []
     after: Callable[[Spans], list[Step]] = lambda blocks: []
     parts: Size = None  # to how many chunks a block's boxes are dealt; by default one each
-    span: Size = None  # boxes in each of the section's rounds; by default all, in the last round
+    span: Size = None  # boxes in each of the section's rounds; by default all, before or after them
     team: Size = 1  # each part begins and ends its sums so many times, as that many parts would
 
 
@@ -148,6 +148,7 @@ class _Section:
     stages: list[Size] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     rounds: Size = 1
+    has_spans: bool = False
     threads: Size = 1
 
 
@@ -299,11 +300,13 @@ class Program:
             parts=parts,
             span=span,
             every_round=int(stage.span is not None),
+            is_late=int(section.has_spans),
             team=stage.team,
             threads=threads,
             box_cycles=whole(stage.cycles / blocks / boxes),
         )
         section.stages.append(self.record(words))
+        section.has_spans |= stage.span is not None
         section.rounds = larger(section.rounds, pieces(boxes, span))
         section.threads = larger(section.threads, threads)
         self.cycles += stage.cycles

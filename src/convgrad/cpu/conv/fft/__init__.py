@@ -6,7 +6,7 @@ is then a fixed distance, and the results that are kept are those whose windows 
 
 from functools import partial
 
-from convgrad.cpu.conv.fft import scheme, script
+from convgrad.cpu.conv.fft import scheme, script, slices
 from convgrad.cpu.parts.problem import Offer, Work
 
 
@@ -14,4 +14,5 @@ def offers(work: Work) -> list[Offer] | str:
     found = scheme.schemes(work)
     if isinstance(found, str):
         return found
+    found += slices.schemes(work)
     return [Offer(str(each), each.bill, partial(script.write, each)) for each in found]

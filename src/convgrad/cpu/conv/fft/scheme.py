@@ -33,7 +33,7 @@ from convgrad.geometry import Array
 
 _SCRATCH_BYTES = 2 << 20
 _FEWEST_SLOTS = 4  # the box, and the spectra of a term, an output and their taps
-_LARGEST_BYTES = _SCRATCH_BYTES // _FEWEST_SLOTS
+LARGEST_BYTES = _SCRATCH_BYTES // _FEWEST_SLOTS
 _SHARED_BYTES, _SHARED_GROWTH = 8 << 20, 6  # the weight's spectra may take either
 _BOX_BYTES = 256 << 20  # of spectra that one box multiplies, so that it ends soon
 _MOST_RUNS, _LONGEST_STEP = 1 << 16, 1 << 31
@@ -161,7 +161,7 @@ class Scheme:
     def _fit(self) -> None:
         axes, halos = self.work.problem.axes, [split.halo for split in self.form.splits]
         pairs = list(zip(axes, self.form.splits, strict=True))
-        cells = min(self.form.cells, (_LARGEST_BYTES - LINE) // self.work.item)  # boxes are skewed
+        cells = min(self.form.cells, (LARGEST_BYTES - LINE) // self.work.item)  # boxes are skewed
         totals = [phases.positions_of(axis, split.pattern) for axis, split in pairs]
         whole = [count + halo for count, halo in zip(totals, halos, strict=True)]
         for a, (axis, split) in enumerate(pairs):
@@ -264,7 +264,7 @@ def schemes(work: Work) -> list[Scheme] | str:
     patterns = [phases.pattern_of(axis) for axis in axes]
     if any(not any(len(phase.taps) for phase in pattern.phases) for pattern in patterns):
         return "every tap meets an inserted zero, so its sums would be nothing but rounding error"
-    fewest, most = fewest_cells(work.vector), _LARGEST_BYTES // work.item
+    fewest, most = fewest_cells(work.vector), LARGEST_BYTES // work.item
     found: list[Scheme] = []
     for number, (splits, volume) in enumerate(_partitions(patterns)):
         if prod(len(s.pattern.phases) * len(s.origins) for s in splits) > _MOST_RUNS:

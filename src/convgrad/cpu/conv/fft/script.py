@@ -11,14 +11,15 @@ from convgrad.cpu.conv.fft.blocks import Blocks, Spectra
 from convgrad.cpu.conv.fft.kept import RESULTS, from_spectra
 from convgrad.cpu.conv.fft.rescue import RESCUE, rescue
 from convgrad.cpu.conv.fft.scheme import Scheme
+from convgrad.cpu.conv.fft.slices import ROUND_BYTES, Sliced
 from convgrad.cpu.conv.fft.steps import REPEAT
 from convgrad.cpu.guard import witness
 from convgrad.cpu.parts import phases, sums
 from convgrad.cpu.parts.problem import Operand, Operands
-from convgrad.cpu.runtime.driver import SOURCE_BLOCK, TARGET_BLOCK, along_axes
+from convgrad.cpu.runtime.driver import GROUP_BLOCK, SEAT, SOURCE_BLOCK, TARGET_BLOCK, along_axes
 from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import Cut, Program, Stage, Step
-from convgrad.cpu.runtime.sizes import Size, pieces, whole
+from convgrad.cpu.runtime.sizes import Size, even, pieces, whole
 
 _WITNESSES = 256  # taps
 
@@ -142,6 +143,29 @@ class _Script:
                 script, output_blocks = self._repeated(script, TARGET_BLOCK, output_blocks), 1
         return self._stage((groups, output_blocks), before, script)._replace(parts=parts)
 
+    def in_slices(self, scheme: Sliced) -> None:
+        program, operands, blocks, pitch = self.program, self.operands, self.blocks, self.form.pitch
+        assert operands.weight and operands.target
+        (groups, _, terms), taps = self.form.counts, scheme.kernel.counts[2]
+        spectra = Spectra(operands.weight, scheme.kernel, scheme.strides)
+        kernels = program.weights(spectra).stepping(GROUP_BLOCK, taps * pitch)
+        span = even(prod(scheme.boxes), ROUND_BYTES // scheme.box_bytes)
+        shared = program.shared("slices", span * scheme.box_bytes).stepping(SEAT, scheme.box_bytes)
+        shared = shared.stepping(GROUP_BLOCK, terms * pitch)
+        script = [
+            blocks.gather(operands.source, SOURCE_BLOCK, shared.stepping(SOURCE_BLOCK, pitch))
+        ]
+        own = program.machine.cycles(scheme.transforms(SOURCE_BLOCK))
+        stage = self._stage((groups, 1, terms), [], script)
+        program.add(stage._replace(name="transform the slices", cycles=own, span=span))
+        first = shared.stepping(TARGET_BLOCK, scheme.held[0] * pitch)
+        script = [
+            blocks.multiply(first, self.by_output, kernels, 0, band=taps),
+            self._scatter(operands.weight, operands.target),
+        ]
+        stage = self._stage(scheme.blocks[:2], [], script)
+        program.add(stage._replace(cycles=self.cycles - own, span=span))
+
     def correlate(self) -> Stage:
         scheme, program, operands, held = self.scheme, self.program, self.operands, self.scheme.held
         assert operands.paired and operands.gradient
@@ -162,5 +186,10 @@ class _Script:
 
 
 def write(scheme: Scheme, program: Program, operands: Operands) -> None:
+    if isinstance(scheme, Sliced):
+        program.section()
+        _Script(scheme, program, operands).in_slices(scheme)
+        program.section()
+        return
     script = _Script(scheme, program, operands)
     program.add(script.apply() if scheme.work.apply else script.correlate())

@@ -51,8 +51,9 @@ One run `leads`, and sees to the idle taps."""
 
 PRODUCTS = Record(
     f"by_term:{REF_WORDS} by_output:{REF_WORDS} by_both:{REF_WORDS} "
-    "bytes pitch row outputs:3 terms:3"
+    "bytes pitch row shift outputs:3 terms:3"
 )
+"""From one output to the next, `by_both` moves by a `row` and `by_term` by a `shift`."""
 REPEAT = Record("index times script* length")
 
 
@@ -227,9 +228,9 @@ def multiply_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, correl
                     store(sums, list(map(_add_product, load(sums), load(source), paired)))
                 continue
             totals = [(Variable(full(0)), Variable(full(0))) for _ in places]
-            pairs = [Pair(*total) for total in totals]
+            pairs, shifted = [Pair(*total) for total in totals], cells + (at + t * args.shift)
             for k in loop(terms):
-                factors = load(cells + (at + k * pitch)), load(row + k * pitch)
+                factors = load(shifted + k * pitch), load(row + k * pitch)
                 replace(totals, map(_add_product, pairs, *factors))
             with when(adds):
                 replace(totals, map(Pair.plus, pairs, load(own)))
@@ -238,7 +239,7 @@ def multiply_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, correl
         end = by_output + (args.bytes + t * pitch)
         sums = [Variable(select(adds, each, 0)) for each in Measures.load(end, scalar)]
         for k in loop(terms):
-            term = Measures.load(cells + (args.bytes + k * pitch), scalar)
+            term = Measures.load(cells + (args.bytes + t * args.shift + k * pitch), scalar)
             taps = Measures.load(by_both + (args.bytes + t * args.row + k * pitch), scalar)
             sums[0].add(term.cells * taps.cells)
             sums[1].add(term.bins * taps.bins)
