@@ -19,10 +19,11 @@ from convgrad.cpu.parts.problem import (
     Operand,
     Operands,
     Problem,
+    Shortcut,
     Work,
     arithmetic_type,
 )
-from convgrad.cpu.runtime.entry import NOISY, NOT_FINITE, SEPARABLE
+from convgrad.cpu.runtime.entry import NOISY, NOT_FINITE, SEPARABLE, SPARSE
 from convgrad.cpu.runtime.plan import PackedWeight, Plan
 from convgrad.cpu.runtime.program import Program, argument
 from convgrad.geometry import Array, Axes, Epilogue, Kind, Op, result_type
@@ -30,6 +31,7 @@ from convgrad.geometry.layout import declared_order
 
 # Arrays in these roles have the same shape in every call of a layer.
 _SIZELESS = ("weight", "bias")
+_SHORTCUTS: dict[int, Shortcut] = {SEPARABLE: "separable", SPARSE: "sparse"}
 _STEPS = attrgetter("kernel", "stride", "dilation", "input_dilation", "mode")
 
 
@@ -41,7 +43,7 @@ class Attempt(NamedTuple):
     sifts: bool = False  # and they are not just NaN
     noisy: bool = False  # it is too small, or too large, for a fast algorithm in its own type
     strict: bool = False  # only the defining sums will do
-    separable: bool = False  # the weight is
+    shortcut: Shortcut = ""  # that the weight allows
 
 
 _FIRST = Attempt()
@@ -125,7 +127,8 @@ def _redo(
         return [plan(op, arrays, kept, attempt)]
     if dx is not None and dw is not None:
         return [plan(op, [*operands, dx, None, None]), plan(op, [*operands, None, dw, db])]
-    attempt = Attempt(separable=True) if status == SEPARABLE else Attempt(True, strict=last.whole)
+    shortcut = _SHORTCUTS.get(status)
+    attempt = Attempt(shortcut=shortcut) if shortcut else Attempt(True, strict=last.whole)
     return [plan(op, arrays, kept, attempt)]
 
 
@@ -235,7 +238,7 @@ class Call:
             passes.fill(frame, operands.target, operands.ending)
             return []
         frame = self.exact(frame, lambda f: [f.work(f.backward if transposed else f.problem, True)])
-        frame.separable = None if self.layer.attempt == _FIRST else self.layer.attempt.separable
+        frame.shortcut = None if self.layer.attempt == _FIRST else self.layer.attempt.shortcut
         if transposed:
             operands = operands._replace(weight=operands.weight.transposed())
         return [passes.apply(frame, operands, transposed, conjugate)]

@@ -9,7 +9,7 @@ import numpy as np
 from convgrad.cpu.conv.planner import NEVER, Choice, Survey
 from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.parts import phases
-from convgrad.cpu.parts.problem import Axis, DType, Operand, Problem, Work
+from convgrad.cpu.parts.problem import Axis, DType, Operand, Problem, Shortcut, Work
 from convgrad.cpu.runtime.program import Program
 from convgrad.cpu.runtime.sizes import smaller
 from convgrad.geometry import Axes
@@ -32,8 +32,8 @@ class Frame:
         self, program: Program, problem: Problem, dtype: DType, axes: Axes, request: str
     ) -> None:
         self.promise = Promise.of(dtype.itemsize)
-        self.separable: bool | None = False
-        """Whether the weight is, or None if a run is to find out."""
+        self.shortcut: Shortcut | None = ""
+        """What the weight allows, or None if a run is to find out."""
         self.program, self.dtype, self.request, self._axes = program, dtype, request, axes
         space = [_plain(axis) for axis in problem.axes]
         kept = [a for a, axis in enumerate(space) if axis.taps > 1 or axis != Axis()] or [0]

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,6 +27,9 @@ from convgrad.geometry import Epilogue
 from convgrad.jit.values import F32, F64, Type
 
 DType = np.dtype[Any]
+Shortcut = Literal["", "separable", "sparse"]
+"""What a weight's values allow: each group's kernel may be a product of one line for each axis, or
+have few taps that are not zero."""
 
 
 def arithmetic_type(dtype: DType) -> DType:
@@ -175,7 +178,7 @@ class Work(NamedTuple):
     packed: bool = False  # the forms of the weight are there already
     promise: Promise = Promise.of(4)
     plain: bool = False  # it writes whole results, with no epilogue but a bias that is not rounded
-    separable: bool = False  # each group's kernel is a product of one line for each axis
+    shortcut: Shortcut = ""
 
     @property
     def item(self) -> int:

@@ -10,10 +10,10 @@ from convgrad.jit.control import call, finish, loop, repeat, when
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import I64, Pointer, Value, Variable, minimum, select, stack
 
-DONE, IN_DOUBT, CANCELLED, NO_MEMORY, NOT_FINITE, MENDED, SEPARABLE, NOISY = range(8)
-"""A doubt stops the run, and so does a separable weight. `NOT_FINITE` and `MENDED` tell of a whole
-run that met sums which were not finite, and left them so, or did them again. `NOISY` tells of one
-whose weight gradient is small beside its rounding error."""
+DONE, IN_DOUBT, CANCELLED, NO_MEMORY, NOT_FINITE, MENDED, SEPARABLE, NOISY, SPARSE = range(9)
+"""A doubt stops the run, and so does a weight that is separable or mostly zeros. `NOT_FINITE` and
+`MENDED` tell of a whole run that met sums which were not finite, and left them so, or did them
+again. `NOISY` tells of one whose weight gradient is small beside its rounding error."""
 
 ALIGNMENT = 128
 """Buffers take whole pairs of cache lines, since some processors fetch those together."""

@@ -18,7 +18,7 @@ def schemes(work: Work, lanes: Lanes) -> Iterator[Scheme]:
     for merges in _mergings(work, lanes):
         plain = _plain(work, lanes, merges)
         for blocks in _blockings(work, plain):
-            scheme = _laid_out(work, plain._replace(blocks=blocks, separable=work.separable))
+            scheme = _laid_out(work, plain._replace(blocks=blocks, shortcut=work.shortcut))
             yield scheme.boxed(work, scheme.budget(work))
 
 

@@ -84,6 +84,7 @@ def _in_place(work: Work, scheme: Scheme) -> tuple[Size, Size]:
     """Whether the tile is likely to reach the source, and the target, in their own arrays."""
     problem, last = work.problem, work.problem.axes[-1]
     inside = prod(axis.spacing == 1 and axis.before <= 0 for axis in problem.axes)
+    inside *= scheme.shortcut != "sparse"
     whole = problem.targets % scheme.width == 0 and scheme.merged == 1
     if scheme.lanes == "width":
         source, target = (
@@ -117,6 +118,11 @@ def _traffic(work: Work, scheme: Scheme) -> Bill:
     )
 
 
+def a_tap(work: Work, cells: Size) -> Size:
+    """The cycles of the tile that each tap of a sparse weight adds for so many results."""
+    return cells * (UNALIGNED * 0.55 / work.vector)
+
+
 def a_part(work: Work, scheme: Scheme) -> Bill:
     """To begin and finish one partial sum of the whole gradient."""
     weights, blocks = work.problem.weights, work.problem.blocks(scheme.blocks)
@@ -129,7 +135,14 @@ def bill(work: Work, scheme: Scheme) -> Bill:
     # The boxes and blocks at the ends are smaller, though not cheaper in proportion.
     full = (real(scheme.boxes) + real(prod(scheme.positions)) / prod(scheme.box)) / 2
     full *= (blocks + problem.weights / problem.taps / prod(scheme.blocks)) / 2
-    if scheme.separable:
+    if scheme.shortcut == "sparse":
+        scanned = prod(map(Spread.cells, scheme.source_spreads, scheme.box)) * groups
+        a_box = total(
+            (scanned / work.vector + 2 * a_tap(work, prod(scheme.box) * groups), {"width": 1}),
+            (1, _traffic(work, scheme)),
+        )
+        return total((full, a_box), (2 * problem.weights, {"element": 1}), (60, {"step": 1}))
+    if scheme.shortcut:
         a_box = total((1, _sweeps(work, scheme)), (1, _traffic(work, scheme)))
         return total((full, a_box), (2 * problem.weights, {"factored tap": 1}), (60, {"step": 1}))
     packed = blocks * scheme.units_in(groups) * scheme.unit * scheme.panels_in(targets)

@@ -97,7 +97,9 @@ class Grid:
         box = InPlace(side)
         stays = self._reads_inside(side) & self._has_vectors(box, True)
         moved = self._adds_twice or self.sifted or operands.source.filter
-        if not moved and stays & (self._keeps_close(box) if operands.gradient else 1):
+        if not (moved or scheme.shortcut == "sparse") and stays & (
+            self._keeps_close(box) if operands.gradient else 1
+        ):
             return box
         room = round_up(scheme.blocks[0], scheme.unit), scheme.blocks[2]
         layout = scheme.source_spreads, scheme.source_order, room, self.overrun

@@ -9,7 +9,7 @@ from convgrad.cpu.conv.direct.sliding import Taps, can_slide
 from convgrad.cpu.parts import boxes
 from convgrad.cpu.parts.boxes import Order, Spread
 from convgrad.cpu.parts.phases import Pattern
-from convgrad.cpu.parts.problem import Problem, Work
+from convgrad.cpu.parts.problem import Problem, Shortcut, Work
 from convgrad.cpu.runtime.sizes import Size, pieces, round_up
 
 Lanes = Literal["channels", "groups", "width"]
@@ -48,14 +48,15 @@ class Scheme(NamedTuple):
     target_spreads: list[Spread]
     positions: list[Size]
     box: list[Size]
-    separable: bool = False
+    shortcut: Shortcut = ""
 
     @property
     def sweeps(self) -> list[tuple[int, list[Spread]]]:
         """For a separable weight, each axis that has taps, and the box once it has been applied."""
         long = [a for a, spread in enumerate(self.source_spreads) if spread.reach]
         done = [spread._replace(reach=0) for spread in self.source_spreads]
-        return [(a, done[: a + 1] + self.source_spreads[a + 1 :]) for a in long if self.separable]
+        sweeps = [(a, done[: a + 1] + self.source_spreads[a + 1 :]) for a in long]
+        return sweeps if self.shortcut == "separable" else []
 
     def slides(self, axis: int) -> bool:
         """Whether it can slide along an axis. Its vectors must lie across that."""
@@ -90,7 +91,7 @@ class Scheme(NamedTuple):
 
     def adds(self, problem: Problem) -> bool:
         """Whether a result takes more products than one register sums."""
-        return problem.sources * problem.taps > DEPTH and not self.separable
+        return problem.sources * problem.taps > DEPTH and not self.shortcut
 
     def units_in(self, groups: int) -> int:
         return int(pieces(groups, self.unit))
@@ -142,5 +143,7 @@ class Scheme(NamedTuple):
 
     def __str__(self) -> str:
         merged = ", phases as channels" * (self.merged > 1)
-        panels = "an axis at a time" if self.separable else f"panels of {self.width}"
+        panels = {"separable": "an axis at a time", "sparse": "without the zeros"}.get(
+            self.shortcut, f"panels of {self.width}"
+        )
         return f"{self.lanes} in the lanes, {panels}{merged}"

@@ -12,6 +12,7 @@ from convgrad.cpu.conv.direct.correlate import Correlate
 from convgrad.cpu.conv.direct.grid import Grid
 from convgrad.cpu.conv.direct.scheme import Scheme
 from convgrad.cpu.conv.direct.separable import Separable
+from convgrad.cpu.conv.direct.stencil import Stencil
 from convgrad.cpu.parts import sums
 from convgrad.cpu.parts.ahead import foresee_steps
 from convgrad.cpu.parts.boxes import InPlace
@@ -20,6 +21,11 @@ from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, where
 
 _FEWEST_POSITIONS = 24
+_APPLYING: dict[str, type[Apply | Separable | Stencil]] = {
+    "": Apply,
+    "separable": Separable,
+    "sparse": Stencil,
+}
 
 
 def write(work: Work, scheme: Scheme, program: Program, operands: Operands) -> None:
@@ -90,10 +96,10 @@ def _add(
     program: Program, work: Work, scheme: Scheme, operands: Operands, cycles: Size, parts: Size = 0
 ) -> None:
     grid = Grid(program, work, scheme, operands)
-    halves: list[Apply | Separable | Correlate] = []
+    halves: list[Apply | Separable | Stencil | Correlate] = []
     coming, correlate = [(grid.source, scheme.source_spreads, True)], None
     if operands.target:
-        halves.append(applying := (Separable if scheme.separable else Apply)(grid, operands))
+        halves.append(applying := _APPLYING[scheme.shortcut](grid, operands))
         target = applying.target  # if it is in scratch, its place is only written after the tile
         coming.insert(0, (target, scheme.target_spreads, isinstance(target, InPlace)))
     if operands.gradient and operands.paired:

@@ -77,6 +77,7 @@ class Results(NamedTuple):
 
     shape: Sliding
     taps: int
+    unit: int = 1  # cells from one sum to the next; a whole vector if it lies along the axis
 
     @classmethod
     def of(cls, work: Work, taps: int, pace: int, tile: Shape | None = None) -> "Results":
@@ -93,8 +94,8 @@ class Results(NamedTuple):
         """At each height, for `count` results in a line. The last tile overlaps the one before."""
 
         def cost(height: int) -> Size:
-            cycles = pieces(count, height) * _cycles(self.shape, height, lines, self.taps, load)
-            return where(larger(count, 1) < height, _NEVER, cycles)
+            cycles, cells = _cycles(self.shape, height, lines, self.taps, load), height * self.unit
+            return where(larger(count, self.unit) < cells, _NEVER, pieces(count, cells) * cycles)
 
         return list(map(cost, self.shape.heights))
 
@@ -114,17 +115,24 @@ class Results(NamedTuple):
         `lines` has the (x, y) offsets at which lines of taps begin."""
         count, *pitches = next(row for row in rows if not isinstance(row, Table))
         kind = cheapest(self._costs(count, lines.length, 1))
-        height = sum(h * (kind == k) for k, h in enumerate(self.shape.heights))
+        cells = sum(h * self.unit * (kind == k) for k, h in enumerate(self.shape.heights))
 
         def start(i: Size) -> list[Size]:
-            return [smaller(i * height, count - height) * pitch for pitch in pitches]
+            return [smaller(i * cells, larger(count - cells, 0)) * pitch for pitch in pitches]
 
-        starts = program.tabulate(pieces(count, height), start, 2)
+        starts = program.tabulate(pieces(count, cells), start, 2)
         tiles = program.outer(*(row if isinstance(row, Table) else starts for row in rows))
-        along = self.taps, pitches[0] // self.shape.paces[0], tap_bytes
+        along = self.taps, pitches[0] * self.unit // self.shape.paces[0], tap_bytes
         fields |= {"starts": tiles.address, "tiles": tiles.length, "height": kind}
         return _step(
-            program, self.shape, refs, [lines], along, 1, pitches=(*along[1:], pitches[1]), **fields
+            program,
+            self.shape,
+            refs,
+            [lines],
+            along,
+            1,
+            pitches=(*along[1:], pitches[1] * self.unit),
+            **fields,
         )
 
 
