@@ -106,24 +106,22 @@ def contests(layer, layout):
         yield entries
 
 
-def quickest(runtime, plan, arrays, seconds):
+def quickest(plan, arrays, seconds):
     times = []
     while not times or sum(times) < seconds:
         start = time.perf_counter()
         plan.run(*arrays)
         times.append(time.perf_counter() - start)
-    return min(times) * runtime.ready[plan, cg.get_num_threads()].threads
+    return min(times) * plan.ready.threads
 
 
 def measure(machine, layers, seconds):
     trials = []
     cases = [(layer.plain, layout) for layer in layers for layout in LAYOUTS]
     for number, case in enumerate(tqdm(cases, disable=None)):
-        with (runtime := Runtime(machine)).hosting():
+        with Runtime(machine).hosting():
             entries = [(n, *each) for n, offers in enumerate(contests(*case)) for each in offers]
-            times = [
-                [quickest(runtime, *entry[2:], seconds) for entry in entries] for _ in range(ROUNDS)
-            ]
+            times = [[quickest(*entry[2:], seconds) for entry in entries] for _ in range(ROUNDS)]
         for (contest, bill, *_), best in zip(entries, np.min(times, axis=0), strict=True):
             trials.append(Trial(number, len(PASSES) * number + contest, bill, best))
     return trials

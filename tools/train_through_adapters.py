@@ -63,7 +63,7 @@ def main() -> None:
     compare(torch, losses, train_torch())
 
     losses, program = train_jax(convgrad.jax.conv_general_dilated)
-    assert "python_cpu_callback" in program and "stablehlo.convolution" not in program
+    assert "@convgrad" in program and "stablehlo.convolution" not in program
     compare(jax, losses, train_jax(jax.lax.conv_general_dilated)[0])
 
 

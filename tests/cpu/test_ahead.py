@@ -5,7 +5,7 @@ import pytest
 from cpu.tester import TINY_CACHES, machine_with, planning_for
 
 from convgrad.cpu.kernels.ahead import LIST_BYTES
-from convgrad.cpu.parts.ahead import foresee_steps
+from convgrad.cpu.parts.ahead import Coming, foresee_steps
 from convgrad.cpu.parts.boxes import InPlace, Side, Spread
 from convgrad.cpu.parts.problem import Axis, Operand, Problem, Work
 from convgrad.cpu.runtime.driver import FRAME, INDICES, SOURCE_BLOCK, resolve
@@ -33,7 +33,7 @@ def write(program, layer):
     x = Operand(argument(0), work.dtype, shape, strides)
     side = Side.source(work, x, (1, 1, BLOCK), box, (1, 1, 1), (0, -1, -1))
     spreads = [Spread((0,), 1, 1, reach) for reach in (0, 2, 2)]
-    script = foresee_steps(program, work, [(InPlace(side), spreads, True)])
+    script = foresee_steps(program, work, [Coming(InPlace(side), spreads)])
     out = argument(1).stepping(SOURCE_BLOCK, LIST_BYTES).stepping(INDICES - 1, 2 * LIST_BYTES)
     script.append(program.step(keep_list, out.words))
     cuts = [Cut(), Cut(), Cut(CHANNELS, BLOCK)], list(map(Cut, (1, *shape[2:]), box))

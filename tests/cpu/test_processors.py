@@ -17,6 +17,7 @@ import convgrad as cg
 from convgrad import cpu, jit
 from convgrad.bench import floor
 from convgrad.cpu import pointwise
+from convgrad.cpu.conv import calls
 from convgrad.cpu.kernels import sums
 from convgrad.cpu.model.machine import Machine
 from convgrad.cpu.pooling import uneven
@@ -24,6 +25,7 @@ from convgrad.cpu.runtime import native
 from convgrad.cpu.runtime.hosts import Guest
 from convgrad.cpu.runtime.program import Program
 from convgrad.cpu.sparse import passes as sparse_passes
+from convgrad.geometry import Kind, Op, describe
 from convgrad.jit import Kernel, compiler, host, kernel, pool, target
 from convgrad.jit.control import call, finish
 from convgrad.jit.threads import borrowing
@@ -175,6 +177,10 @@ def call_every_kind_of_kernel():
 
     blur = np.ones((1, 1, 99, 99), "float32"), np.ones((1, 1, 9, 9), "float32")
     cg.conv(*blur)
+    cg.conv_grad_weight(blur[0], blur[0], (1, 1, 3, 3), padding=1)
+    sparse_taps = np.zeros((1, 1, 99, 99), "float32"), blur[1], None, np.zeros((1, 1, 91, 91), "f4")
+    op = Op(Kind.CONV, describe(blur[0].shape, blur[1].shape))
+    calls.plan(op, sparse_taps, attempt=calls.Attempt(shortcut="sparse"))
     cg.conv_grad_input(x[..., :2, :2], np.zeros((32, 3, 19, 19), "float32"), (2, 3, 20, 20))
 
     for job in (uneven.means, uneven.places, uneven.shares):

@@ -50,7 +50,7 @@ def test_the_thread_count_follows_the_strictest_limit(name, tmp_path, monkeypatc
     groups, own = mock_groups(tmp_path, membership, contents)
     monkeypatch.setattr(threads, "_CGROUPS", groups)
     monkeypatch.setattr(threads, "_MEMBERSHIP", own)
-    monkeypatch.setattr(threads, "_count", 0)
+    monkeypatch.setattr(threads._count, "value", 0)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(48)))
     monkeypatch.delenv("CONVGRAD_NUM_THREADS", raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

@@ -16,7 +16,7 @@ from jax.test_util import check_grads  # noqa: E402
 
 from convgrad.jax import conv_general_dilated  # noqa: E402
 
-CALLBACK = "python_cpu_callback"
+CALLBACK = "@convgrad"
 
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 

@@ -44,7 +44,7 @@ def check(convolve, pooled=True):
     step = jax.jit(jax.value_and_grad(loss))
     half = np.full((1, 2, 4), 0.5, "float32")
     np.testing.assert_allclose(step(WEIGHT)[1], reference.conv_grad_weight(half, X, WEIGHT.shape))
-    return "callback" in step.lower(WEIGHT).as_text()
+    return "@convgrad" in step.lower(WEIGHT).as_text()
 
 
 @pytest.mark.parametrize("name", needs.NEEDS)

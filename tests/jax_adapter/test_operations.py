@@ -87,7 +87,7 @@ def assert_same(ours, expected):
 def assert_same_on_both_routes(function, expected, *arrays):
     """An exported program takes the route of other platforms."""
     function = jax.jit(function)
-    assert "python_cpu_callback" in function.lower(*arrays).as_text()
+    assert "@convgrad" in function.lower(*arrays).as_text()
     assert_same(function(*arrays), expected)
     assert_same(export.export(function)(*arrays).call(*arrays), expected)
 

@@ -13,7 +13,7 @@ from convgrad.jit import get_num_threads, set_num_threads, threads
 
 @pytest.fixture(autouse=True)
 def undecided(monkeypatch):
-    monkeypatch.setattr(threads, "_count", 0)
+    monkeypatch.setattr(threads._count, "value", 0)
     monkeypatch.delenv("CONVGRAD_NUM_THREADS", raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 

@@ -10,8 +10,10 @@ import jax
 NEEDS = (
     "jax:typeof",
     "jax.core:ShapedArray",
-    "jax.experimental.buffer_callback:buffer_callback",
     "jax.extend.core:Primitive",
+    "jax.ffi:ffi_call",
+    "jax.ffi:pycapsule",
+    "jax.ffi:register_ffi_target",
     "jax.interpreters.ad:Zero",
     "jax.interpreters.ad:is_undefined_primal",
     "jax.interpreters.ad:primitive_jvps",

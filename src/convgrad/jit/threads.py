@@ -1,5 +1,6 @@
 """How many threads a call may use."""
 
+import ctypes
 import operator
 import os
 import sys
@@ -21,7 +22,7 @@ MAX_THREADS = 256
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
-_count = 0
+_count = ctypes.c_int64(0)
 
 
 class Loan(NamedTuple):
@@ -65,22 +66,25 @@ def get_num_threads() -> int:
     It starts as `CONVGRAD_NUM_THREADS`, else `OMP_NUM_THREADS`, else the number of performance
     cores that the process may run on.
     """
-    global _count
     if guest := loan.get():
         return guest.threads
-    if not _count:
-        _count = min(_from_environment() or _usable_cores(), MAX_THREADS)
-    return _count
+    if not _count.value:
+        _count.value = min(_from_environment() or _usable_cores(), MAX_THREADS)
+    return _count.value
 
 
 def set_num_threads(n: int) -> None:
     """Use up to `n` threads from now on. Results do not depend on it."""
-    global _count
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"the number of threads must be an integer, not {n!r}")
     if not 1 <= operator.index(n) <= MAX_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
-    _count = operator.index(n)
+    _count.value = operator.index(n)
+
+
+def chosen_address() -> int:
+    """Where native code can read that number."""
+    return ctypes.addressof(_count)
 
 
 def _from_environment() -> int:

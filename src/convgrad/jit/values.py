@@ -247,6 +247,12 @@ def stack(element: Type, count: int) -> Pointer:
     return Pointer(current().slot(f"[{count} x {element}]"), element)
 
 
+def lasting_word() -> Pointer:
+    """The kernel's one word that lasts from call to call. It starts as 0."""
+    current().declarations.add("@word = internal global i64 0")
+    return Pointer("@word")
+
+
 def select(condition: Value, yes: Number, no: Number) -> Value:
     kind = next((side.type for side in (yes, no) if isinstance(side, Value)), I64)
     return emit(kind, f"select {condition}, {kind(yes)}, {kind(no)}")

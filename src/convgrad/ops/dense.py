@@ -40,10 +40,15 @@ def run(op: Op, *arrays: Any, out: Any = None) -> Any:
     return (plans.get(key) or plans.add(key, prepare(op, arrays, out))).run(arrays, out)
 
 
-def fill(op: Op, *arrays: Array | None) -> None:
-    """Run an op on its operands and then its results, which are dense and overlap nothing."""
+def fill(op: Op, *arrays: Array | None) -> Any:
+    """Run an op on its operands and then its results, which are dense and overlap nothing.
+
+    Return its plan.
+    """
     key = op, *[a is None or (a.shape, a.strides, a.dtype) for a in arrays]
-    (plans.get(key) or plans.add(key, plan(op, *arrays))).run(*arrays)
+    made = plans.get(key) or plans.add(key, plan(op, *arrays))
+    made.run(*arrays)
+    return made
 
 
 def plan(op: Op, *arrays: Array | None, kept: Any = None) -> Any:

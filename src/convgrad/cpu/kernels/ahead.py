@@ -1,8 +1,8 @@
 """Fetching the next box from memory while the tile works on this one.
 
 A box is too short, and in too many pieces, for the processor's own prefetcher. So a step lists the
-cache lines of the box that its thread should get next, and the tile asks for one of them after
-every few products. Only hints come of this, so a wrong guess costs nothing but time.
+cache lines of the box that its thread should get next, and `tile` or `slide` asks for one of them
+after every few products. Only hints come of this, so a wrong guess costs nothing but time.
 """
 
 from convgrad.cpu.runtime.driver import (
@@ -30,7 +30,7 @@ from convgrad.jit.values import (
 )
 
 OVERRUN = 144
-"""A tile that begins within the list may read so many entries past its end."""
+"""A kernel that begins within the list may read so many entries past its end."""
 
 _MOST_LINES, _AXES, _SOME = 6 << 10, 1 + BOX_AXES, I64.times(4)
 LIST_BYTES = 8 * (_MOST_LINES + OVERRUN)

@@ -12,6 +12,7 @@ from itertools import product
 from typing import NamedTuple
 
 from convgrad.cpu.kernels import epilogue
+from convgrad.cpu.kernels.ahead import OVERRUN
 from convgrad.cpu.runtime.driver import FRAME, REF_WORDS, resolve
 from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
@@ -61,8 +62,9 @@ def slide(arguments: Pointer, frame: Pointer, *, shape: Sliding) -> None:
 
     def multiply(xs: list[Pointer], y: Pointer, sums: list[list[Variable]], window: int) -> None:
         height, users = len(sums[0]), defaultdict(list)
+        count = min(len(xs) * height * window // 8, OVERRUN)
         with when(cursor < end):
-            for k in range(count := len(xs) * height * window // 8):
+            for k in range(count):
                 prefetch(Pointer.at(Pointer.at(cursor)[k]))
             cursor.add(8 * count)
         factors = [full(cell.load(y_type)) for cell in _along(y, y_pitch, window)]

@@ -33,7 +33,8 @@ from convgrad.jit.values import (
 
 _UNROLL = 4
 _ENTRY = 8 // _UNROLL  # the bytes of the list of lines that go with one product
-LONGEST_RUN = _UNROLL * OVERRUN
+MOST_FETCHING = _UNROLL * OVERRUN
+"""The products in a run, as far as the list of lines is concerned."""
 
 TILE = Record(
     f"x:{REF_WORDS} y:{REF_WORDS} out:{REF_WORDS} rows* tiles:2 depth* depth_count run runs "

@@ -1,6 +1,7 @@
-"""The step that tells the tile which parts of the arrays to fetch while it works."""
+"""The step that says which parts of the arrays to fetch between multiply-adds."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from convgrad.cpu.kernels.ahead import FORESEE, LIST_BYTES, REGION, STRETCH, foresee
 from convgrad.cpu.parts.boxes import Box, Spread
@@ -12,8 +13,16 @@ from convgrad.cpu.runtime.sizes import Size, where
 _WORTH = 0.3  # the share of the data from main memory; hints for the caches only cost time
 
 
-def _region(work: Work, box: Box, spreads: Sequence[Spread], is_next: bool) -> list[Size]:
-    side, stretches = box.side, []
+class Coming(NamedTuple):
+    """A box whose place in its array will soon be read or written."""
+
+    box: Box
+    spreads: Sequence[Spread]
+    is_next: bool = True  # or else it is the present one, which has yet to be scattered
+
+
+def _region(work: Work, coming: Coming) -> list[Size]:
+    side, spreads, stretches = coming.box.side, coming.spreads, []
     for a, (spread, positions) in enumerate(zip(spreads, side.box, strict=True)):
         low, extent, step = min(spread.origins), spread.extent(positions), spread.step
         if len(spread.origins) > 1:  # all that lies between its pieces, unless they are far apart
@@ -35,16 +44,13 @@ def _region(work: Work, box: Box, spreads: Sequence[Spread], is_next: bool) -> l
     stretches.insert(len(stretches) if work.channels_last else 1, channels)
     stretches[:0] = [STRETCH.pack(extent=1, step=1, size=1)] * (BOX_AXES - len(spreads))
     words = [word for stretch in reversed(stretches) for word in stretch]
-    return REGION.pack(array=side.ref.words, stretches=words, is_next=int(is_next))
+    return REGION.pack(array=side.ref.words, stretches=words, is_next=int(coming.is_next))
 
 
-def foresee_steps(
-    program: Program, work: Work, boxes: Sequence[tuple[Box, Sequence[Spread], bool]]
-) -> list[Step]:
-    """Each box comes with whether it is the next one that is wanted, or else the present one."""
+def foresee_steps(program: Program, work: Work, boxes: Sequence[Coming]) -> list[Step]:
     if not boxes:
         return []
-    regions = [word for each in boxes for word in _region(work, *each)]
+    regions = [word for each in boxes for word in _region(work, each)]
     wanted = work.memory_share > _WORTH
     words = FORESEE.pack(
         lines=program.private("lines to fetch", LIST_BYTES * wanted).words,

@@ -229,7 +229,7 @@ class Partials(NamedTuple):
     parts: Size
     examples: Size | None  # in each round, if they come in rounds
     checked: bool  # even a local algorithm reports a sum that is not finite
-    team: Size = 1  # how many partial sums go into each of those parts
+    turns: Size = 1  # how many partial sums each of those parts takes, one after the other
 
 
 class Gradient(Protocol):

@@ -81,7 +81,7 @@ def title(operands: Operands) -> str:
 def dealt(stage: Stage, partials: Partials) -> Stage:
     """The stage with its boxes dealt to the partial sums, and perhaps its examples to rounds."""
     if partials.examples is None:
-        return stage._replace(parts=partials.parts, team=partials.team)
+        return stage._replace(parts=partials.parts, turns=partials.turns)
     span = partials.examples * prod(cut.pieces for cut in stage.boxes[1:])
     return stage._replace(parts=partials.parts, span=span)
 
@@ -135,8 +135,9 @@ class Sums:
             self._done, ref = True, result.ref.stepping(PART, self._step)
             return Partials(result._replace(ref=ref), self._held, None, checked)
         team = 1 if each else where(parts % _TEAMS == 0, parts // _TEAMS, 1)
-        self._team, joined = where(joins, 1, team), where(joins, team, 1)
-        parts //= joined
+        # A team is added up either by its chunk, in turns, or else by the last stage.
+        turns = where(joins, team, 1)
+        self._team, parts = team // turns, parts // turns
         size = sum(map(sum, self._planes)) * parts * self._size
         self._parts, self._held = parts, clipped(_HELD_BYTES // size, 1, self._held)
         self._copies = self._program.shared("partial sums", size * self._held)
@@ -146,7 +147,7 @@ class Sums:
         )
         ref = ref.stepping(PART, self._size)
         held = self._held if each else None
-        return Partials(result.like(ref, self._dtype), parts * self._held, held, checked, joined)
+        return Partials(result.like(ref, self._dtype), parts * self._held, held, checked, turns)
 
     @property
     def _term_bytes(self) -> Size:

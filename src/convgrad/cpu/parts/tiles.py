@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from convgrad.cpu.kernels.tile import LONGEST_RUN, TILE, Shape, tile
+from convgrad.cpu.kernels.tile import MOST_FETCHING, TILE, Shape, tile
 from convgrad.cpu.model.machine import Machine
 from convgrad.cpu.runtime.program import Program, Ref, Step, Table
 from convgrad.cpu.runtime.sizes import Size, larger, pieces, where
@@ -76,7 +76,7 @@ class Rows:
         self, x: Ref, y: Ref, out: Ref, depth: Table, most: int, adds: bool, **fields: Any
     ) -> Step:
         """The products over `depth`, of which a register sums at most `most`."""
-        assert most <= LONGEST_RUN
+        assert most <= MOST_FETCHING
         runs = pieces(depth.length, most)
         words = TILE.pack(
             x=x.words,

@@ -31,11 +31,11 @@ REF_WORDS = 2 + INDICES
 """A buffer's slot, an offset, and the bytes to move for each step along each index."""
 
 STAGE = Record(
-    "counts:8 variant:8 scripts* blocks boxes parts span every_round is_late team threads "
+    "counts:8 variant:8 scripts* blocks boxes parts span every_round is_late turns threads "
     "box_cycles"
 )
 """`variant[a]` is added to the scripts' number where index a is at its last value. A round deals
-`span` boxes to `parts` parts, each of which runs as a `team` of smaller ones would, in turn. A
+`span` boxes to `parts` parts, each of which runs as so many smaller ones would, in `turns`. A
 stage that is not in `every_round` is in the first, or if it `is_late` in the last."""
 
 RUNTIME = Record("allocate release memory parallel_for team threads poll cancel")
@@ -154,7 +154,7 @@ def drive(state: Pointer, chunk: Value, thread: Value) -> None:
     number, then, ahead = chunk % stage.blocks, FRAME.read(frame).next, FRAME.read(frame).ahead
     block = _locate(frame, stage, number, 0, BLOCK_AXES)
     ahead[0] = ahead[1] = 0
-    members = job.parts * stage.team
+    members = job.parts * stage.turns
     each, extra = job.boxes // members, job.boxes % members
 
     def first_box(member: Value) -> Value:
@@ -162,12 +162,12 @@ def drive(state: Pointer, chunk: Value, thread: Value) -> None:
         return box
 
     def sums() -> Iterator[tuple[Value, Value]]:
-        for member in loop((part + 1) * stage.team, start=part * stage.team):
+        for member in loop((part + 1) * stage.turns, start=part * stage.turns):
             end = first_box(member + 1)
             for first in loop(end, start=first_box(member), step=LONGEST_SUM):
                 yield first, minimum(first + LONGEST_SUM, end) - 1
 
-    start, stop = (first_box(n * stage.team) for n in (part, part + 1))
+    start, stop = (first_box(n * stage.turns) for n in (part, part + 1))
     for first, last in sums():
         again = select(first > start, 1, 0)
         buffers = job.buffers + 8 * thread * job.slots

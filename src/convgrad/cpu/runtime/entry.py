@@ -10,7 +10,8 @@ from convgrad.jit.control import call, finish, loop, repeat, when
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import I64, Pointer, Value, Variable, minimum, select, stack
 
-DONE, IN_DOUBT, CANCELLED, NO_MEMORY, NOT_FINITE, MENDED, SEPARABLE, NOISY, SPARSE = range(9)
+STATUSES = 9
+DONE, IN_DOUBT, CANCELLED, NO_MEMORY, NOT_FINITE, MENDED, SEPARABLE, NOISY, SPARSE = range(STATUSES)
 """A doubt stops the run, and so does a weight that is separable or mostly zeros. `NOT_FINITE` and
 `MENDED` tell of a whole run that met sums which were not finite, and left them so, or did them
 again. `NOISY` tells of one whose weight gradient is small beside its rounding error."""

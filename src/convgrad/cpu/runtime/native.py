@@ -36,7 +36,7 @@ def allocate(memory: Pointer, size: Value) -> None:
 
 
 @kernel
-def _release(memory: Pointer) -> None:
+def release(memory: Pointer) -> None:
     ARENA.write(memory, used=0)
 
 
@@ -97,7 +97,7 @@ def runner(polls: bool) -> Callable[..., int]:
     words = _SERVICES.pack(
         run=entry.run.address(),
         allocate=allocate.address(),
-        release=_release.address(),
+        release=release.address(),
         poll=_poll.address() if polls else 0,
         save=address_of("PyEval_SaveThread"),
         restore=address_of("PyEval_RestoreThread"),

@@ -100,9 +100,16 @@ class Plan:
         assert arguments <= native.MOST_ARGUMENTS
         self._write, self._layer, self._sizes = write, layer, sizes
         self._arguments, self._kept, self._redo = arguments, kept, redo
-        self._seconds: dict[int, list[Plan]] = {}
+        self.seconds: dict[int, list[Plan]] = {}
+        """The plans that its statuses have led to so far."""
         self._ready: dict[int, Ready] = {}
         self.nbytes = self._get(hosts.current.get(), get_num_threads()).nbytes
+
+    @property
+    def ready(self) -> Ready:
+        """Its program, for the runtime and the threads in force."""
+        runtime, threads = hosts.current.get(), get_num_threads()
+        return (runtime is PROCESS and self._ready.get(threads)) or self._get(runtime, threads)
 
     def run(self, *arrays: Array | None) -> bool:
         runtime, threads = hosts.current.get(), get_num_threads()
@@ -116,9 +123,9 @@ class Plan:
             raise MemoryError("the runtime has no memory for the program's scratch")
         if self._redo is None:
             return True
-        if status not in self._seconds:
-            self._seconds[status] = self._redo(status, arrays)
-        return any([plan.run(*arrays) for plan in self._seconds[status]])  # noqa: C419
+        if status not in self.seconds:
+            self.seconds[status] = self._redo(status, arrays)
+        return any([plan.run(*arrays) for plan in self.seconds[status]])  # noqa: C419
 
     def _get(self, runtime: Runtime, threads: int) -> Ready:
         if runtime is not PROCESS:

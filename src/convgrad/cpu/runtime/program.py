@@ -129,7 +129,7 @@ class Stage(NamedTuple):
     after: Callable[[Spans], list[Step]] = lambda blocks: []
     parts: Size = None  # to how many chunks a block's boxes are dealt; by default one each
     span: Size = None  # boxes in each of the section's rounds; by default all, before or after them
-    team: Size = 1  # each part begins and ends its sums so many times, as that many parts would
+    turns: Size = 1  # each part begins and ends its sums so many times, as that many parts would
 
 
 class Packing(Hashable, Protocol):
@@ -301,7 +301,7 @@ class Program:
             span=span,
             every_round=int(stage.span is not None),
             is_late=int(section.has_spans),
-            team=stage.team,
+            turns=stage.turns,
             threads=threads,
             box_cycles=whole(stage.cycles / blocks / boxes),
         )

@@ -3,7 +3,7 @@
 from math import prod
 
 from convgrad.cpu.conv.direct.scheme import DEPTH, POSITIONS, UNALIGNED, Scheme, strays
-from convgrad.cpu.conv.direct.sliding import LONGEST_RUN, Results
+from convgrad.cpu.conv.direct.sliding import SUMMED_POSITIONS, Results
 from convgrad.cpu.model.machine import Bill, spill, total
 from convgrad.cpu.parts import tiles, traffic
 from convgrad.cpu.parts.boxes import Spread
@@ -51,7 +51,7 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
         bill["memory weight"] = weights * machine.from_memory(work.problem.weights * work.item)
     if work.correlate:
         if taps := scheme.sliding_taps(work, sources, counts):
-            runs = pieces(rows, LONGEST_RUN)
+            runs = pieces(rows, SUMMED_POSITIONS)
             bill[f"{lanes} slid summed"] = (
                 share * panels * taps.cycles(lines, rows // box[a], box[a], load)
             )

@@ -14,7 +14,7 @@ from convgrad.cpu.conv.direct.scheme import Scheme
 from convgrad.cpu.conv.direct.separable import Separable
 from convgrad.cpu.conv.direct.stencil import Stencil
 from convgrad.cpu.parts import sums
-from convgrad.cpu.parts.ahead import foresee_steps
+from convgrad.cpu.parts.ahead import Coming, foresee_steps
 from convgrad.cpu.parts.boxes import InPlace
 from convgrad.cpu.parts.problem import Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
@@ -97,19 +97,19 @@ def _add(
 ) -> None:
     grid = Grid(program, work, scheme, operands)
     halves: list[Apply | Separable | Stencil | Correlate] = []
-    coming, correlate = [(grid.source, scheme.source_spreads, True)], None
+    coming, correlate = [Coming(grid.source, scheme.source_spreads)], None
     if operands.target:
         halves.append(applying := _APPLYING[scheme.shortcut](grid, operands))
-        target = applying.target  # if it is in scratch, its place is only written after the tile
-        coming.insert(0, (target, scheme.target_spreads, isinstance(target, InPlace)))
+        target = applying.target
+        coming.insert(0, Coming(target, scheme.target_spreads, isinstance(target, InPlace)))
     if operands.gradient and operands.paired:
         joins = sums.may_join(program, work.problem.blocks(scheme.blocks), scheme.boxes, parts)
         correlate = Correlate(grid, operands.paired, operands.gradient(parts, joins))
         halves.append(correlate)
-        coming.append((correlate.paired, scheme.target_spreads, True))
+        coming.append(Coming(correlate.paired, scheme.target_spreads))
     if not grid.shape(False).fetches:
         # There is too little arithmetic to hide all the traffic, so copies bring their own.
-        coming = [box for box in coming if scheme.sliding_axis and isinstance(box[0], InPlace)]
+        coming = [each for each in coming if scheme.sliding_axis and isinstance(each.box, InPlace)]
     ahead = foresee_steps(program, work, coming)
 
     def body(blocks: Spans, box: Spans) -> list[Step]:

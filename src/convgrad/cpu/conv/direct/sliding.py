@@ -21,7 +21,7 @@ from convgrad.cpu.runtime.sizes import Size, cheapest, even, larger, pieces, sma
 _LONGEST_WINDOW, _MOST_RESULTS, _MOST_LINES, _POSITIONS = 7, 14, 6, 4
 _LATENCY, _NEVER = 4.5, 1e300
 
-LONGEST_RUN = 512
+SUMMED_POSITIONS = 512
 """The most positions that a register sums for a weight gradient."""
 
 Line = tuple[Size, Size, Size]
@@ -167,7 +167,7 @@ class Taps(NamedTuple):
         """`rows` has the (x, out) offsets at which lines of taps begin. `along` has the (x, y)
         offsets of the positions along the axis, and `others` those along the others."""
         tiles = pieces(prod(table.length for table in rows), self.shape.lines)
-        runs = pieces(prod(table.length for table in others) * along[0], LONGEST_RUN)
+        runs = pieces(prod(table.length for table in others) * along[0], SUMMED_POSITIONS)
         fields |= {
             "pitches": (along[1] // self.shape.paces[1], along[2], tap_bytes),
             "starts": program.outer(*rows, length=tiles * self.shape.lines).address,

@@ -13,7 +13,7 @@ from convgrad.cpu.conv.winograd.correlate import Correlate
 from convgrad.cpu.conv.winograd.grid import Grid
 from convgrad.cpu.conv.winograd.scheme import Scheme
 from convgrad.cpu.parts import sums
-from convgrad.cpu.parts.ahead import foresee_steps
+from convgrad.cpu.parts.ahead import Coming, foresee_steps
 from convgrad.cpu.parts.problem import Operands
 from convgrad.cpu.runtime.program import Cut, Program, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, whole
@@ -93,10 +93,10 @@ def _add(
     span = _span(scheme, program.threads) if scheme.shares_tiles else None
     grid = Grid(program, scheme, operands.source, span)
     halves: list[Apply | Correlate] = []
-    coming, correlate = [(grid.source, grid.source.spreads, True)], None
+    coming, correlate = [Coming(grid.source, grid.source.spreads)], None
     if operands.target:
         halves.append(applying := Apply(grid, operands))
-        coming.insert(0, (applying.target, applying.target.spreads, False))
+        coming.insert(0, Coming(applying.target, applying.target.spreads, is_next=False))
     if operands.gradient and operands.paired:
         joins = sums.may_join(
             program, scheme.work.problem.blocks(scheme.blocks), scheme.boxes, parts
@@ -104,7 +104,7 @@ def _add(
         halves.append(
             correlate := Correlate(grid, operands.paired, operands.gradient(parts, joins))
         )
-        coming.append((correlate.paired, correlate.paired.spreads, True))
+        coming.append(Coming(correlate.paired, correlate.paired.spreads))
     ahead = foresee_steps(program, scheme.work, coming[:1] if scheme.shares_tiles else coming)
 
     def for_source(blocks: Spans, box: Spans) -> list[Step]:
