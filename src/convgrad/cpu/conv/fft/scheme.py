@@ -25,6 +25,7 @@ from convgrad.cpu.runtime.sizes import (
     larger,
     pieces,
     real,
+    round_up,
     shown,
     smaller,
     where,
@@ -37,7 +38,7 @@ LARGEST_BYTES = _SCRATCH_BYTES // _FEWEST_SLOTS
 _SHARED_BYTES, _SHARED_GROWTH = 8 << 20, 6  # the weight's spectra may take either
 _BOX_BYTES = 256 << 20  # of spectra that one box multiplies, so that it ends soon
 _MOST_RUNS, _LONGEST_STEP = 1 << 16, 1 << 31
-_MANY_BLOCKS = 32
+_MANY_BLOCKS, _ROW_UNIT = 32, 16
 
 
 @dataclass(unsafe_hash=True)
@@ -135,6 +136,8 @@ class Transforms(NamedTuple):
 class Scheme:
     """Each transform is of a box of `extents`, which gives results at so many `positions`."""
 
+    in_slices = False
+
     def __init__(self, work: Work, splits: tuple[Split, ...], cells: int) -> None:
         self.work, problem = work, work.problem
         channels = problem.groups, problem.targets, problem.sources
@@ -181,13 +184,17 @@ class Scheme:
         def room(a: int) -> Size:
             return cells // prod(self.extents[:a] + self.extents[a + 1 :])
 
+        # Kept spectra serve one length of rows: the wished one, or for slices one of a few.
+        free = 1 + self.in_slices if self.work.packed else len(axes)
         for a in reversed(range(1, len(axes))):
-            if self.work.packed:  # kept spectra serve only one length of rows
+            if a >= free and not self.in_slices:
                 take(a, halos[a] + wished[a])
                 self.extents[a] = halos[a] + wished[a]
-            else:
-                take(a, smaller(room(a), halos[a] + wished[a] * 3 // 2))
-        for a in range(1 if self.work.packed else len(axes)):
+                continue
+            take(a, smaller(room(a), halos[a] + wished[a] * 3 // 2))
+            if a >= free:
+                self.extents[a] = smaller(round_up(self.extents[a], _ROW_UNIT), room(a))
+        for a in range(free):
             take(a, room(a))
         self.boxes = [self.work.problem.batch, *map(pieces, totals, self.positions)]
         self.strides = tuple(self.work.item * prod(self.extents[a + 1 :]) for a in range(len(axes)))

@@ -19,7 +19,7 @@ from convgrad.cpu.parts.problem import Operand, Operands
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, SEAT, SOURCE_BLOCK, TARGET_BLOCK, along_axes
 from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import Cut, Program, Stage, Step
-from convgrad.cpu.runtime.sizes import Size, even, pieces, whole
+from convgrad.cpu.runtime.sizes import Size, even, fixed, pieces, whole
 
 _WITNESSES = 256  # taps
 
@@ -147,7 +147,8 @@ class _Script:
         program, operands, blocks, pitch = self.program, self.operands, self.blocks, self.form.pitch
         assert operands.weight and operands.target
         (groups, _, terms), taps = self.form.counts, scheme.kernel.counts[2]
-        spectra = Spectra(operands.weight, scheme.kernel, scheme.strides)
+        strides = map(fixed, scheme.strides[1:]) if program.packed else scheme.strides[1:]
+        spectra = Spectra(operands.weight, scheme.kernel, (0, *strides))
         kernels = program.weights(spectra).stepping(GROUP_BLOCK, taps * pitch)
         span = even(prod(scheme.boxes), ROUND_BYTES // scheme.box_bytes)
         shared = program.shared("slices", span * scheme.box_bytes).stepping(SEAT, scheme.box_bytes)

@@ -44,6 +44,8 @@ class _Run(Pattern):
 class Sliced(Scheme):
     """`kernel` is the form of the weight's spectra, which all the slices of a run share."""
 
+    in_slices = True
+
     def __init__(self, work: Work, kernel: Transforms, run: int) -> None:
         first, *others = kernel.splits
         pattern = _Run(first.pattern.axis._replace(target=run), merges=False)

@@ -23,7 +23,7 @@ from convgrad.jit import kernel
 from convgrad.jit.control import call, loop, when
 from convgrad.jit.machine import vector
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import F64, Pointer, Type, Value, Variable, minimum, select
+from convgrad.jit.values import BOOL, F64, Pointer, Type, Value, Variable, minimum, select
 
 RANK = BOX_AXES - 1
 _ROUNDINGS = 4  # of the largest correlation at any lag, in a tap of the gradient
@@ -110,7 +110,11 @@ def to_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, measured: Me
         if measured:
             cut = resolve(args.cut, frame).load(scalar)
             cells, gaps = measures.of_cells(box, args.bytes, full, cut)
-        transform(args, box, spectrum)
+        is_silent = cells.equals(0) if measured else BOOL(0)  # as padding often is
+        with when(is_silent):
+            clear(spectrum, 0, args.bytes, full)
+        with when(~is_silent):
+            transform(args, box, spectrum)
         if measured:
             bins = _bins(args, spectrum, full, measured) * shrinking(args, scalar)
             Measures(cells, bins, gaps).store(spectrum + args.bytes)
