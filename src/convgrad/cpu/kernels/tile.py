@@ -17,7 +17,7 @@ from convgrad.cpu.runtime.driver import FRAME, REF_WORDS, resolve
 from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, when
-from convgrad.jit.machine import prefetch, vector
+from convgrad.jit.machine import add_product_now, prefetch, vector
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
     BOOL,
@@ -106,7 +106,7 @@ class _Run:
             for x, row in zip(xs, sums, strict=True):
                 value = full((x + x_at).load(self.x_type))
                 for factor, total in zip(factors, row, strict=True):
-                    total.add(value * factor)
+                    add_product_now(total, value, factor)
 
         def unrolled(hint: Callable[[Value], None]) -> None:
             for d in loop(self.unrolled, done.get(), _UNROLL):

@@ -20,7 +20,7 @@ from convgrad.cpu.runtime.driver import (
 from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, loop, repeat, set_bits, when
-from convgrad.jit.machine import vector
+from convgrad.jit.machine import add_product_now, vector
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
     BOOL,
@@ -40,7 +40,7 @@ from convgrad.jit.values import (
 MOST_RESULTS = 64
 """In a tile, so that a word has a bit for each."""
 
-_ROWS, _DEPTH = 7, 192  # LLVM loads all the rows first, so more would spill
+_ROWS, _DEPTH = 9, 192
 
 BOX = Record(
     " ".join(f"{name}:{REF_WORDS}" for name in ("marks", "cells", "source", "target", "channels"))
@@ -190,7 +190,7 @@ def redo(
             for d in loop(length):
                 at, factor = depth[d], weights[d]
                 for start, total in zip(starts, sums, strict=True):
-                    total.add(full((start + at).load(scalar)) * factor)
+                    add_product_now(total, full((start + at).load(scalar)), factor)
             for i, total in enumerate(sums):
                 totals[i] = total
             for row in loop(minimum(count - first, _ROWS)):
