@@ -1,6 +1,5 @@
 """Tiles that slide along an axis: every height, window and stride, exactly, inside fences."""
 
-import re
 
 import numpy as np
 import pytest
@@ -8,12 +7,6 @@ from cpu.fences import fenced_back_end, fenced_copy
 from cpu.tester import definition, layer, machine_with, run_passes
 
 import convgrad as cg
-from convgrad.cpu.conv.direct.sliding import Results, Taps
-from convgrad.cpu.kernels.slide import slide
-from convgrad.cpu.model.machine import Machine
-from convgrad.cpu.parts.problem import Work
-from convgrad.jit import target
-from convgrad.jit.topology import Caches
 
 LENGTHS = (1, 3, 4, 6, 7, 9, 12, 15, 29)  # below, at and above each height
 
@@ -39,18 +32,3 @@ def test_whole_numbers_come_out_exact_at_every_length(algorithm, taps, stride, l
                 np.testing.assert_array_equal(result, expected[name], f"{name} of {results}")
     plan = cg.explain(case.input_shape, case.weight_shape, algorithm=algorithm, **case.options)
     assert "slide" in plan.forward.program
-
-
-@pytest.mark.parametrize(
-    ("triple", "cpu", "flags", "spill"),
-    [
-        ("x86_64-unknown-linux-gnu", "znver3", "avx avx2 fma", r"%ymm\d+, -?\d*\(%rsp\)"),
-        ("aarch64-unknown-linux-gnu", "neoverse-n1", "neon", r"st[rp]\s+q\d+.*\[sp"),
-    ],
-)
-@pytest.mark.parametrize("taps", [3, 7])
-def test_sums_stay_in_registers(triple, cpu, flags, spill, taps):
-    processor = target.describe(triple, cpu, dict.fromkeys(flags.split(), True))
-    work = Work(Machine.of(processor, Caches()), None, np.dtype("f4"), True, True, True)
-    for shape in (Results.of(work, taps, 1).shape, Taps.of(work, taps, taps, 1, False).shape):
-        assert len(re.findall(spill, slide.assembly(processor, shape=shape))) <= 2

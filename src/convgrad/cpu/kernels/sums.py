@@ -46,7 +46,7 @@ def _totals(args: Fields, frame: Pointer, scalar: Type) -> Iterator[tuple[Value,
         added, terms = args.terms[2 * plane], args.terms[2 * plane] + args.terms[2 * plane + 1]
         for kind, start, stop in ((vector(scalar), 0, whole), (scalar, whole, count)):
             for i in loop(stop, start, kind.lanes):
-                total = Variable(kind(0))
+                total = Variable(select(terms > 0, kind(-0.0), 0))  # which changes no term's bits
                 for term in loop(terms):
                     sign = select(term < added, scalar(1), -1)
                     copies = source + (first + term) * args.term_bytes + i * scalar.size

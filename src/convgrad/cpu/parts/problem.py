@@ -232,12 +232,17 @@ class Partials(NamedTuple):
     turns: Size = 1  # how many partial sums each of those parts takes, one after the other
 
 
-class Gradient(Protocol):
-    def __call__(self, parts: Size, joins: Size = False) -> Partials:
-        """Make room for so many partial sums of the gradient, or of each example's.
+class Dealing(NamedTuple):
+    """Into how many partial sums a gradient goes, or each example's."""
 
-        If the stage `joins` them, each team gets one copy, to which its members add in turn.
-        """
+    parts: Size
+    team: Size = 1  # so many of them are added up first
+    joins: Size = False  # each team is one chunk, whose members add to one copy in turn
+
+
+class Gradient(Protocol):
+    def __call__(self, dealing: Dealing) -> Partials:
+        """Make room for the partial sums."""
 
 
 class Operands(NamedTuple):

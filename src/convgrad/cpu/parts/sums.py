@@ -12,7 +12,7 @@ from math import prod
 
 from convgrad.cpu.kernels import sums
 from convgrad.cpu.kernels.sums import CLEAR, SUM, Finish
-from convgrad.cpu.parts.problem import DType, Operand, Operands, Partials, Work, scalar_of
+from convgrad.cpu.parts.problem import Dealing, DType, Operand, Operands, Partials, Work, scalar_of
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, INDICES, LONGEST_SUM, PART, SEAT
 from convgrad.cpu.runtime.entry import ALIGNMENT
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step
@@ -31,7 +31,7 @@ from convgrad.cpu.runtime.sizes import (
 CHUNK_CYCLES = 25_000
 """Work is not cut finer than this for the sake of threads."""
 
-_TEAMS = 8
+_TEAMS, _UNLIMITED = 8, 1 << 60
 _MOST_CHUNKS = 128  # enough for half as many threads
 _COPIES_BYTES, _HELD_BYTES = 12 << 20, 4 << 20
 _OVERHEAD = 0.04  # the share of a gradient's time that further partial sums may cost
@@ -67,9 +67,24 @@ def starves(program: Program, chunks: Size, cycles: Size) -> Size:
     return round_up(chunks, threads) * 4 > chunks * 5
 
 
-def may_join(program: Program, blocks: int, boxes: Size, parts: Size) -> Size:
-    """Whether one chunk for each team will keep the threads busy, and give the same bits."""
-    return (4 * program.threads <= blocks * _TEAMS) & (boxes <= LONGEST_SUM * parts)
+def boxes_for(work: Work, blocks: int, cycles: Size, a_part: float) -> Size:
+    """How many boxes of all blocks a gradient wants. A few for each partial sum will do."""
+    parts = count_parts(work, blocks, _UNLIMITED, cycles, a_part)
+    return smaller(
+        chunks_for(cycles), 2 * blocks * parts * (work.problem.batch if work.per_example else 1)
+    )
+
+
+def teams_of(work: Work, blocks: int, parts: Size) -> Size:
+    """How many partial sums make a team: as many as leave a few chunks, if that divides them."""
+    size = clipped(parts * (1 << blocks.bit_length() - 1) // _TEAMS, 1, parts)
+    return 1 if work.per_example else where(parts % size == 0, size, 1)
+
+
+def dealing(program: Program, blocks: int, boxes: Size, parts: Size, team: Size) -> Dealing:
+    """A team is one chunk if that keeps the threads busy, and gives the same bits."""
+    joins = (4 * program.threads * team <= blocks * parts) & (boxes <= LONGEST_SUM * parts)
+    return Dealing(parts, team, joins)
 
 
 def title(operands: Operands) -> str:
@@ -128,16 +143,15 @@ class Sums:
         self._copies, self._parts = copy, 1
         return self
 
-    def partials(self, term: int, checked: bool, parts: Size, joins: Size = False) -> Partials:
+    def partials(self, term: int, checked: bool, dealing: Dealing) -> Partials:
         """Room for one term. All have the same number of parts."""
         result, each = self._result, self._examples is not None
+        # A team is added up either by its chunk, in turns, or else by the last stage.
+        turns = where(dealing.joins, dealing.team, 1)
+        self._team, parts = dealing.team // turns, dealing.parts // turns
         if result.dtype == self._dtype and not (self._norms or self._finish) and parts == 1:
             self._done, ref = True, result.ref.stepping(PART, self._step)
-            return Partials(result._replace(ref=ref), self._held, None, checked)
-        team = 1 if each else where(parts % _TEAMS == 0, parts // _TEAMS, 1)
-        # A team is added up either by its chunk, in turns, or else by the last stage.
-        turns = where(joins, team, 1)
-        self._team, parts = team // turns, parts // turns
+            return Partials(result._replace(ref=ref), self._held, None, checked, turns)
         size = sum(map(sum, self._planes)) * parts * self._size
         self._parts, self._held = parts, clipped(_HELD_BYTES // size, 1, self._held)
         self._copies = self._program.shared("partial sums", size * self._held)

@@ -61,6 +61,11 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
             bill[f"{lanes} summed"] = phases * panels * loop
         bill["sum"] = runs * (panels * scheme.depth * columns)
         bill["far sum"] = runs * (sums * machine.past_core(sums))
+        if lanes == "channels":  # each panel reads all the source's box
+            cells = prod(map(Spread.cells, scheme.source_spreads, box)) * (sources * work.item)
+            bill["far tile"] = (
+                cells * panels * machine.past_core(2 * cells) * machine.past_core(sums)
+            )
     return bill
 
 

@@ -16,7 +16,7 @@ from convgrad.cpu.conv.direct.stencil import Stencil
 from convgrad.cpu.parts import sums
 from convgrad.cpu.parts.ahead import Coming, foresee_steps
 from convgrad.cpu.parts.boxes import InPlace
-from convgrad.cpu.parts.problem import Operands, Work
+from convgrad.cpu.parts.problem import Dealing, Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, where
 
@@ -37,9 +37,10 @@ def write(work: Work, scheme: Scheme, program: Program, operands: Operands) -> N
             cut = cut._replace(box=scheme.box)
         _add(program, work, cut, operands, cycles)
         return
-    scheme = _in_chunks(work, scheme, sums.chunks_for(cycles))
-    blocks, a_part = work.problem.blocks(scheme.blocks), estimate.a_part(work, scheme)
-    parts = sums.count_parts(work, blocks, scheme.boxes, cycles, work.machine.cycles(a_part))
+    blocks = work.problem.blocks(scheme.blocks)
+    a_part = work.machine.cycles(estimate.a_part(work, scheme))
+    scheme = _in_chunks(work, scheme, sums.boxes_for(work, blocks, cycles, a_part))
+    parts = sums.count_parts(work, blocks, scheme.boxes, cycles, a_part)
     each = parts * (work.problem.batch if work.per_example else 1)
     if operands.target and sums.starves(program, blocks * each, cycles):
         write(work, scheme, program, operands._replace(gradient=None))
@@ -48,7 +49,15 @@ def write(work: Work, scheme: Scheme, program: Program, operands: Operands) -> N
         if not sums.starves(program, work.problem.blocks(scheme.blocks) * each, cycles):
             break
         scheme = halved
-    _add(program, work, scheme, operands, cycles, parts)
+    team, blocks = sums.teams_of(work, blocks, parts), work.problem.blocks(scheme.blocks)
+    _add(
+        program,
+        work,
+        scheme,
+        operands,
+        cycles,
+        sums.dealing(program, blocks, scheme.boxes, parts, team),
+    )
 
 
 def _halved(scheme: Scheme, summed: bool) -> Scheme | None:
@@ -93,7 +102,12 @@ def _for_threads(program: Program, work: Work, scheme: Scheme, cycles: Size) -> 
 
 
 def _add(
-    program: Program, work: Work, scheme: Scheme, operands: Operands, cycles: Size, parts: Size = 0
+    program: Program,
+    work: Work,
+    scheme: Scheme,
+    operands: Operands,
+    cycles: Size,
+    dealing: Dealing | None = None,
 ) -> None:
     grid = Grid(program, work, scheme, operands)
     halves: list[Apply | Separable | Stencil | Correlate] = []
@@ -102,9 +116,8 @@ def _add(
         halves.append(applying := _APPLYING[scheme.shortcut](grid, operands))
         target = applying.target
         coming.insert(0, Coming(target, scheme.target_spreads, isinstance(target, InPlace)))
-    if operands.gradient and operands.paired:
-        joins = sums.may_join(program, work.problem.blocks(scheme.blocks), scheme.boxes, parts)
-        correlate = Correlate(grid, operands.paired, operands.gradient(parts, joins))
+    if operands.gradient and operands.paired and dealing:
+        correlate = Correlate(grid, operands.paired, operands.gradient(dealing))
         halves.append(correlate)
         coming.append(Coming(correlate.paired, scheme.target_spreads))
     if not grid.shape(False).fetches:

@@ -15,7 +15,7 @@ from convgrad.cpu.conv.fft.slices import ROUND_BYTES, Sliced
 from convgrad.cpu.conv.fft.steps import REPEAT
 from convgrad.cpu.guard import witness
 from convgrad.cpu.parts import phases, sums
-from convgrad.cpu.parts.problem import Operand, Operands
+from convgrad.cpu.parts.problem import Dealing, Operand, Operands
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, SEAT, SOURCE_BLOCK, TARGET_BLOCK, along_axes
 from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import Cut, Program, Stage, Step
@@ -172,7 +172,8 @@ class _Script:
         assert operands.paired and operands.gradient
         a_part = program.machine.cycles(self.form.weight_bill(program.machine))
         counts = prod(scheme.blocks), prod(scheme.boxes)
-        partials = operands.gradient(sums.count_parts(self.work, *counts, self.cycles, a_part))
+        parts = sums.count_parts(self.work, *counts, self.cycles, a_part)
+        partials = operands.gradient(Dealing(parts))
         place = self.blocks.room("running sums", prod(held)), held[1] * self.form.pitch
         size = (prod(held) - 1) * self.form.pitch + self.form.bytes
         script = [

@@ -14,9 +14,9 @@ from convgrad.cpu.conv.winograd.grid import Grid
 from convgrad.cpu.conv.winograd.scheme import Scheme
 from convgrad.cpu.parts import sums
 from convgrad.cpu.parts.ahead import Coming, foresee_steps
-from convgrad.cpu.parts.problem import Operands
+from convgrad.cpu.parts.problem import Dealing, Operands
 from convgrad.cpu.runtime.program import Cut, Program, Spans, Stage, Step
-from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, whole
+from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, smaller, whole
 
 _FEWEST_TILES = 9
 _THREAD_ROUND_BYTES = 256 << 10
@@ -28,8 +28,9 @@ def write(scheme: Scheme, program: Program, operands: Operands) -> None:
     if operands.gradient is None:
         _write_apply(program, scheme, operands, cycles)
         return
-    scheme = _in_chunks(scheme, sums.chunks_for(cycles) / 2, 2 * _FEWEST_TILES)
     blocks, a_part = work.problem.blocks(scheme.blocks), machine.cycles(estimate.a_part(scheme))
+    wanted = smaller(sums.chunks_for(cycles) / 2, sums.boxes_for(work, blocks, cycles, a_part))
+    scheme = _in_chunks(scheme, wanted, 2 * _FEWEST_TILES)
     parts = sums.count_parts(work, blocks, scheme.boxes, cycles, a_part)
     each = parts * (work.problem.batch if work.per_example else 1)
 
@@ -41,7 +42,10 @@ def write(scheme: Scheme, program: Program, operands: Operands) -> None:
         operands, cycles = operands._replace(target=None), cycles / 2
     while operands.target is None and (halved := _halved(scheme, True)) and starves(scheme):
         scheme = halved
-    _add(program, scheme, operands, cycles, parts)
+    team, blocks = sums.teams_of(work, blocks, parts), work.problem.blocks(scheme.blocks)
+    _add(
+        program, scheme, operands, cycles, sums.dealing(program, blocks, scheme.boxes, parts, team)
+    )
 
 
 def _write_apply(program: Program, scheme: Scheme, operands: Operands, cycles: Size) -> None:
@@ -88,7 +92,11 @@ def _span(scheme: Scheme, threads: Size) -> Size:
 
 
 def _add(
-    program: Program, scheme: Scheme, operands: Operands, cycles: Size, parts: Size = 0
+    program: Program,
+    scheme: Scheme,
+    operands: Operands,
+    cycles: Size,
+    dealing: Dealing | None = None,
 ) -> None:
     span = _span(scheme, program.threads) if scheme.shares_tiles else None
     grid = Grid(program, scheme, operands.source, span)
@@ -97,13 +105,8 @@ def _add(
     if operands.target:
         halves.append(applying := Apply(grid, operands))
         coming.insert(0, Coming(applying.target, applying.target.spreads, is_next=False))
-    if operands.gradient and operands.paired:
-        joins = sums.may_join(
-            program, scheme.work.problem.blocks(scheme.blocks), scheme.boxes, parts
-        )
-        halves.append(
-            correlate := Correlate(grid, operands.paired, operands.gradient(parts, joins))
-        )
+    if operands.gradient and operands.paired and dealing:
+        halves.append(correlate := Correlate(grid, operands.paired, operands.gradient(dealing)))
         coming.append(Coming(correlate.paired, correlate.paired.spreads))
     ahead = foresee_steps(program, scheme.work, coming[:1] if scheme.shares_tiles else coming)
 
