@@ -1,6 +1,5 @@
 """Tiles that slide along an axis: every height, window and stride, exactly, inside fences."""
 
-
 import numpy as np
 import pytest
 from cpu.fences import fenced_back_end, fenced_copy

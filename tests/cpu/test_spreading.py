@@ -71,3 +71,33 @@ def test_a_nan_reaches_only_the_cells_that_it_is_spread_to():
         y = cg.conv_transpose(x, weight, np.ones(1), stride=2, algorithm="dense")
     assert np.isnan(y).sum() == 9
     assert np.isnan(y[0, 0, 14:17, 14:17]).all()
+
+
+DEAD_TAPS = {
+    "one cell": ((1, 90, 1, 1), (70, 90, 5, 5), {"padding": 2}),
+    "wide dilation": ((2, 6, 9, 20), (8, 3, 3, 3), {"padding": 12, "dilation": 12, "groups": 2}),
+    "strided": ((1, 40, 13, 2), (300, 40, 3, 7), {"padding": (1, 3), "stride": 2}),
+    "lopsided": ((3, 5, 4), (7, 5, 21), {"padding": [(19, 1)], "input_dilation": 2}),
+}
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("name", DEAD_TAPS)
+def test_taps_that_meet_only_padding_are_left_out(name, last):
+    case = layer(*DEAD_TAPS[name], last)
+    plain, copied = (
+        cg.explain(case.input_shape, case.weight_shape, algorithm="dense", **case.options | extra)
+        for extra in ({}, {"padding_mode": "replicate", "input_dilation": 1})
+    )
+    assert plain.forward.scratch_bytes < copied.forward.scratch_bytes
+    arrays = case.arrays("float32")
+    assert check(case, arrays, definition(case, arrays), "auto", "float32", threads=[7])
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_weight_that_is_used_once_is_packed_as_it_goes(last):
+    case = layer((1, 2 * 150, 3, 3), (2 * 131, 150, 2, 2), {"groups": 2}, last)
+    plan = cg.explain(case.input_shape, case.weight_shape, algorithm="dense", **case.options)
+    assert "pack the weight" not in plan.forward.program + plan.grad_input.program
+    arrays = case.arrays("float32")
+    assert check(case, arrays, definition(case, arrays), "dense", "float32", threads=[1, 64])

@@ -237,10 +237,10 @@ class Call:
         if self.is_empty:
             passes.fill(frame, operands.target, operands.ending)
             return []
+        frame, taps = frame.cropped(operands.weight)
         frame = self.exact(frame, lambda f: [f.work(f.backward if transposed else f.problem, True)])
         frame.shortcut = None if self.layer.attempt == _FIRST else self.layer.attempt.shortcut
-        if transposed:
-            operands = operands._replace(weight=operands.weight.transposed())
+        operands = operands._replace(weight=taps.transposed() if transposed else taps)
         return [passes.apply(frame, operands, transposed, conjugate)]
 
     def gradients(self, grad: Operand, x: Operand, weight: Any, dx: Any, dw: Any) -> list[Choice]:

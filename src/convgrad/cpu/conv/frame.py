@@ -1,6 +1,7 @@
 """A convolution as problems: without the axes that have nothing to do, and in both directions."""
 
 from copy import copy
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.problem import Axis, DType, Operand, Problem, Shortcut, Work
 from convgrad.cpu.runtime.program import Program
-from convgrad.cpu.runtime.sizes import smaller
+from convgrad.cpu.runtime.sizes import Size, fixed, larger, pieces, real, smaller
 from convgrad.geometry import Axes
 
 _MOST_PHASES, _MOST_MERGED = 1 << 10, 1 << 20
+_FAST = "winograd", "fft"  # which need windows that overlap
+_MOSTLY_LIVE, _LONGEST_STEP = 0.7, 1 << 20
 
 
 class ForWeight(NamedTuple):
@@ -53,6 +56,25 @@ class Frame:
         other.problem = self.problem._replace(axes=axes)
         return other
 
+    def cropped(self, weight: Operand) -> tuple["Frame", Operand]:
+        """The same without the taps that meet nothing but zero padding, if those are many."""
+        spans = list(map(_live_taps, self.problem.axes))
+        counts = [stop - first for first, stop in spans]
+        is_worth = (prod(map(real, counts)) < _MOSTLY_LIVE * self.problem.taps) & (
+            reduce(smaller, counts) > 0
+        )
+        if self.request in _FAST or not is_worth:
+            return self, weight
+        other, axes, ref = copy(self), [], weight.ref
+        for axis, span, stride in zip(self.problem.axes, spans, weight.strides[3:], strict=True):
+            first, stop = map(fixed, span)
+            axes.append(
+                _plain(axis._replace(taps=stop - first, before=axis.before - first * axis.dilation))
+            )
+            ref = ref.plus(first * stride)
+        other.problem = self.problem._replace(axes=tuple(axes))
+        return other, weight._replace(ref=ref, shape=(*weight.shape[:3], *(a.taps for a in axes)))
+
     @property
     def order(self) -> list[int]:
         """The data's axes from the one whose cells the layout puts nearest."""
@@ -76,8 +98,7 @@ class Frame:
         """The input gradient's problem, leaving out what comes back through copied padding."""
         transposed = self.problem.transposed()
         axes = list(map(_circular, self.problem.axes, transposed.axes))
-        fast = self.request in ("winograd", "fft")  # which need windows that overlap
-        return transposed._replace(axes=tuple(axes if fast else _spanned(axes)))
+        return transposed._replace(axes=tuple(axes if self.request in _FAST else _spanned(axes)))
 
     @property
     def folded_axes(self) -> list[int]:
@@ -122,6 +143,16 @@ def _plain(axis: Axis) -> Axis:
     if axis.stride > 1 and axis.target == 1:
         axis = axis._replace(stride=1)
     return axis._replace(spacing=1) if axis.spacing > 1 and axis.source == 1 else axis
+
+
+def _live_taps(axis: Axis) -> tuple[Size, Size]:
+    """The first tap that some window lays on the source, and the end of such taps."""
+    steps = axis.stride, axis.spacing, axis.dilation
+    if axis.mode != "zeros" or axis.taps == 1 or max(steps) > _LONGEST_STEP:
+        return 0, axis.taps
+    first = pieces(larger(axis.before - (axis.target - 1) * axis.stride, 0), axis.dilation)
+    last = ((axis.source - 1) * axis.spacing + axis.before) // axis.dilation
+    return first, smaller(last + 1, axis.taps)
 
 
 def _spanned(axes: list[Axis]) -> list[Axis]:

@@ -42,8 +42,8 @@ _PRICES: dict[str, tuple[float, float]] = {
     "far spectrum": (0.07, 0.07),
     # A weight packed, a gradient's element unpacked, one whose lanes are added up first, and a
     # tap that is compared with its factors.
-    "weight": (0.56, 0.56),
-    "weight sum": (0.5, 0.5),
+    "weight": (0.8, 0.8),
+    "weight sum": (1.1, 1.1),
     "lane sum": (8.5, 10),
     "factored tap": (15, 15),
     # Moves between an array and scratch: a call of `copy`, its inner loop, and what that moves.

@@ -27,11 +27,16 @@ class Apply:
         panels = Panels.of(grid.work, scheme, operands.weight, self.ending)
         self.row_bytes, self.panel_bytes = panels.row_bytes, panels.panel_bytes
         self.unit_bytes = panels.in_unit * self.panel_bytes
-        self.panels = (
-            program.weights(panels)
-            .stepping(GROUP_BLOCK, scheme.units_in(scheme.blocks[0]) * self.unit_bytes)
-            .stepping(TARGET_BLOCK, scheme.panels_in(scheme.blocks[1]) * self.panel_bytes)
+        self.moves = (
+            scheme.units_in(scheme.blocks[0]) * panels.in_unit,
+            scheme.panels_in(scheme.blocks[1]),
         )
+        self.unpacked = panels if scheme.packs_as_it_goes else None
+        if self.unpacked:
+            self.panels = program.private("panels", self.moves[1] * self.panel_bytes)
+        else:
+            ref = program.weights(panels).stepping(GROUP_BLOCK, self.moves[0] * self.panel_bytes)
+            self.panels = ref.stepping(TARGET_BLOCK, self.moves[1] * self.panel_bytes)
         ending = self.ending.epilogue._replace(bias=False, residual=False)
         self.ordered, self.shape = panels.ordered, grid.shape(False)._replace(epilogue=ending)
         adds = self.ending.residual or scheme.adds(grid.work.problem)
@@ -116,6 +121,10 @@ class Apply:
             scheme.unit * target.group_stride,
         )
         units, script, row = (scheme.units_in(groups), *steps), [], epilogue.ROWS
+        if self.unpacked:
+            script += self.unpacked.pack(
+                grid.program, self.panels, scheme.panels_in(targets), self.moves
+            )
         if self.ending.residual:
             assert isinstance(target, Packed)
             script += target.gather(sizes, groups, targets, operand=self.ending.residual)

@@ -15,7 +15,7 @@ from convgrad.cpu.parts.problem import Ending, Operand, Work, scalar_of
 from convgrad.cpu.parts.weights import outer_sum, pack_step, padded
 from convgrad.cpu.runtime.driver import GROUP_BLOCK
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step
-from convgrad.cpu.runtime.sizes import clipped, pieces
+from convgrad.cpu.runtime.sizes import Size, clipped, pieces
 from convgrad.geometry import Array
 from convgrad.jit.values import Type
 
@@ -83,8 +83,10 @@ class Panels(NamedTuple):
         table = padded(padded(table, 1, self.width, packing), 0, self.unit, packing)
         return table.reshape(-1, self.unit, table.shape[1]).transpose(0, 2, 1)
 
-    def fill(self, program: Program, ref: Ref) -> None:
-        weight, row_bytes, panel_bytes = self.weight, self.row_bytes, self.panel_bytes
+    def pack(self, program: Program, ref: Ref, count: Size, moves: tuple[Size, Size]) -> list[Step]:
+        """The steps for `count` panels. The first `moves` by so many with the blocks of groups and
+        with those of targets."""
+        weight, row_bytes = self.weight, self.row_bytes
         groups, targets, sources, *taps = weight.strides
         channels = np.arange(weight.shape[2]) * sources
         rows = [
@@ -101,30 +103,33 @@ class Panels(NamedTuple):
             if operand:
                 strides = operand.strides[0] * weight.shape[1], operand.strides[0], [0] * len(taps)
                 jobs.append((operand, row, np.zeros(1, np.int64), strides))
-        count, item = self.nbytes // panel_bytes, self.loaded.bits // 8
+        return [
+            pack_step(
+                program,
+                self.loaded,
+                operand,
+                ref.plus(first * row_bytes),
+                self.ending.rounded if first == epilogue.BIAS else None,
+                rows=program.constant(rows).address,
+                row_count=len(rows),
+                row_bytes=row_bytes,
+                columns=program.constant(self.columns(*strides, packing=True)).address,
+                column_steps=[n * (self.width * self.unit) for n in moves],
+                count=count,
+                panel_bytes=self.panel_bytes,
+            )
+            for operand, first, rows, strides in jobs
+        ]
+
+    def fill(self, program: Program, ref: Ref) -> None:
+        count, item = self.nbytes // self.panel_bytes, self.loaded.bits // 8
         # Neighbouring panels may be neighbours in the weight, which is then read in longer runs.
-        least = pieces(_PACK_ELEMENTS * item, panel_bytes)
+        least = pieces(_PACK_ELEMENTS * item, self.panel_bytes)
         cut = Cut(count, clipped(count // (4 * program.threads), least, 16))
-        panels = ref.stepping(GROUP_BLOCK, cut.size * panel_bytes)
+        panels = ref.stepping(GROUP_BLOCK, cut.size * self.panel_bytes)
 
         def body(blocks: Spans, box: Spans) -> list[Step]:
-            return [
-                pack_step(
-                    program,
-                    self.loaded,
-                    operand,
-                    panels.plus(first * row_bytes),
-                    self.ending.rounded if first == epilogue.BIAS else None,
-                    rows=program.constant(rows).address,
-                    row_count=len(rows),
-                    row_bytes=row_bytes,
-                    columns=program.constant(self.columns(*strides, packing=True)).address,
-                    column_steps=(cut.size * (row_bytes // item), 0),
-                    count=blocks[0].size,
-                    panel_bytes=panel_bytes,
-                )
-                for operand, first, rows, strides in jobs
-            ]
+            return self.pack(program, panels, blocks[0].size, (cut.size, 0))
 
         cycles = program.machine.cycles({"weight": self.nbytes / item})
         program.add(Stage("pack the weight", [cut], [], cycles, body))

@@ -49,6 +49,7 @@ class Scheme(NamedTuple):
     positions: list[Size]
     box: list[Size]
     shortcut: Shortcut = ""
+    packs_as_it_goes: bool = False  # there is one box, so each chunk packs the panels that it uses
 
     @property
     def sweeps(self) -> list[tuple[int, list[Spread]]]:

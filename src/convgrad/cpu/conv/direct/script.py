@@ -98,7 +98,20 @@ def _for_threads(program: Program, work: Work, scheme: Scheme, cycles: Size) -> 
     most = where(heavy, scheme.boxes, real(prod(scheme.positions)) / _FEWEST_POSITIONS)
     while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * most < chunks:
         scheme = halved
-    return _in_chunks(work, scheme, chunks)
+    return _as_it_goes(program, work, scheme, heavy) or _in_chunks(work, scheme, chunks)
+
+
+def _as_it_goes(program: Program, work: Work, scheme: Scheme, heavy: Size) -> Scheme | None:
+    """Panels that are used once need not leave the core's cache, if the source is small."""
+    (groups, targets, sources), room = scheme.blocks, work.machine.room
+    panel = scheme.depth * scheme.width * work.item
+    if program.packed or scheme.lanes != "channels" or groups * scheme.merged > 1 or panel > room:
+        return None
+    is_small = work.problem.source_cells * (sources * work.item) <= room // 4
+    if not heavy & is_small & (scheme.boxes == 1):
+        return None
+    targets = even(targets, room // 2 // panel * scheme.width, scheme.width)
+    return scheme._replace(blocks=(1, targets, sources), packs_as_it_goes=True)
 
 
 def _add(

@@ -24,7 +24,7 @@ from convgrad.cpu.runtime.driver import (
     resolve,
 )
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step
-from convgrad.cpu.runtime.sizes import larger, pieces, round_up
+from convgrad.cpu.runtime.sizes import Size, larger, pieces, round_up
 from convgrad.jit import kernel
 from convgrad.jit.control import call, loop
 from convgrad.jit.record import Record
@@ -83,29 +83,34 @@ class Panels(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.counts) * self.panel_bytes
 
-    def fill(self, program: Program, ref: Ref) -> None:
-        (groups, blocks, panels), weight = self.counts, self.weight
+    def pack(self, program: Program, ref: Ref, count: Size, block: int) -> Step:
+        """For `count` panels of a group. The first moves by a `block` with those of targets."""
+        weight, blocks = self.weight, self.counts[1]
         _, targets, sources, *taps = map(np.multiply, map(np.arange, weight.shape), weight.strides)
         targets = padded(targets, 0, self.targets, True).reshape(blocks, 1, -1)
         columns = (targets + outer_sum(*taps)[::-1, None]).reshape(blocks, -1)
+        return pack_step(
+            program,
+            self.full,
+            weight._replace(ref=weight.ref.stepping(GROUP_BLOCK, weight.strides[0])),
+            ref,
+            rows=program.constant(sources).address,
+            row_count=len(sources),
+            row_bytes=self.panel_bytes // len(sources),
+            columns=program.constant(padded(columns, 1, self.width, True)).address,
+            column_steps=(0, block * self.width),
+            count=count,
+            panel_bytes=self.panel_bytes,
+        )
+
+    def fill(self, program: Program, ref: Ref) -> None:
+        groups, blocks, panels = self.counts
         cut = Cut(blocks * panels, pieces(32 << 10, self.panel_bytes))
         out = ref.stepping(GROUP_BLOCK, cut.total * self.panel_bytes)
+        out = out.stepping(TARGET_BLOCK, cut.size * self.panel_bytes)
 
         def body(spans: Spans, box: Spans) -> list[Step]:
-            step = pack_step(
-                program,
-                self.full,
-                weight._replace(ref=weight.ref.stepping(GROUP_BLOCK, weight.strides[0])),
-                out.stepping(TARGET_BLOCK, cut.size * self.panel_bytes),
-                rows=program.constant(sources).address,
-                row_count=len(sources),
-                row_bytes=self.panel_bytes // len(sources),
-                columns=program.constant(padded(columns, 1, self.width, True)).address,
-                column_steps=(0, cut.size * self.width),
-                count=spans[1].size,
-                panel_bytes=self.panel_bytes,
-            )
-            return [step]
+            return [self.pack(program, out, spans[1].size, cut.size)]
 
         cycles = program.machine.cycles({"weight": self.nbytes * 8 / self.full.bits})
         program.add(Stage("pack the weight", [Cut(groups), cut], [], cycles, body))
@@ -132,13 +137,20 @@ def write(scheme: Scheme, program: Program, operands: Operands) -> None:
     scalar, (source, target) = scalar_of(work.dtype), _boxes(scheme, program, operands)
     panels = Panels(operands.weight, scheme.targets, scheme.width, scalar.times(work.vector))
     block_bytes = scheme.panels * panels.panel_bytes
-    weights = program.weights(panels).stepping(GROUP_BLOCK, panels.counts[1] * block_bytes)
+    boxes, packing = [Cut(pieces(s.axis.target, s.window)) for s in box], []
+    is_near = not program.packed and block_bytes <= work.machine.room
+    if is_near and prod(cut.total for cut in boxes) == 1:  # so each block is used by one chunk
+        weights = program.private("panels", block_bytes)
+        packing.append(panels.pack(program, weights, scheme.panels, scheme.panels))
+    else:
+        weights = program.weights(panels).stepping(GROUP_BLOCK, panels.counts[1] * block_bytes)
+        weights = weights.stepping(TARGET_BLOCK, block_bytes)
     products = program.private("products", scheme.rows * scheme.pitch)
     shape = Shape(scalar, scheme.heights, scheme.columns, x_vector=False, y_vector=True)
     rows = program.progression(scheme.rows, source.strides[-1], scheme.pitch)
     tile = Rows(program, shape, [rows]).multiply(
         source.ref.stepping(SOURCE_BLOCK, scheme.rows * source.strides[-1]),
-        weights.stepping(TARGET_BLOCK, block_bytes),
+        weights,
         products,
         program.progression(problem.sources, work.item),
         DEPTH,
@@ -174,9 +186,8 @@ def write(scheme: Scheme, program: Program, operands: Operands) -> None:
             strides = 0, bias.strides[0], *[0] * len(problem.axes)
             everywhere = bias._replace(shape=target.side.operand.shape, strides=strides)
             script += window.gather(sizes, 1, blocks[1].size, operand=everywhere)
-        return [*script, adding, *window.scatter(sizes, 1, blocks[1].size)]
+        return [*script, *packing, adding, *window.scatter(sizes, 1, blocks[1].size)]
 
     blocks = [Cut(problem.groups), Cut(problem.targets, scheme.targets)]
-    boxes = [Cut(pieces(s.axis.target, s.window)) for s in box]
     cycles = work.machine.cycles(scheme.bill())
     program.add(Stage("multiply and spread", blocks, boxes, cycles, body))
