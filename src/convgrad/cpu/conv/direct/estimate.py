@@ -152,7 +152,8 @@ def bill(work: Work, scheme: Scheme) -> Bill:
         return total((full, a_box), (2 * problem.weights, {"factored tap": 1}), (60, {"step": 1}))
     packed = blocks * scheme.units_in(groups) * scheme.unit * scheme.panels_in(targets)
     packed *= scheme.depth * scheme.width * (work.apply and not work.packed)
-    results = problem.batch if work.per_example else int(work.correlate)
+    # Both gradients together are seldom more than one block, and so need two partial sums.
+    results = problem.batch if work.per_example else work.correlate * (1 + work.apply)
     return total(
         (full, total((1, _arithmetic(work, scheme)), (1, _traffic(work, scheme)))),
         (results, a_part(work, scheme)),

@@ -84,7 +84,7 @@ class Results(NamedTuple):
         """It takes the place of a `tile`, whose loads of y and whose epilogue it keeps."""
         windows = range(_LONGEST_WINDOW, 3, -1) if taps > _LONGEST_WINDOW else [max(taps, 1)]
         window = min(windows, key=lambda n: taps // n + taps % n)
-        heights = min(work.machine.target.registers - window - 1, _MOST_RESULTS), 7, 4, 1
+        heights = min(work.machine.target.registers - window - 1, _MOST_RESULTS), 7, 4, 2, 1
         shape = Sliding(scalar_of(work.dtype), 1, heights, window, (pace, 1), taps % window > 0)
         if tile:
             shape = shape._replace(y_vector=tile.y_vector, epilogue=tile.epilogue)
