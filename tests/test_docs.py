@@ -57,8 +57,9 @@ def sandbox(tmp_path, monkeypatch):
     threads = cg.get_num_threads()
     yield
     cg.set_num_threads(threads)
-    if "convgrad.torch" in sys.modules:
-        sys.modules["convgrad.torch"].disable()
+    for adapter in ("convgrad.torch", "convgrad.jax"):
+        if adapter in sys.modules:
+            sys.modules[adapter].disable()
 
 
 @pytest.mark.usefixtures("sandbox")

@@ -74,7 +74,7 @@ def test_a_changed_lowering_context():
 
 
 def test_a_changed_convolution_primitive(monkeypatch):
-    monkeypatch.setattr(drop_in, "_PARAMETERS", ("window_strides", "renamed"))
+    monkeypatch.setattr(drop_in, "PARAMETERS", ("window_strides", "renamed"))
     drop_in._translate.cache_clear()
     with pytest.warns(RuntimeWarning, match="lacks renamed"):
         assert not check(lambda x, w: conv_general_dilated(x, w, (1,), "VALID"), pooled=False)

@@ -5,7 +5,8 @@
 >>> conv_general_dilated(x, weight, (1,), "VALID")
 Array([[[1., 2.]]], dtype=float32)
 
-`convgrad.conv` and the other public functions take JAX arrays without this import.
+`enable()` sends every model through it, unchanged. `convgrad.conv` and the other public functions
+take JAX arrays without this import.
 """
 
 from importlib.util import find_spec
@@ -14,5 +15,6 @@ if find_spec("jax") is None:
     raise ModuleNotFoundError("convgrad.jax needs JAX: pip install 'convgrad[jax]'", name="jax")
 
 from convgrad.jax.drop_in import conv_general_dilated
+from convgrad.jax.override import disable, enable, enabled
 
-__all__ = ["conv_general_dilated"]
+__all__ = ["conv_general_dilated", "disable", "enable", "enabled"]

@@ -14,7 +14,7 @@ from convgrad.geometry.layout import declared_order
 from convgrad.geometry.limits import is_within_limits
 from convgrad.jax import host, needs, primitive
 
-_PARAMETERS = (
+PARAMETERS = (
     *("window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"),
     *("feature_group_count", "batch_group_count"),
 )
@@ -57,14 +57,17 @@ def conv_general_dilated(
     arguments = _hashable((*sliding, *groups, precision, preferred_element_type))
     if out_sharding is not None:  # Older releases of JAX have no such parameter.
         return lax.conv_general_dilated(lhs, rhs, *arguments, out_sharding=out_sharding)
-    translation = None
-    if _is_served(lhs) and _is_served(rhs) and not host.is_left_to_jax(lhs, rhs):
-        translation = _translate(
-            jax.typeof(lhs), jax.typeof(rhs), arguments, jnp.result_type(float)
-        )
-    if translation is None:
-        return lax.conv_general_dilated(lhs, rhs, *arguments)
-    return _convolve(translation, lhs, rhs)
+    result = served(lhs, rhs, arguments, "auto")
+    return lax.conv_general_dilated(lhs, rhs, *arguments) if result is None else result
+
+
+def served(lhs: Any, rhs: Any, arguments: tuple[Any, ...], algorithm: str) -> Any:
+    """The result for JAX's further `arguments`, in their order, or None if only JAX can serve."""
+    if not (_is_served(lhs) and _is_served(rhs)) or host.is_left_to_jax(lhs, rhs):
+        return None
+    types, default = (jax.typeof(lhs), jax.typeof(rhs)), jnp.result_type(float)
+    translation = _translate(*types, _hashable(arguments), algorithm, default)
+    return translation and _convolve(translation, lhs, rhs)
 
 
 def _is_served(array: Any) -> bool:
@@ -86,16 +89,16 @@ def _hashable(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _translate(
-    x: Any, weight: Any, arguments: tuple[Hashable, ...], _default_float: Hashable
+    x: Any, weight: Any, arguments: tuple[Hashable, ...], algorithm: str, _default_float: Hashable
 ) -> _Translation | None:
     """Describe the call in our terms, or return None if only JAX can serve it.
 
     The default float is part of the cache's key because `jax_enable_x64` changes result types.
     """
     traced = jax.make_jaxpr(lambda *arrays: lax.conv_general_dilated(*arrays, *arguments))
-    program = traced(x, weight)
+    program = host.on_jax(traced, x, weight)
     given, dtype = program.eqns[-1].params, program.out_avals[0].dtype
-    if missing := [name for name in _PARAMETERS if name not in given]:
+    if missing := [name for name in PARAMETERS if name not in given]:
         needs.warn(f"{', '.join(missing)} in its convolution primitive")
         return None
     # Our results are never weakly typed, which would change how later operations promote them.
@@ -122,7 +125,7 @@ def _translate(
         return None  # Such as a kernel that fits nowhere, for which JAX has an empty result.
     *_, precision, _ = arguments  # As passed, since None follows a setting that may change.
     order = declared_order(data_axes, output_axes)
-    return _Translation(Op(Kind.CONV, conv), precision, split, order, dtype)
+    return _Translation(Op(Kind.CONV, conv, algorithm), precision, split, order, dtype)
 
 
 def _convolve_arrays(translation: _Translation, x: Any, weight: Any) -> Any:

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from math import prod
 from typing import Any
 
@@ -16,6 +17,18 @@ from convgrad.ops import dense
 
 _TARGET = "convgrad"
 NATIVE_TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+
+
+insists_on_jax = ContextVar("insists_on_jax", default=False)
+
+
+def on_jax(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function whose convolutions must stay JAX's own, even under `enable`."""
+    token = insists_on_jax.set(True)
+    try:
+        return function(*arguments)
+    finally:
+        insists_on_jax.reset(token)
 
 
 def is_left_to_jax(*arrays: Any) -> bool:

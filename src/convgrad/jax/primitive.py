@@ -48,7 +48,7 @@ def _on_cpu(*arrays: Any, op: Op, precision: Any) -> Any:
 
 
 def _portable(*arrays: Any, op: Op, precision: Any) -> list[Any]:
-    return _listed(portable.run(library(precision), op, precision, *arrays))
+    return _listed(host.on_jax(portable.run, library(precision), op, precision, *arrays))
 
 
 def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
