@@ -5,9 +5,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from convgrad.cpu.conv import folding
-from convgrad.cpu.conv.direct import estimate, factors, shortcuts, stencil
-from convgrad.cpu.conv.direct.scheme import DEPTH
+from convgrad.cpu.conv import folding, shortcuts
 from convgrad.cpu.conv.frame import ForWeight, Frame
 from convgrad.cpu.conv.planner import Choice, Survey
 from convgrad.cpu.guard import wholes
@@ -16,17 +14,14 @@ from convgrad.cpu.kernels.sums import Finish
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.problem import Axis, Ending, Operand, Operands, Problem
 from convgrad.cpu.parts.sums import Sums
-from convgrad.cpu.runtime.sizes import Size, larger, smaller, whole
+from convgrad.cpu.runtime.sizes import Size
 
 _MOST_NARROW_TERMS = 9  # that are added to a 16-bit result one by one, each with a rounding
 # While the products' magnitudes add up to less, float64 sums of whole numbers are near enough.
 _ROUNDED_SUM = 2.0**39
 
 _MOST_MARKS = 2.0**22  # products of two finite cells, whose sum stays far below one mark
-_SHORTCUT_GAIN, _FEWEST_TAPS = 1.15, 5
 
-_SEPARABLE = "a separable weight is applied an axis at a time instead"
-_SPARSE = "a weight with few taps that are not zero is applied without the others instead"
 _GUARDED = "guarded: each result that rounding may have spoiled is checked, and redone if need be"
 _WHOLE = "guarded: whole numbers are done again, by direct sums, or in float64 and rounded"
 _NOISY = "guarded: a weight gradient that is small beside its rounding error is done again"
@@ -68,31 +63,15 @@ def _leaves_gaps(problem: Problem) -> bool:
 
 
 def _choose(frame: Frame, problem: Problem, request: str, operands: Operands) -> Choice:
-    """Where a shortcut would be clearly faster, the run first looks whether the weight has it."""
     assert operands.weight and operands.target
     ending, work = operands.ending, frame.work(problem, apply=True)
     at_once = operands.target.dtype.kind != "c" and not ending.residual
     is_plain = not (ending.scale or ending.activation or (ending.bias and ending.rounded.size == 2))
     if frame.shortcut and at_once:
-        return Survey([work._replace(shortcut=frame.shortcut)], "direct").choose()
+        return shortcuts.survey(work, frame.shortcut).choose()
     survey = Survey([work._replace(plain=at_once and is_plain)], request)
-    looks = request == "auto" and frame.shortcut is None and at_once
-    for shortcut in shortcuts(problem) if looks else ():
-        saved = (
-            survey.lowest / _SHORTCUT_GAIN
-            - Survey([work._replace(shortcut=shortcut)], "direct").lowest
-        )
-        if shortcut == "sparse":  # whose bill is for no taps at all
-            a_tap = work.machine.cycles(
-                {"width": estimate.a_tap(work, problem.target_cells * problem.groups)}
-            )
-            most = smaller(whole(larger(saved, 0.0) / a_tap), min(problem.taps // 2, DEPTH))
-            if most >= _FEWEST_TAPS:
-                stencil.watch(frame.program, operands.weight, most)
-                frame.program.notes[_SPARSE] = None
-        elif saved > 0:
-            factors.lines_of(frame.program, operands.weight, frame.dtype, reports=True)
-            frame.program.notes[_SEPARABLE] = None
+    if request == "auto" and frame.shortcut is None and at_once:
+        shortcuts.watch(frame.program, work, operands.weight, survey.lowest)
     return survey.choose()
 
 

@@ -55,28 +55,30 @@ class Correlate:
         end = program.tabulate(rest > 0, lambda _: [start * pitch for pitch in pitches], 2)
         yield end, (count - rest - start, count - start)
 
+    def _rows(self, sources: int, phase: tuple[int, ...], slid: int) -> tuple[list[Table], int]:
+        """A phase's (channel, tap) pairs, in the source and in the sums. Along an axis that is
+        `slid`, only its first tap is listed, and the bytes to the next one's sums come too."""
+        grid, kernel = self.grid, [axis.taps for axis in self.grid.work.problem.axes]
+        lengths = self.panels.ordered(sources, kernel)
+        steps = [prod(lengths[a + 1 :]) * self.row_bytes for a in range(len(lengths))]
+        step = steps.pop(-1 if self.panels.taps_first else 0)
+        tables, apart = [], 0
+        for a, tap_bytes in enumerate(steps, 1):
+            places = grid.scheme.patterns[a].phases[phase[a]].taps * tap_bytes
+            if a == slid:
+                places, apart = places[:1], int(np.diff(places).max(initial=0))
+            tables.append(grid.taps(a, phase[a], places))
+        channels = grid.program.progression(sources, grid.source.channel_stride, step)
+        return self.panels.ordered(channels, tables), apart
+
     def _multiply(self, sources: int, walk: Walk, **levels: Any) -> list[Step]:
-        """The steps for one phase. Their rows are its (channel, tap) pairs, if it has any."""
+        """The steps for one phase, if it has any taps."""
         grid, scheme, program = self.grid, self.grid.scheme, self.grid.program
-        counts, a = grid.tap_counts(walk.phase), scheme.sliding_axis
-        if not all(counts):
+        if not all(counts := grid.tap_counts(walk.phase)):
             return []
-        lengths = self.panels.ordered(sources, [axis.taps for axis in grid.work.problem.axes])
-        steps = [prod(lengths[n + 1 :]) * self.row_bytes for n in range(len(lengths))]
-        steps.insert(0, steps.pop(-1 if self.panels.taps_first else 0))
-        places = [
-            p.phases[n].taps * s for p, n, s in zip(scheme.patterns, walk.phase, steps, strict=True)
-        ]
-        sliding, tap_bytes = (
-            scheme.sliding_taps(grid.work, sources, counts),
-            int(np.diff(places[a]).max(initial=0)),
-        )
-        if sliding:
-            places[a] = places[a][:1]
-        tables = self.panels.ordered(
-            program.progression(sources, grid.source.channel_stride, steps[0]),
-            map(grid.taps, range(1, len(steps)), walk.phase[1:], places[1:]),
-        )
+        sliding = scheme.sliding_taps(grid.work, sources, counts)
+        a = scheme.sliding_axis if sliding else 0
+        tables, apart = self._rows(sources, walk.phase, a)
         lines, start = grid.cells(walk, self.paired)
         refs = grid.source.ref, self.paired.ref.plus(start), self.sums
         outer, script = list(starmap(program.progression, lines[:-1])), []
@@ -85,9 +87,7 @@ class Correlate:
             cells, fields = [*outer, last], {"lanes": lanes, **levels}
             if isinstance(rows, Taps):
                 del cells[a]
-                script.append(
-                    rows.step(program, refs, tables, tap_bytes, cells, lines[a], **fields)
-                )
+                script.append(rows.step(program, refs, tables, apart, cells, lines[a], **fields))
             else:
                 fields["y_column"] = self.paired.channel_stride
                 fields["out_column"] = grid.work.vector * grid.work.item

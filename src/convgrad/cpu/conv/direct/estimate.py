@@ -24,6 +24,24 @@ def _reloads(work: Work, scheme: Scheme, weights: float) -> float:
     return float(spill(size + weights, near))
 
 
+def _slid(work: Work, scheme: Scheme, rows: Size, load: float) -> tuple[Size, Size]:
+    """The cycles of one panel to apply the weight and to correlate, or None without sliding."""
+    a, sources, box = scheme.sliding_axis, scheme.blocks[2], scheme.box
+    if not a:
+        return None, None
+    counts = [max(len(phase.taps) for phase in pattern.phases) or 1 for pattern in scheme.patterns]
+    lines, others = sources * prod(counts) // counts[a], rows // box[a]
+    phases = scheme.depth / (sources * prod(counts))  # in units of the longest
+    results = Results.of(work, counts[a], scheme.patterns[a].advance)
+    taps = scheme.sliding_taps(work, sources, counts)
+    return (
+        None
+        if scheme.adds(work.problem)
+        else phases * others * results.cycles(box[a], lines, load),
+        taps and phases * taps.cycles(lines, others, box[a], load),
+    )
+
+
 def _arithmetic(work: Work, scheme: Scheme) -> Bill:
     """The tile's work on one box."""
     machine, lanes, columns, box = work.machine, scheme.lanes, scheme.columns, scheme.box
@@ -33,39 +51,32 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
     depth, load = scheme.depth / phases, UNALIGNED if lanes == "width" else 1
     sums = panels * scheme.depth * columns * work.vector * work.item
     bill: Bill = {"step": 3 + phases * (work.apply + work.correlate)}
-    a, sources = scheme.sliding_axis, scheme.blocks[2]
-    counts = [max(len(phase.taps) for phase in pattern.phases) or 1 for pattern in scheme.patterns]
-    lines, share = sources * prod(counts) // counts[a], scheme.depth / sources / prod(counts)
+    slid, slid_summed = _slid(work, scheme, rows, load)
     if work.apply:
         weights = sums / work.vector if lanes == "width" else sums
-        if a and not scheme.adds(work.problem):
-            sliding = Results.of(work, counts[a], scheme.patterns[a].advance)
-            bill[f"{lanes} slid"] = (
-                share * panels * (rows // box[a]) * sliding.cycles(box[a], lines, load)
-            )
-        else:
+        if slid is None:
             bill[lanes] = phases * panels * tiles.cycles(machine, rows, columns, depth, load)
             held = weights / phases / max(pieces(depth, DEPTH), 1)
             bill["reload"] = bill[lanes] * _reloads(work, scheme, held)
+        else:
+            bill[f"{lanes} slid"] = panels * slid
         bill["far weight"] = weights * machine.past_core(weights)
         bill["memory weight"] = weights * machine.from_memory(work.problem.weights * work.item)
     if work.correlate:
-        if taps := scheme.sliding_taps(work, sources, counts):
-            runs = pieces(rows, SUMMED_POSITIONS)
-            bill[f"{lanes} slid summed"] = (
-                share * panels * taps.cycles(lines, rows // box[a], box[a], load)
-            )
-        else:
-            runs = pieces(rows, POSITIONS[lanes])
+        runs = pieces(rows, POSITIONS[lanes] if slid_summed is None else SUMMED_POSITIONS)
+        if slid_summed is None:
             loop = tiles.cycles(machine, round(depth) or 1, columns, rows, load)
             bill[f"{lanes} summed"] = phases * panels * loop
+        else:
+            bill[f"{lanes} slid summed"] = panels * slid_summed
         bill["sum"] = runs * (panels * scheme.depth * columns)
         bill["far sum"] = runs * (sums * machine.past_core(sums))
         if lanes == "channels":  # each panel reads all the source's box
-            cells = prod(map(Spread.cells, scheme.source_spreads, box)) * (sources * work.item)
-            bill["far tile"] = (
-                cells * panels * machine.past_core(2 * cells) * machine.past_core(sums)
+            size = (
+                prod(map(Spread.cells, scheme.source_spreads, box)) * scheme.blocks[2] * work.item
             )
+            far = machine.past_core(2 * size) * machine.past_core(sums)
+            bill["far tile"] = size * panels * far
     return bill
 
 
