@@ -101,3 +101,11 @@ def test_a_weight_that_is_used_once_is_packed_as_it_goes(last):
     assert "pack the weight" not in plan.forward.program + plan.grad_input.program
     arrays = case.arrays("float32")
     assert check(case, arrays, definition(case, arrays), "dense", "float32", threads=[1, 64])
+
+
+def test_signals_shorter_than_the_kernel_share_a_few_forms_of_the_weight():
+    weight = np.ones((4, 4, 201), "float32")
+    prepared = cg.prepare(weight, padding="same", algorithm="dense")
+    for length in range(1, 101):
+        assert (prepared(np.ones((1, 4, length), "float32")) == 4 * length).all()
+    assert len(prepared._packed.forms) <= 6

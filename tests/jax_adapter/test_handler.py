@@ -83,3 +83,18 @@ print(jax.jit(lambda x: cg.conv(x, x[..., :4]).sum())(x))
         assert subprocess.check_output([sys.executable, "-c", source], text=True) == "24.0\n"
         counts.append(len(list(tmp_path.iterdir())))
     assert 0 < counts[0] == counts[1]
+
+
+def test_the_process_ends_while_a_first_call_is_on_its_way():
+    source = """
+import jax, jax.numpy as jnp, convgrad as cg
+jax.jit(lambda a: cg.conv((a @ a)[None, None], jnp.ones((1, 1, 3, 3))))(jnp.ones((1500, 1500)))
+"""
+    subprocess.run([sys.executable, "-c", source], check=True, timeout=120)
+
+
+def test_a_long_loop_of_short_calls_lets_python_see_to_signals(asked):
+    x, weight = np.ones((1, 1, 11), "float32"), np.ones((1, 1, 1), "float32")
+    function = jax.jit(lambda x: jax.lax.fori_loop(0, 350_000, lambda _, u: cg.conv(u, weight), x))
+    np.testing.assert_array_equal(function(x), x)
+    assert 3 <= len(asked) <= 10

@@ -146,13 +146,15 @@ def _plain(axis: Axis) -> Axis:
 
 
 def _live_taps(axis: Axis) -> tuple[Size, Size]:
-    """The first tap that some window lays on the source, and the end of such taps."""
+    """The first tap that some window lays on the source, and the end of such taps. Both are
+    rounded outwards, as each span needs a program and a form of the weight."""
     steps = axis.stride, axis.spacing, axis.dilation
     if axis.mode != "zeros" or axis.taps == 1 or max(steps) > _LONGEST_STEP:
         return 0, axis.taps
     first = pieces(larger(axis.before - (axis.target - 1) * axis.stride, 0), axis.dilation)
     last = ((axis.source - 1) * axis.spacing + axis.before) // axis.dilation
-    return first, smaller(last + 1, axis.taps)
+    unit = pieces(axis.taps, 5)
+    return first // unit * unit, axis.taps - larger(axis.taps - 1 - last, 0) // unit * unit
 
 
 def _spanned(axes: list[Axis]) -> list[Axis]:

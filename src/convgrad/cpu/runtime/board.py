@@ -22,15 +22,16 @@ from convgrad.jit.record import Record
 from convgrad.jit.values import I64, Pointer, Value, Variable, select, stack
 
 _SLOTS, _PROBES, _SEATS = 1 << 14, 8, 4
-_MOST_BYTES, _MOST_SCRATCH = 64 << 20, 64 << 20
-_MOST_CYCLES = 1_000_000_000  # a longer run should answer to Ctrl-C, which takes Python
+_MOST_BYTES, _MOST_SCRATCH = 64 << 20, 32 << 20
+# Ctrl-C takes Python, so that gets each run of more cycles, and one of as many cycles of others.
+_MOST_CYCLES, _CALL_CYCLES = 1_000_000_000, 10_000
 _FOLLOWED = (entry.IN_DOUBT, entry.SEPARABLE, entry.SPARSE)
 
-_BOARD = Record(f"run allocate release chosen* seats slots:{_SLOTS}")
+_BOARD = Record(f"run allocate release chosen* seats cycles slots:{_SLOTS}")
 _SEAT = Record("taken address size gap:13")
 _POST = Record(f"key threads places:{native.MOST_ARGUMENTS} first")
 """`threads` is the setting that it was posted under, and `places` are those of the arrays given."""
-_LINK = Record(f"program pool* threads scratch next:{entry.STATUSES}")
+_LINK = Record(f"program pool* threads cycles next:{entry.STATUSES}")
 
 
 @kernel
@@ -45,6 +46,10 @@ def run_posted(address: Pointer, key: Value, arrays: Pointer, count: Value) -> N
         finish(0)
     post, arguments = _POST.read(Pointer.at(found)), stack(I64, native.MOST_ARGUMENTS)
     with when(post.threads.differs(board.chosen[0])):
+        finish(0)
+    cycles = board.cycles + _LINK.read(Pointer.at(post.first)).cycles  # a race only miscounts
+    _BOARD.write(address, cycles=select(cycles > _MOST_CYCLES, 0, cycles))
+    with when(cycles > _MOST_CYCLES):
         finish(0)
     for i in loop(native.MOST_ARGUMENTS):
         arguments[i] = 0
@@ -94,7 +99,8 @@ class Board:
         )
         self.address: int = self._words.ctypes.data
         self._held: list[Any] = []
-        self._posted: dict[int, tuple[int, Any]] = {}
+        self._slots: dict[int, int] = {}
+        self._posts: dict[tuple[Any, ...], int] = {}
         self._bytes, self._scratch, self._lock = 0, -1, threading.Lock()
 
     def _keep(self, words: list[int]) -> int:
@@ -121,25 +127,30 @@ class Board:
         following = [0] * entry.STATUSES
         for status, second in _seconds(plan):
             following[status] = self._link(second)
+        cycles = program.cycles + _CALL_CYCLES
         return self._keep(
-            _LINK.pack(program=program.address, pool=pool, threads=count, next=following)
+            _LINK.pack(
+                program=program.address, pool=pool, threads=count, cycles=cycles, next=following
+            )
         )
 
     def post(self, key: int, plan: Plan, places: list[int]) -> None:
         """Have calls with this key run the plan, on arrays that go to these of its places."""
-        is_ours = hosts.current.get() is hosts.PROCESS and not threads.loan.get()
-        state = threads.get_num_threads(), _outline(plan)
+        if hosts.current.get() is not hosts.PROCESS or threads.loan.get():
+            return
+        count, first = threads.get_num_threads(), _BOARD.fields["slots"][0]
+        state = key, count, _outline(plan)
         with self._lock:
-            slot, known = self._posted.get(key, (-1, None))
-            first = _BOARD.fields["slots"][0]
             probes = (first + (key + n) % _SLOTS for n in range(_PROBES))
-            slot = slot if known else next((at for at in probes if not self._words[at]), 0)
-            if not (is_ours and slot) or known == state or self._bytes > _MOST_BYTES:
-                return
-            if link := self._link(plan):
+            slot = self._slots.get(key) or next((at for at in probes if not self._words[at]), 0)
+            is_new = slot and state not in self._posts and self._bytes < _MOST_BYTES
+            if is_new and (link := self._link(plan)):
                 places = [*places, *[0] * (native.MOST_ARGUMENTS - len(places))]
-                words = _POST.pack(key=key, threads=state[0], places=places, first=link)
-                self._words[slot], self._posted[key] = self._keep(words), (slot, state)
+                self._posts[state] = self._keep(
+                    _POST.pack(key=key, threads=count, places=places, first=link)
+                )
+            if state in self._posts:
+                self._slots[key], self._words[slot] = slot, self._posts[state]
 
 
 def _seconds(plan: Plan) -> list[tuple[int, Plan]]:

@@ -5,16 +5,20 @@ fields of version 0.1, to which later ones only append.
 """
 
 import _thread
+import atexit
 import ctypes
 import functools
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from convgrad.cpu.runtime.board import Board, run_posted
 from convgrad.cpu.runtime.native import MOST_ARGUMENTS
+from convgrad.geometry import Array
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, loop, when
+from convgrad.jit.machine import atomic_add, atomic_load
 from convgrad.jit.pool import address_of
 from convgrad.jit.record import Record
 from convgrad.jit.values import I32, I64, Pointer, Value, lasting_word, stack
@@ -30,12 +34,13 @@ _API = Record("size extension version:3 internal create_error")
 _ERROR = Record("size extension message code")
 _ASKS_FOR_METADATA, _VERSION, _INTERNAL_ERROR = 1, 1 << 32, 13
 
-_SERVICES = Record("zero board run_posted ask_python")
+_SERVICES = Record("zero board run_posted ask_python closed asking")
+"""Once it is `closed`, Python is asked no more. So many threads are `asking` it now."""
 _MESSAGE_BYTES = 1024
 _QUESTION = Record(f"key count arrays:{MOST_ARGUMENTS} done message:{_MESSAGE_BYTES // 8}")
-"""Python sets `done`, or leaves a message. If it does neither, an interrupt came between."""
+"""Python sets `done`, or leaves a message. If it does neither, this one stands."""
 
-_UNANSWERED = b"convgrad was interrupted".ljust(32, b"\0")
+_UNANSWERED = b"convgrad was interrupted, or Python is ending".ljust(48, b"\0")
 
 answers: dict[int, Callable[[Board, Sequence[int]], None]] = {}
 """For each key, what fills the results, given the addresses of all the arrays."""
@@ -69,7 +74,13 @@ def handle(frame: Pointer) -> None:
     _QUESTION.write(words, key=key, count=first, done=0)
     for at in range(0, len(_UNANSWERED), 8):
         question.message[at // 8] = int.from_bytes(_UNANSWERED[at : at + 8], "little")
-    call(own.ask_python, words)
+    closed, asking = (
+        Pointer.at(services[0] + 8 * _SERVICES.fields[name][0]) for name in ("closed", "asking")
+    )
+    atomic_add(asking, 1)
+    with when(atomic_load(closed).equals(0)):
+        call(own.ask_python, words)
+    atomic_add(asking, -1)
     with when(question.done.differs(0)):
         finish(0)
     error = stack(I64, _ERROR.words)
@@ -103,6 +114,14 @@ def _answer(board: Board, address: int) -> None:
             vars(error)["resend"] = _Resend()
 
 
+def _close(services: Array) -> None:
+    """A thread that enters Python while it is ending never returns, and XLA would wait for it."""
+    services[_SERVICES.fields["closed"][0]] = 1
+    time.sleep(0.001)  # so that the store is seen before the count is read
+    while services[_SERVICES.fields["asking"][0]]:
+        time.sleep(0.001)
+
+
 @functools.cache
 def handler() -> int:
     """The address to register with XLA."""
@@ -114,4 +133,5 @@ def handler() -> int:
     services = np.array(words, np.int64)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((ask, services)))  # XLA never lets go of them
     ctypes.CFUNCTYPE(None, ctypes.c_int64)(handle.address())(services.ctypes.data)
+    atexit.register(_close, services)
     return handle.address()

@@ -110,7 +110,10 @@ def watch(program: Program, weight: Operand, most: Size) -> None:
 class Stencil:
     def __init__(self, grid: Grid, operands: Operands) -> None:
         assert operands.weight
-        program, scheme, self.ending = grid.program, grid.scheme, operands.ending
+        program, scheme = grid.program, grid.scheme
+        # A bias, if only of zeros, gives a sum of zero the same sign with or without those taps.
+        bias = operands.ending.bias or Operand.constant(0, [grid.work.problem.groups])
+        self.ending = operands.ending._replace(bias=bias)
         self.grid, self.target = grid, grid.place_target(operands)
         panels = Panels.of(grid.work, scheme, operands.weight, self.ending)
         self.panel_bytes, self.row_bytes = panels.panel_bytes, panels.row_bytes
@@ -139,7 +142,7 @@ class Stencil:
                 [*starmap(program.progression, outer), last],
                 self.taps,
                 0,
-                biased=int(self.ending.bias is not None),
+                biased=1,
                 channels=-epilogue.ROWS * self.row_bytes,
                 outer=(groups, source.group_stride, self.panel_bytes, target.group_stride),
                 inner=(1, 0, 0, 0),
