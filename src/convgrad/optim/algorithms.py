@@ -286,3 +286,36 @@ class Adagrad(Optimizer):
         total += grad * grad
         rate = options["lr"] / (1 + (step - 1) * options["lr_decay"])
         _descend(weight, grad, rate, np.sqrt(total), options["eps"])
+
+
+class Adadelta(Optimizer):
+    """Steps scaled by the ratio of the recent steps' size to the recent gradients'."""
+
+    elementwise = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__(params, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
+
+    def check_options(self, options: Options) -> dict[str, Any]:
+        if (rho := number("rho", options["rho"])) > 1:
+            raise ValueError(f"rho must be from 0 to 1, but is {rho}")
+        return super().check_options({**options, "rho": rho})
+
+    def buffers(self, options: Options) -> Mapping[str, float]:
+        return {"square_avg": 0, "acc_delta": 0}
+
+    def update(
+        self, weight: Array, grad: Array, buffers: Mapping[str, Array], options: Options, step: int
+    ) -> None:
+        grad, eps = _with_decay(grad, weight, options), options["eps"]
+        _blend(buffers["square_avg"], grad * grad, options["rho"])
+        delta = np.sqrt(buffers["acc_delta"] + eps) / np.sqrt(buffers["square_avg"] + eps) * grad
+        _blend(buffers["acc_delta"], delta * delta, options["rho"])
+        weight -= options["lr"] * delta

@@ -78,7 +78,7 @@ class Optimizer:
         """Also optimise `group["params"]`. The group's other keys override the options."""
         if not isinstance(group, Mapping) or "params" not in group:
             raise TypeError('a parameter group must be a dict with the key "params"')
-        unknown = sorted(group.keys() - self.defaults.keys() - {"params"})
+        unknown = sorted(group.keys() - self.defaults.keys() - {"params", "initial_lr"})
         if unknown:
             raise ValueError(
                 f"{type(self).__name__} has no option {unknown[0]!r}; it has {list(self.defaults)}"
@@ -94,9 +94,14 @@ class Optimizer:
             if id(parameter) in seen:
                 raise ValueError(f"a parameter of shape {parameter.shape} is given more than once")
             seen.add(id(parameter))
-        self.param_groups.append(
-            {"params": params, **self.check_options({**self.defaults, **group})}
-        )
+        self.param_groups.append({"params": params, **self._kept({**self.defaults, **group})})
+
+    def _kept(self, group: Options) -> dict[str, Any]:
+        """A group's checked options, and the rate from which a schedule started, if one did."""
+        options = self.check_options(group)
+        if "initial_lr" in group and "initial_lr" not in options:
+            return {**options, "initial_lr": number("initial_lr", group["initial_lr"])}
+        return options
 
     def zero_grad(self) -> None:
         """Set every parameter's gradient to None."""
@@ -135,6 +140,8 @@ class Optimizer:
                 paired = self.elementwise and weight.dtype.kind == "c"
                 state[name] = np.full_like(wide(weight), complex(start, start) if paired else start)
             state[name] = moved(state[name], weight.device)  # It follows the parameter.
+            if state[name].dtype != (dtype := np.float32 if narrow else weight.dtype):
+                state[name] = state[name].astype(dtype)
         state["step"] += counts
         arrays = [grad, weight, *(state[name] for name in starts)]
         for slope, values, *kept in _blocks(arrays) if self.elementwise else [arrays]:
@@ -152,7 +159,7 @@ class Optimizer:
         groups, start = [], 0
         for group in self.param_groups:
             stop = start + len(group["params"])
-            groups.append({**self.check_options(group), "params": list(range(start, stop))})
+            groups.append({**self._kept(group), "params": list(range(start, stop))})
             start = stop
         state = {
             position: {k: v if k == "step" else moved(v, "cpu").copy() for k, v in entry.items()}
@@ -172,7 +179,7 @@ class Optimizer:
                 raise ValueError(
                     f"the saved options lack {missing}, which {type(self).__name__} has"
                 )
-        checked = [self.check_options(group) for group in groups]
+        checked = [self._kept(group) for group in groups]
         parameters = dict(enumerate(self._parameters()))
         state = {}
         for position, entry in state_dict["state"].items():
@@ -183,6 +190,7 @@ class Optimizer:
         def take() -> None:
             self._state = state
             for group, options in zip(self.param_groups, checked, strict=True):
+                group.pop("initial_lr", None)
                 group.update(options)
 
         completely(take)

@@ -9,6 +9,7 @@ from typing import Any
 
 from convgrad.nn import Module
 from convgrad.optim import Optimizer
+from convgrad.optim.lr_scheduler import Schedule
 from convgrad.process import uninterrupted
 from convgrad.train import files, generators
 from convgrad.train.batches import Batches
@@ -23,6 +24,7 @@ _FORM: dict[Any, Any] = {
     "generators": dict,
     "extra": dict,
     "optimizer": {"type": str, "groups": [{"params": [str]}], "steps": {str: int}},
+    "scheduler": {"type": str, "state": dict},
     "batches": {
         "examples": int,
         "batch_size": int,
@@ -39,6 +41,7 @@ def save(
     optimizer: Optimizer | None = None,
     batches: Batches | None = None,
     *,
+    scheduler: Schedule | None = None,
     extra: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a checkpoint, replacing any file at `path` only once the new one is complete.
@@ -50,9 +53,10 @@ def save(
     ...     load(f"{folder}/run.safetensors", nn.Linear(3, 2))
     {'epoch': 5}
 
-    With `optimizer` and `batches` it holds all that is needed to resume. `extra` is any JSON data.
+    With `optimizer` and `batches` it holds all that is needed to resume; pass `scheduler` too if
+    there is one. `extra` is any JSON data.
     """
-    _check_arguments(model, optimizer, batches)
+    _check_arguments(model, optimizer, batches, scheduler)
     try:
         json.dumps(dict(extra or {}))
     except TypeError as error:
@@ -69,6 +73,8 @@ def save(
     if optimizer is not None:
         record["optimizer"], buffers = _pack_optimizer(optimizer, model)
         arrays |= buffers
+    if scheduler is not None:
+        record["scheduler"] = {"type": type(scheduler).__name__, "state": scheduler.state_dict()}
     if batches is not None:
         record["batches"] = batches.state_dict()
         arrays[_REMAINING] = record["batches"].pop("remaining")
@@ -80,6 +86,8 @@ def load(
     model: Module,
     optimizer: Optimizer | None = None,
     batches: Batches | None = None,
+    *,
+    scheduler: Schedule | None = None,
 ) -> dict[str, Any]:
     """Restore, in place, the objects given, and return the checkpoint's `extra`.
 
@@ -96,13 +104,13 @@ def load(
     A safetensors file of a PyTorch `state_dict` loads too. A file that is damaged or does not fit
     raises `ValueError` with the cause, and nothing is changed. Ctrl-C leaves all restored, or none.
     """
-    _check_arguments(model, optimizer, batches)
+    _check_arguments(model, optimizer, batches, scheduler)
     try:
         arrays, record = files.read(Path(path))
         _check_form(record, dict, "record")
         for name in sorted(_FORM.keys() & record.keys()):
             _check_form(record[name], _FORM[name], name)
-        _restore(arrays, record, model, optimizer, batches)
+        _restore(arrays, record, model, optimizer, batches, scheduler)
     except (ValueError, TypeError, OverflowError) as error:  # The last two for a saved option.
         raise ValueError(f"cannot load {path}: {error}") from None
     return dict(record.get("extra", {}))
@@ -130,8 +138,9 @@ def _restore(
     model: Module,
     optimizer: Optimizer | None,
     batches: Batches | None,
+    scheduler: Schedule | None,
 ) -> None:
-    for name, wanted in (("optimizer", optimizer), ("batches", batches)):
+    for name, wanted in (("optimizer", optimizer), ("batches", batches), ("scheduler", scheduler)):
         if wanted is not None and name not in record:
             raise ValueError(f"it was saved without {name}; leave that argument out")
     weights = {name: array for name, array in arrays.items() if not name.startswith(_RESERVED)}
@@ -143,6 +152,8 @@ def _restore(
     ]
     if optimizer is not None:
         undo.append(partial(optimizer.load_state_dict, optimizer.state_dict()))
+    if scheduler is not None:
+        undo.append(partial(scheduler.load_state_dict, scheduler.state_dict()))
     if batches is not None:
         undo.append(batches._bookmark())
     try:  # Each part checks its state before it takes it on.
@@ -151,6 +162,10 @@ def _restore(
             _check_resumable(weights, before, states, rngs)
             saved = _unpack_optimizer(record["optimizer"], arrays, optimizer, model)
             optimizer.load_state_dict(saved)
+        if scheduler is not None:
+            if (kind := record["scheduler"]["type"]) != type(scheduler).__name__:
+                raise ValueError(f"its scheduler is {kind}, not {type(scheduler).__name__}")
+            scheduler.load_state_dict(record["scheduler"]["state"])
         for name in sorted(rngs.keys() & states.keys()):
             state = generators.checked(rngs[name], states[name], f"layer {name!r}")
             rngs[name].bit_generator.state = state
@@ -164,7 +179,7 @@ def _restore(
         raise
 
 
-def _check_arguments(model: object, optimizer: object, batches: object) -> None:
+def _check_arguments(model: object, optimizer: object, batches: object, scheduler: object) -> None:
     for name, value, kind in (
         ("model", model, Module),
         ("optimizer", optimizer, Optimizer),
@@ -172,6 +187,12 @@ def _check_arguments(model: object, optimizer: object, batches: object) -> None:
     ):
         if not isinstance(value, kind) and (value is not None or kind is Module):
             raise TypeError(f"{name} must be a {kind.__name__}, but is {type(value).__name__}")
+    if not isinstance(scheduler, Schedule | None):
+        raise TypeError(
+            f"scheduler must be from optim.lr_scheduler, not {type(scheduler).__name__}"
+        )
+    if scheduler is not None and scheduler.optimizer is not optimizer:
+        raise ValueError("pass the scheduler's own optimizer with it, since that holds the rates")
 
 
 def _check_resumable(
