@@ -48,6 +48,7 @@ _UFUNCS = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "equal": torch.eq,
     "matmul": _matmul,
     "power": torch.pow,
+    "ndtr": torch.special.ndtr,
     "invert": torch.bitwise_not,
     "conjugate": torch.conj_physical,
     "sign": lambda x: torch.where(x != x, x, torch.sgn(x)),

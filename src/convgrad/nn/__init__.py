@@ -8,9 +8,10 @@
 """
 
 from convgrad.autograd import Parameter
-from convgrad.nn import init
+from convgrad.nn import functional, init, utils
 from convgrad.nn.activations import (
     ELU,
+    GELU,
     LeakyReLU,
     LogSoftmax,
     ReLU,
@@ -30,7 +31,15 @@ from convgrad.nn.convolution import (
     ConvTranspose2d,
     ConvTranspose3d,
 )
-from convgrad.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, one_hot
+from convgrad.nn.example_norms import GroupNorm, LayerNorm
+from convgrad.nn.losses import (
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    one_hot,
+)
 from convgrad.nn.module import Module
 from convgrad.nn.normalisation import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from convgrad.nn.pooling import (
@@ -48,9 +57,11 @@ from convgrad.nn.pooling import (
     MaxPool3d,
 )
 from convgrad.nn.recurrent import RNN
+from convgrad.nn.upsampling import Upsample
 
 __all__ = [
     "ELU",
+    "GELU",
     "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
@@ -74,8 +85,10 @@ __all__ = [
     "CrossEntropyLoss",
     "Dropout",
     "Flatten",
+    "GroupNorm",
     "Identity",
     "L1Loss",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LogSoftmax",
@@ -85,6 +98,7 @@ __all__ = [
     "MaxPool3d",
     "Module",
     "ModuleList",
+    "NLLLoss",
     "Parameter",
     "ReLU",
     "Sequential",
@@ -94,6 +108,9 @@ __all__ = [
     "Softplus",
     "Tanh",
     "Unflatten",
+    "Upsample",
+    "functional",
     "init",
     "one_hot",
+    "utils",
 ]

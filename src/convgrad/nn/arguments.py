@@ -1,5 +1,6 @@
 """Checks and conversions that the layers share."""
 
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,17 +40,31 @@ def fraction(name: str, value: float) -> float:
     return float(value)
 
 
+def not_negative(name: str, value: object) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not float(value) >= 0:
+        raise ValueError(f"{name} must be at least 0, not {value!r}")
+    return float(value)
+
+
+def shaped(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {shape}, not {tensor.shape}")
+    return tensor
+
+
 def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}")
     return value
 
 
-def is_batched(layer: object, x: Tensor, rank: int) -> bool:
+def is_batched(name: str, x: Tensor, rank: int) -> bool:
     """Whether `x` has a batch axis before its channels and `rank` spatial axes."""
     if x.ndim not in (rank + 1, rank + 2):
         raise ValueError(
-            f"{type(layer).__name__} takes (batch, channels) and {rank} spatial axes, with or "
+            f"{name} takes (batch, channels) and {rank} spatial axes, with or "
             f"without the batch, but the input's shape is {x.shape}"
         )
     return x.ndim == rank + 2

@@ -11,6 +11,7 @@ from convgrad.autograd import Tensor, as_tensor
 from convgrad.geometry.options import parse_int
 from convgrad.nn.arguments import Input, Random, fraction, uniform_parameter
 from convgrad.nn.fused import affine
+from convgrad.nn.inplace import Overwriting
 from convgrad.nn.module import Module
 
 
@@ -53,7 +54,7 @@ class Linear(Module):
         return linear(as_tensor(x), self.weight, self.bias)
 
 
-class Dropout(Module):
+class Dropout(Overwriting):
     """In training, zero each cell with probability `p` and scale the rest to keep the mean.
 
     >>> Dropout(0.5, rng=0)(np.ones(4)).numpy()
@@ -62,17 +63,19 @@ class Dropout(Module):
     The Generator is kept as `rng`.
     """
 
-    def __init__(self, p: float = 0.5, *, rng: Random = None) -> None:
+    def __init__(self, p: float = 0.5, inplace: bool = False, *, rng: Random = None) -> None:
+        super().__init__(inplace)
         self.p = fraction("p", p)
         self.rng = np.random.default_rng(rng)
 
     def forward(self, x: Input) -> Tensor:
-        x = as_tensor(x)
+        given = as_tensor(x)
         if not self.training or self.p == 0:
-            return x
-        kept = self.rng.random(x.shape, np.float32) >= self.p
+            return given
+        kept = self.rng.random(given.shape, np.float32) >= self.p
         scale = 1 / (1 - self.p) if self.p < 1 else 0.0
-        return x * np.multiply(kept, scale, dtype=np.result_type(x.dtype, scale))
+        mask = np.multiply(kept, scale, dtype=np.result_type(given.dtype, scale))
+        return self._deliver(x, given * mask)
 
 
 class Identity(Module):

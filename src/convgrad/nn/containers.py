@@ -5,6 +5,8 @@ from itertools import count
 from typing import Any, Self
 
 from convgrad.nn.activations import ReLU
+from convgrad.nn.basic import Linear
+from convgrad.nn.convolution import Conv1d, Conv2d, Conv3d
 from convgrad.nn.module import Module
 from convgrad.nn.normalisation import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from convgrad.nn.pooling import MaxPool1d, MaxPool2d, MaxPool3d
@@ -75,13 +77,17 @@ class Sequential(ModuleList):
 
     def forward(self, x: Any) -> Any:
         waiting: list[Any] = list(self)[::-1]
+        layer: Any = None
         while waiting:
-            layer = waiting.pop()
+            # Nobody else holds such a result, so nobody could tell if ReLU overwrote it.
+            private, layer = type(layer) in _FRESH, waiting.pop()
+            if private and type(layer) is ReLU and layer.inplace:
+                layer = _PLAIN_RELU
             following = waiting[-1] if waiting else None
             if type(layer) in _BATCH_NORMS and type(following) is ReLU:
                 waiting.pop()
                 x = layer._normalise(x, rectify=True)
-            elif type(layer) is ReLU and _commutes_with_relu(following):
+            elif type(layer) is ReLU and not layer.inplace and _commutes_with_relu(following):
                 x = layer(waiting.pop()(x))
             else:
                 x = layer(x)
@@ -90,6 +96,8 @@ class Sequential(ModuleList):
 
 # Exact types only: a subclass may compute something else.
 _BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d)
+_FRESH = (Conv1d, Conv2d, Conv3d, Linear)
+_PLAIN_RELU = ReLU()
 _MAX_POOLS = (MaxPool1d, MaxPool2d, MaxPool3d)
 
 

@@ -15,6 +15,16 @@ from convgrad.nn.module import Module
 from convgrad.ops.convolution import conv, conv_transpose
 
 
+def convolve(
+    name: str, rank: int, function: Any, x: Input, weight: Input, bias: Input | None, **options: Any
+) -> Tensor:
+    """Call `conv` or `conv_transpose` on an input that may lack its batch axis."""
+    x = as_tensor(x)
+    batched = is_batched(name, x, rank)
+    y: Tensor = function(x if batched else x[None], weight, bias, **options)
+    return y if batched else y[0]
+
+
 class _Layer(Module):
     """What a convolution and its transpose have in common."""
 
@@ -61,21 +71,10 @@ class _Layer(Module):
         self.to(device)
 
     def _apply(self, function: Any, x: Input, **options: Any) -> Tensor:
-        x = as_tensor(x)
-        batched = is_batched(self, x, self._rank)
-        y: Tensor = function(
-            x if batched else x[None],
-            self.weight,
-            self.bias,
-            stride=self.stride,
-            padding=self.padding,
-            dilation=self.dilation,
-            groups=self.groups,
-            padding_mode=self.padding_mode,
-            algorithm=self.algorithm,
-            **options,
-        )
-        return y if batched else y[0]
+        for name in ("stride", "padding", "dilation", "groups", "padding_mode", "algorithm"):
+            options[name] = getattr(self, name)
+        name = type(self).__name__
+        return convolve(name, self._rank, function, x, self.weight, self.bias, **options)
 
 
 class _Conv(_Layer):

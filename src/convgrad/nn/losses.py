@@ -93,7 +93,61 @@ class BCEWithLogitsLoss(_PairedLoss):
         return autograd.add((1 - target) * softplus(x), target * softplus(-x))
 
 
-class CrossEntropyLoss(_Loss):
+class _ClassLoss(_Loss):
+    weight: Tensor | None
+
+    def __init__(
+        self, weight: Input | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.register_buffer("weight", weight)
+        self.ignore_index = parse_int("ignore_index", ignore_index)
+
+    def _class_weights(self, x: Tensor) -> Array:
+        if x.ndim == 0 or x.shape[1] == 0:
+            raise ValueError(f"the logits need an axis of classes, but their shape is {x.shape}")
+        weight = np.ones(x.shape[1]) if self.weight is None else self.weight.numpy()
+        if weight.shape != x.shape[1:2]:
+            raise ValueError(f"weight must have the shape {x.shape[1:2]}, not {weight.shape}")
+        return weight.astype(x.dtype)
+
+    def _labels(self, target: Tensor, classes: int) -> tuple[Array, Array]:
+        """The labels, with 0 in place of those that are ignored, and which of them count."""
+        labels = target.numpy()  # They are checked on the host, wherever the logits are.
+        counted = labels != self.ignore_index
+        labels = np.where(counted, labels, 0)
+        _check_labels(labels, classes)
+        return labels, counted
+
+
+class NLLLoss(_ClassLoss):
+    """Minus the log-probabilities (batch, classes, *space) at integer labels (batch, *space).
+
+    >>> NLLLoss()([[-0.5, -2.0]], [1]).item()
+    2.0
+
+    `weight` and `ignore_index` are as in `CrossEntropyLoss`.
+    """
+
+    def forward(self, x: Input, target: Input) -> Tensor:
+        x, target = as_tensor(x), as_tensor(target)
+        if x.ndim == 1:
+            return self.forward(x[None], target if target.ndim else target[None]).reshape(())
+        dtype, x = x.dtype, wide(x)
+        x = x.astype(np.result_type(x.dtype, 1.0))
+        weight = self._class_weights(x)
+        if target.shape != (x.shape[0], *x.shape[2:]):
+            raise ValueError(
+                f"for an input of shape {x.shape} the target must hold labels of shape "
+                f"{(x.shape[0], *x.shape[2:])}, but its shape is {target.shape}"
+            )
+        labels, counted = self._labels(target, x.shape[1])
+        grid: Any = np.indices(labels.shape, sparse=True)
+        losses = autograd.where(counted, -x[grid[0], labels, *grid[1:]], 0.0) * weight[labels]
+        return self._reduce(losses, float(weight[labels[counted]].sum(dtype=float)), dtype)
+
+
+class CrossEntropyLoss(_ClassLoss):
     """Cross-entropy of logits (batch, classes, *space), however large.
 
     >>> CrossEntropyLoss()([[1000.0, 0.0]], [1]).item()
@@ -103,8 +157,6 @@ class CrossEntropyLoss(_Loss):
     `weight` has one factor for each class, and labels equal to `ignore_index` do not count.
     """
 
-    weight: Tensor | None
-
     def __init__(
         self,
         weight: Input | None = None,
@@ -113,9 +165,7 @@ class CrossEntropyLoss(_Loss):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(reduction=reduction)
-        self.register_buffer("weight", weight)
-        self.ignore_index = parse_int("ignore_index", ignore_index)
+        super().__init__(weight, ignore_index=ignore_index, reduction=reduction)
         self.label_smoothing = fraction("label_smoothing", label_smoothing)
 
     def forward(self, x: Input, target: Input) -> Tensor:
@@ -123,15 +173,10 @@ class CrossEntropyLoss(_Loss):
         if x.ndim == 1:
             loss = self.forward(x[None], beside(given, x)[None])
             return loss.reshape(())
-        if x.ndim == 0 or x.shape[1] == 0:
-            raise ValueError(f"the logits need an axis of classes, but their shape is {x.shape}")
-        classes, smoothing = x.shape[1], self.label_smoothing
         dtype, x = x.dtype, wide(x)
         x = x.astype(np.result_type(x.dtype, 1.0))
-        weight = np.ones(classes) if self.weight is None else self.weight.numpy()
-        if weight.shape != (classes,):
-            raise ValueError(f"weight must have the shape ({classes},), not {weight.shape}")
-        weight = weight.astype(x.dtype)
+        weight = self._class_weights(x)
+        classes, smoothing = x.shape[1], self.label_smoothing
         if target.shape == x.shape:
             shares = beside(given, x).astype(x.dtype) * (1 - smoothing) + smoothing / classes
             return self._reduce(_soft_losses(x, shares, weight), x.size // classes, dtype)
@@ -140,10 +185,7 @@ class CrossEntropyLoss(_Loss):
                 f"for logits of shape {x.shape} the target must hold labels of shape "
                 f"{(x.shape[0], *x.shape[2:])} or probabilities, but its shape is {target.shape}"
             )
-        labels = target.numpy()  # They are checked on the host, wherever the logits are.
-        counted = labels != self.ignore_index
-        labels = np.where(counted, labels, 0)
-        _check_labels(labels, classes)
+        labels, counted = self._labels(target, classes)
         losses, _ = label_losses(x, labels=labels)
         if self.weight is not None:
             losses = losses * weight[labels]

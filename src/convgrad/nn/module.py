@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from convgrad.autograd import Parameter, Tensor
 from convgrad.autograd.devices import moved, parse_device
@@ -126,21 +127,33 @@ class Module:
         """Turn dropout off and use running statistics. Gradients are still recorded."""
         return self.train(False)
 
-    def to(self, device: str) -> Self:
-        """Move the parameters, their gradients and the buffers, in place, to "cpu" or "cuda".
+    def to(self, device: str | DTypeLike | None = None, dtype: DTypeLike | None = None) -> Self:
+        """Move the parameters, their gradients and the buffers to "cpu" or "cuda", or cast them.
 
+        A type may also be given alone, as in `to("float64")`. Only real floats are cast.
         They stay the same objects, so sharing is kept and an existing optimiser goes on working.
         """
-        target = parse_device(device)
-        tensors = [tensor for _, tensor in _once(self._state()) if tensor.device != target]
-        for name, tensor in self._state():
-            if not tensor.is_leaf and tensor.device != target:
-                raise ValueError(f"{name} has a recorded history and cannot move; detach it")
+        if dtype is None and _is_type(device):
+            device, dtype = None, device
+        target = None if device is None else parse_device(device)
+        cast = None if dtype is None else np.dtype(dtype)
+        if cast is not None and not _is_float(cast):
+            raise TypeError(f"dtype must be a real floating type such as 'float32', not {cast}")
+
+        def converted(array: Any) -> Any:
+            if cast is not None and _is_float(array.dtype) and array.dtype != cast:
+                array = array.astype(cast)
+            return array if target is None else moved(array, target)
+
         # Copy everything first, so that running out of memory leaves the module where it was.
-        copies = [
-            (moved(t.data, target), None if t.grad is None else moved(t.grad.data, target))
-            for t in tensors
-        ]
+        tensors, copies = [], []
+        for name, tensor in _once(self._state()):
+            if (data := converted(tensor.data)) is tensor.data:
+                continue
+            if not tensor.is_leaf:
+                raise ValueError(f"{name} has a recorded history and cannot move; detach it")
+            tensors.append(tensor)
+            copies.append((data, None if tensor.grad is None else converted(tensor.grad.data)))
 
         def take() -> None:
             for tensor, (data, grad) in zip(tensors, copies, strict=True):
@@ -212,6 +225,18 @@ class Module:
                 "\n".join(["", *filter(None, [inside]), *children]).replace("\n", "\n  ") + "\n"
             )
         return f"{type(self).__name__}({inside})"
+
+
+def _is_type(value: Any) -> bool:
+    try:
+        np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        return False
+    return value is not None
+
+
+def _is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
 def _join(path: str, name: str) -> str:

@@ -8,11 +8,13 @@ from numpy.typing import DTypeLike
 from convgrad.autograd import Parameter, Tensor, as_tensor, relu
 from convgrad.autograd.precision import wide
 from convgrad.autograd.residence import shared_device
+from convgrad.autograd.tensor import beside
 from convgrad.cpu import pointwise
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int
-from convgrad.nn.arguments import Input, assign, float_type, fraction
-from convgrad.nn.fused import Statistics, batch_norm
+from convgrad.nn import fused
+from convgrad.nn.arguments import Input, assign, float_type, fraction, not_negative, shaped
+from convgrad.nn.fused import Statistics
 from convgrad.nn.module import Module
 
 
@@ -67,7 +69,7 @@ class _BatchNorm(Module):
         elif x.size:
             weight = np.ones(channels) if self.weight is None else self.weight
             bias = np.zeros(channels) if self.bias is None else self.bias
-            x = batch_norm(x, weight, bias, stats=self._statistics(x.data), rectify=rectify)
+            x = fused.batch_norm(x, weight, bias, stats=self._statistics(x.data), rectify=rectify)
         return as_tensor(x).astype(dtype)
 
     def _unfused(self, x: Tensor, rectify: bool) -> Tensor:
@@ -145,3 +147,31 @@ class BatchNorm3d(_BatchNorm):
     """Batch normalisation of (batch, channels, depth, height, width). See `BatchNorm2d`."""
 
     _ndims = (5,)
+
+
+def batch_norm(
+    input: Input,
+    running_mean: Input | None,
+    running_var: Input | None,
+    weight: Input | None = None,
+    bias: Input | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel. In training, the running statistics are updated in place."""
+    x, tracks = as_tensor(input), running_mean is not None
+    if not 2 <= x.ndim <= 5:
+        raise ValueError(f"batch_norm takes 2 to 5 axes, but the input's shape is {x.shape}")
+    if tracks != (running_var is not None) or not (tracks or training):
+        raise ValueError("give both running_mean and running_var, or in training both or neither")
+    kind = (BatchNorm1d, BatchNorm1d, BatchNorm2d, BatchNorm3d)[x.ndim - 2]
+    layer = kind(x.shape[1], not_negative("eps", eps), momentum, False, tracks)
+    # The layer borrows the caller's Tensors. A copy of the statistics would lose their update.
+    for name, value in ("running_mean", running_mean), ("running_var", running_var):
+        if value is not None:
+            setattr(layer, name, shaped(name, as_tensor(value), x.shape[1:2]))
+    for name, value in ("weight", weight), ("bias", bias):
+        if value is not None:
+            setattr(layer, name, shaped(name, beside(value, x), x.shape[1:2]))
+    return layer.train(bool(training)).forward(x)

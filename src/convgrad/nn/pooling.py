@@ -28,7 +28,7 @@ class _Pool(Module):
 
     def _apply(self, function: Any, x: Input, **options: Any) -> Any:
         x = as_tensor(x)
-        batched = is_batched(self, x, self._rank)
+        batched = is_batched(type(self).__name__, x, self._rank)
         options.update(stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode)
         y = function(x if batched else x[None], self.kernel_size, **options)
         if batched:
@@ -100,7 +100,7 @@ class _AdaptivePool(Module):
 
     def forward(self, x: Input) -> Tensor:
         x = as_tensor(x)
-        batched = is_batched(self, x, self._rank)
+        batched = is_batched(type(self).__name__, x, self._rank)
         y: Any = x if batched else x[None]
         if 0 in y.shape[2:]:
             raise ValueError(f"cannot pool an input with an empty spatial axis: {x.shape}")
