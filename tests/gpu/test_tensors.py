@@ -221,3 +221,16 @@ def test_without_a_gpu_the_error_says_so(monkeypatch):
     for attempt in cg.Tensor(1.0).to, nn.ReLU().to, lambda d: cg.Tensor(1.0, device=d):
         with pytest.raises(RuntimeError, match="no GPU is available"):
             attempt("cuda")
+
+
+def test_a_cast_model_with_clipping_and_adadelta(gpu):
+    x, found = np.random.default_rng(0).standard_normal((4, 3)), []
+    for device in "cuda", "cpu":
+        model = nn.Linear(3, 2, rng=0).to(device, "float64")
+        optimizer = optim.Adadelta(model.parameters())
+        nn.NLLLoss([1.0, 2.0])(model(cg.Tensor(x, device=device)), [0, 1, -100, 1]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        nn.utils.clip_grad_value_(model.parameters(), 0.03)
+        optimizer.step()
+        found.append([model.weight, model.weight.grad])
+    same(*found)

@@ -228,6 +228,7 @@ def test_clipping_gradients_that_are_shared_huge_or_not_finite():
         ("F.nll_loss(x, [0, 1])", "labels of shape"),
         ("F.elu(ag.Tensor([-1]), inplace=True)", "cannot store"),
         ("nn.Linear(2, 2).to('int32')", "floating type"),
+        ("nn.Linear(2, 2).to(torch.float64)", "not PyTorch's"),
         ("nn.Linear(2, 2).to('gpu')", "device must be"),
         ("nn.utils.clip_grad_norm_(nn.Linear(2, 2), 1)", "parameters must"),
         ("nn.utils.clip_grad_norm_([], 1, 0)", "norm_type"),

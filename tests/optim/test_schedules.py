@@ -1,6 +1,5 @@
 """Adadelta and the schedules against PyTorch, and through checkpoints."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -133,6 +133,8 @@ class Module:
         A type may also be given alone, as in `to("float64")`. Only real floats are cast.
         They stay the same objects, so sharing is kept and an existing optimiser goes on working.
         """
+        if any(str(given).startswith("torch.") for given in (device, dtype)):
+            raise TypeError("dtype must be NumPy's or a name such as 'float32', not PyTorch's")
         if dtype is None and _is_type(device):
             device, dtype = None, device
         target = None if device is None else parse_device(device)
