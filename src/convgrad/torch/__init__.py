@@ -17,5 +17,6 @@ if find_spec("torch") is None:
 
 from convgrad.torch.override import disable, enable, enabled, report
 from convgrad.torch.routes import Report, Route
+from convgrad.torch.samplers import register_opacus
 
-__all__ = ["Report", "Route", "disable", "enable", "enabled", "report"]
+__all__ = ["Report", "Route", "disable", "enable", "enabled", "register_opacus", "report"]
