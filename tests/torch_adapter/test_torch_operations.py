@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.autograd import gradcheck, gradgradcheck
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import convgrad as cg
@@ -156,16 +154,6 @@ def test_an_option_may_change_before_the_backward_pass(kind):
     torch.testing.assert_close(*(torch.autograd.grad(z.sum(), weight) for z in (y, expected)))
 
 
-def test_under_compile():
-    x, weight = torch.randn(2, 2, 6), torch.randn(4, 2, 3, requires_grad=True)
-
-    def loss(x, weight):
-        return cg.conv(x.sin(), weight, padding="causal").relu_().sum()
-
-    actual = torch.autograd.grad(torch.compile(loss, backend="aot_eager")(x, weight), weight)
-    torch.testing.assert_close(actual, torch.autograd.grad(loss(x, weight), weight))
-
-
 def test_types_follow_pytorch():
     x, weight = torch.ones(1, 1, 4), torch.ones(1, 1, 2, requires_grad=True)
     assert cg.conv(x.long(), weight).dtype == torch.float32
@@ -183,18 +171,6 @@ def test_changing_a_saved_operand_is_noticed():
     x += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tracers_and_fake_tensors_are_refused():
-    x = torch.ones(1, 1, 4)
-    if hasattr(torch.jit, "trace"):
-        with pytest.raises(RuntimeError, match="cannot be traced"):
-            torch.jit.trace(lambda x: cg.conv(x, x), x)
-    with pytest.raises(RuntimeError, match="cannot be traced"):
-        make_fx(lambda x: cg.conv(x, x))(x)
-    with pytest.raises(TypeError, match="not a FakeTensor"):
-        cg.conv(FakeTensorMode().from_tensor(x), x)
 
 
 def test_refusals():

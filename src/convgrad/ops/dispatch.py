@@ -67,6 +67,12 @@ _BACK_ENDS = (
     ),
     _Entry("cupy", ("ndarray",), "convgrad.torch.cupy"),
     _Entry("scipy.sparse", ("sparray", "spmatrix"), "convgrad.ops.sparse"),
+    _Entry(
+        "torch.fx",
+        ("Proxy",),
+        "convgrad.torch.operations",
+        "out= cannot be used with PyTorch tensors; use the result instead",
+    ),
 )
 
 _imported: dict[str, Any] = {}
@@ -82,6 +88,11 @@ def call(kind: Kind, operands: Values, shared: Values, out: Any = None, **own: A
         a is None or (type(a) is np.ndarray and (a.shape, a.strides, a.dtype)) for a in operands
     ]
     if False in forms or not (out is None or type(out) is np.ndarray):
+        if out is None and _is_compiled(operands):
+            # Of all ways to import, `torch.compile` follows only the statement.
+            from convgrad.torch.dynamo import whole_call
+
+            return whole_call(kind.name, operands, shared, own)
         back_end = find(operands, out)
         return getattr(back_end, "serve", serve)(back_end, kind, operands, shared, out, own)
     # A small call is mostly Python, so one on NumPy arrays finds its plan without finding its op.
@@ -123,9 +134,22 @@ def find(operands: Values, out: Any = None) -> Any:
     return dense
 
 
+def named_options(kind: Kind, shared: Values, own: dict[str, Any]) -> dict[str, Any]:
+    """Return all of a call's options by name."""
+    return dict(zip(_POOLING if kind.pools else _CONVOLUTION, shared, strict=False), **own)
+
+
+def _is_compiled(operands: Values) -> bool:
+    """Tell whether `torch.compile` is reading a call on tensors."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.compiler.is_dynamo_compiling():
+        return False
+    return any(isinstance(value, torch.Tensor) for value in operands)
+
+
 def _parse(kind: Kind, arrays: Values, shared: Values, own: dict[str, Any]) -> Op:
-    options = dict(zip(_POOLING if kind.pools else _CONVOLUTION, shared, strict=False))
-    return parse(kind, tuple([None if a is None else a.shape for a in arrays]), **options, **own)
+    shapes = tuple([None if a is None else a.shape for a in arrays])
+    return parse(kind, shapes, **named_options(kind, shared, own))
 
 
 @functools.lru_cache(maxsize=2048)

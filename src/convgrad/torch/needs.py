@@ -27,6 +27,7 @@ NEEDS = {
         "autograd.forward_ad._set_fwd_grad_enabled",
         "_add_batch_dim",
         "_remove_batch_dim",
+        "_C._TorchDispatchModeKey.FAKE",
         "_C._TorchDispatchModeKey.PROXY",
         "_C._are_functorch_transforms_active",
         "_C._functorch.is_legacy_batchedtensor",

@@ -7,18 +7,37 @@ import numpy as np
 import torch
 
 from convgrad import gpu
+from convgrad.cpu.conv.planner import check_name
 from convgrad.geometry import Array, Kind, Op, algebra, as_array
 from convgrad.geometry.dtypes import check_dtype
 from convgrad.gpu.operands import check_devices, check_tensor, product_type
 from convgrad.ops import dispatch
-from convgrad.torch import needs, primitive
+from convgrad.torch import needs, primitive, tracing
 from convgrad.torch.host import Tensor, numpy_type, to_tensor, untraced
 
 
 @untraced
-def serve(*call: Any) -> Any:
-    """Keep `torch.compile` out of the parser too."""
-    return dispatch.serve(*call)
+def serve(
+    back_end: Any, kind: Kind, operands: Sequence[Any], shared: Any, out: Any, own: dict[str, Any]
+) -> Any:
+    """Run a call on our kernels, unless a tracer is watching."""
+    if not tracing.is_traced(operands):
+        return dispatch.serve(back_end, kind, operands, shared, out, own)
+    for value in operands:
+        if isinstance(value, torch.fx.Proxy):
+            return tracing.record(value.tracer, kind, operands, shared, own)
+    return _run_portably(kind, operands, dispatch.named_options(kind, shared, own))
+
+
+def _run_portably(kind: Kind, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+    from convgrad.torch.portable import calls, sizes  # They load SymPy, which is slow.
+
+    named = zip(kind.operands, operands, strict=True)
+    tensors = [None if value is None else adopt(name, value, operands) for name, value in named]
+    op = sizes.parse_example(kind, tensors, options)
+    _check_devices(op, tensors)
+    (check_name if primitive.is_on_host(tensors[0]) else gpu.check_name)(op.algorithm)
+    return calls.run(op, _prepared(op, tensors), options)
 
 
 def adopt(name: str, value: Any, operands: Sequence[Any]) -> Tensor:
@@ -41,21 +60,25 @@ def as_numpy(name: str, tensor: Tensor) -> Array:
 
 
 def run(op: Op, *tensors: Tensor) -> Any:
-    named = zip(op.kind.operands, tensors, strict=True)
-    check_devices({name: tensor.device for name, tensor in named if tensor is not None})
+    _check_devices(op, tensors)
     on_host = primitive.is_on_host(tensors[0])
     if op.kind is Kind.GRADIENTS and not on_host:  # No work is shared, so each has its own type.
         gpu.check_name(op.algorithm)
         return algebra.apart(run, op, *tensors)
+    if on_host and not needs.are_met("functions"):
+        return gpu.run(op, *_prepared(op, tensors))
+    return primitive.apply(op, *_prepared(op, tensors))
+
+
+def _check_devices(op: Op, tensors: Sequence[Tensor]) -> None:
+    named = zip(op.kind.operands, tensors, strict=True)
+    check_devices({name: tensor.device for name, tensor in named if tensor is not None})
+
+
+def _prepared(op: Op, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if op.kind is Kind.EXTREME_GRAD:  # The result is piecewise constant in x.
-        tensors = tensors[0], tensors[1].detach(), tensors[2]
-    elif not op.kind.pools and op.kind is not Kind.GRAD_BIAS:
-        tensors = _promoted(op, tensors)
-    if on_host:
-        if not needs.are_met("functions"):
-            return gpu.run(op, *tensors)
-        _check_eager(op, tensors)
-    return primitive.apply(op, *tensors)
+        return tensors[0], tensors[1].detach(), tensors[2]
+    return tensors if op.kind.pools or op.kind is Kind.GRAD_BIAS else _promoted(op, tensors)
 
 
 def _promoted(op: Op, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -67,19 +90,3 @@ def _promoted(op: Op, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         t if t is None or t.dtype == dtype or t.is_complex() > dtype.is_complex else t.to(dtype)
         for t in tensors
     )
-
-
-def _check_eager(op: Op, tensors: Sequence[Tensor]) -> None:
-    """A tracer cannot see our kernels, and would record their result as a constant."""
-    proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    if proxies is not None or torch._C._is_tracing():
-        raise RuntimeError(
-            f"convgrad.{op.name} cannot be traced or exported; use PyTorch's own function, "
-            f"which convgrad.torch.enable() speeds up"
-        )
-    for tensor in tensors:
-        if tensor is not None and tensor._python_dispatch:
-            raise TypeError(
-                f"convgrad.{op.name} needs tensors that hold their own data, "
-                f"not a {type(tensor).__name__}"
-            )
