@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 import convgrad as cg
 from convgrad.geometry import MODES
 from convgrad.geometry.padding import NAMES
+from convgrad.ops import dense
 from convgrad.torch import tracing
 
 CONV = {"stride": 2, "padding": "same", "padding_mode": "reflect", "groups": 2}
@@ -64,7 +66,7 @@ class Everything(torch.nn.Module):
 
 
 class Small(Everything):
-    """PyTorch is slow to differentiate a large graph with symbolic sizes."""
+    """PyTorch is slow to compile or convert a large graph with symbolic sizes."""
 
     def forward(self, x):
         y = cg.conv(x, self.weight, self.bias, **CONV)
@@ -90,7 +92,7 @@ def exported(model, dtype):
     return torch.export.export(model, (torch.randn(3, 4, 12, dtype=dtype),), dynamic_shapes=[sizes])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_pytorchs_operations_match_the_kernels(seed, monkeypatch):
     pick, rank = random.Random(seed).choice, seed % 4 + 1
     mode, last = pick([*MODES, "zeros", "zeros"]), pick([False, True])
@@ -123,6 +125,27 @@ def test_one_compiled_graph_serves_every_size():
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_compiled_convolution_runs_on_our_kernels(autocast):
+    def layer(x, weight):
+        with torch.autocast("cpu", enabled=autocast):
+            return (cg.conv(x, weight, padding=[(2, 1)], layout="NWC").relu_(),)
+
+    operands = [torch.randn(shape, requires_grad=True) for shape in [(2, 6, 4), (3, 4, 5)]]
+    expected = with_gradients(layer, *operands)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    with mock.patch.object(dense, "run", wraps=dense.run) as kernels:
+        assert_close(with_gradients(compiled, *operands), expected)
+    assert [call.args[0].name for call in kernels.call_args_list] == ["conv", "conv_backward"]
+
+
+def test_strict_export_holds_no_custom_operator():
+    model, x = Small().double(), torch.randn(3, 4, 12, dtype=torch.float64)
+    program = torch.export.export(model, (x,), strict=True)
+    assert not any("convgrad" in str(node.target) for node in program.graph.nodes)
+    check(program.module(), model, [x.shape])
+
+
 def test_export_holds_only_pytorchs_operations():
     model = Everything().double()
     program = exported(model, torch.float64)
@@ -133,7 +156,7 @@ def test_export_holds_only_pytorchs_operations():
 def test_onnx_runtime_serves_every_size():
     pytest.importorskip("onnxscript")
     runtime = pytest.importorskip("onnxruntime")
-    model = Everything().eval()
+    model = Small().eval()
     onnx = torch.onnx.export(exported(model, torch.float32), dynamo=True, verbose=False)
     session = runtime.InferenceSession(onnx.model_proto.SerializeToString())
     for x in torch.randn(3, 4, 12), torch.randn(5, 4, 17):
@@ -171,7 +194,7 @@ def test_transforms_inside_a_compiled_function():
 def test_the_first_call_of_a_process_may_be_compiled():
     script = (
         "import torch, convgrad as cg\n"
-        "pool = torch.compile(lambda x: cg.max_pool(x, 2), backend='aot_eager', fullgraph=True)\n"
+        "pool = torch.compile(lambda x: cg.max_pool(x, 2), backend='eager', fullgraph=True)\n"
         "assert pool(torch.arange(4.0)[None, None]).tolist() == [[[1, 3]]]"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

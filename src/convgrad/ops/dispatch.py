@@ -90,9 +90,9 @@ def call(kind: Kind, operands: Values, shared: Values, out: Any = None, **own: A
     if False in forms or not (out is None or type(out) is np.ndarray):
         if out is None and _is_compiled(operands):
             # Of all ways to import, `torch.compile` follows only the statement.
-            from convgrad.torch.dynamo import whole_call
+            from convgrad.torch.dynamo import record
 
-            return whole_call(kind.name, operands, shared, own)
+            return record(kind, operands, shared, own)
         back_end = find(operands, out)
         return getattr(back_end, "serve", serve)(back_end, kind, operands, shared, out, own)
     # A small call is mostly Python, so one on NumPy arrays finds its plan without finding its op.

@@ -14,6 +14,7 @@ from convgrad.gpu.operands import check_devices, check_tensor, product_type
 from convgrad.ops import dispatch
 from convgrad.torch import needs, primitive, tracing
 from convgrad.torch.host import Tensor, numpy_type, to_tensor, untraced
+from convgrad.torch.portable import sizes
 
 
 @untraced
@@ -26,18 +27,22 @@ def serve(
     for value in operands:
         if isinstance(value, torch.fx.Proxy):
             return tracing.record(value.tracer, kind, operands, shared, own)
-    return _run_portably(kind, operands, dispatch.named_options(kind, shared, own))
+    from convgrad.torch.portable import calls  # It loads SymPy, which is slow.
+
+    options = dispatch.named_options(kind, shared, own)
+    return calls.run(*parse_traced(kind, operands, options), options)
 
 
-def _run_portably(kind: Kind, operands: Sequence[Any], options: dict[str, Any]) -> Any:
-    from convgrad.torch.portable import calls, sizes  # They load SymPy, which is slow.
-
+def parse_traced(
+    kind: Kind, operands: Sequence[Any], options: dict[str, Any]
+) -> tuple[Op, Sequence[Tensor]]:
+    """Check a call on the sizes that it is being traced with, and promote its operands."""
     named = zip(kind.operands, operands, strict=True)
     tensors = [None if value is None else adopt(name, value, operands) for name, value in named]
     op = sizes.parse_example(kind, tensors, options)
     _check_devices(op, tensors)
     (check_name if primitive.is_on_host(tensors[0]) else gpu.check_name)(op.algorithm)
-    return calls.run(op, _prepared(op, tensors), options)
+    return op, _prepared(op, tensors)
 
 
 def adopt(name: str, value: Any, operands: Sequence[Any]) -> Tensor:
