@@ -16,9 +16,21 @@ torch.compiler.allow_in_graph(tracing.whole_call)
 
 
 def record(kind: Kind, operands: Any, shared: Any, own: dict[str, Any]) -> Any:
+    if isinstance(own.get("wrt"), (set, frozenset)):
+        own = {"wrt": tuple(own["wrt"])}
+    tensors = all(t is None or isinstance(t, torch.Tensor) for t in operands)
+    if not (tensors and _is_literal((shared, tuple(own.values())))):
+        return operations.serve(operations, kind, operands, shared, None, own)  # a graph break
     if kind is Kind.CONV and all(t is None or _is_ordinary(t) for t in operands):
         return _conv(operands, shared)
     return tracing.whole_call(kind.name, operands, shared, own)
+
+
+def _is_literal(value: Any) -> bool:
+    """Tell whether a graph can hold an option."""
+    if isinstance(value, (tuple, list)):
+        return all(_is_literal(item) for item in value)
+    return value is None or isinstance(value, (int, str, torch.SymInt))
 
 
 def _is_ordinary(value: Any) -> bool:
