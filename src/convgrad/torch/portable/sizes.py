@@ -97,12 +97,11 @@ def _axis(window: Window, padding: AxisPadding, size: Size) -> Axis:
     if padding in SAME:
         return Axis(window, size, before, after, _ceil_div(_spread(size, window), window.stride))
     room = _spread(size, window) + before + after - window.extent
-    outputs = room // window.stride + 1
     if getattr(window, "ceil_mode", False):
-        starting_inside = _ceil_div(size + min(after, 0) + before, window.stride)
-        hanging = torch.sym_min(_ceil_div(room, window.stride) + 1, starting_inside)
-        outputs = torch.sym_max(outputs, hanging)
-    return Axis(window, size, before, after, outputs)
+        # The last window may overhang, if it starts inside the input. A symbolic max would say
+        # the same, but compilers are very slow to simplify one.
+        room += max(min(window.stride, window.extent - max(after, 0)) - 1, 0)
+    return Axis(window, size, before, after, room // window.stride + 1)
 
 
 def _transposed_axis(window: Window, padding: AxisPadding, outputs: Size, wanted: Any) -> Axis:
