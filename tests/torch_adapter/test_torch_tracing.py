@@ -1,6 +1,7 @@
 """The public functions under PyTorch's compiler, exporters and tracers."""
 
 import random
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -8,6 +9,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -139,6 +142,19 @@ def test_a_compiled_convolution_runs_on_our_kernels(autocast):
     with mock.patch.object(dense, "run", wraps=dense.run) as kernels:
         assert_close(with_gradients(compiled, *operands), expected)
     assert [call.args[0].name for call in kernels.call_args_list] == ["conv", "conv_backward"]
+
+
+def test_every_compiled_function_runs_on_our_kernels():
+    model, graphs = Everything().double(), []
+
+    def keep(graph, _):
+        graphs.append(str(graph.code))
+        return make_boxed_func(graph.forward)
+
+    backend = aot_autograd(fw_compiler=keep, bw_compiler=keep)
+    check(torch.compile(model, backend=backend, fullgraph=True), model, [(3, 4, 12)])
+    assert "convgrad.run" in graphs[0] and "convgrad.adjoint" in graphs[1]
+    assert not re.search(r"aten\.(conv|index|gather|scatter|\w+_pool)", "".join(graphs))
 
 
 def test_arguments_that_a_graph_cannot_hold():

@@ -1,4 +1,4 @@
-"""Convolution and its gradients as custom operators, by which compiled graphs reach our kernels."""
+"""Any call and its adjoint as custom operators, by which compiled graphs reach our kernels."""
 
 import ast
 import functools
@@ -8,65 +8,101 @@ from typing import Any
 
 import torch
 
-from convgrad.geometry import GRADIENT_NAMES, Kind
-from convgrad.geometry.keys import freeze
+from convgrad.geometry import Kind, Op, algebra
+from convgrad.geometry.parsing import parse
 from convgrad.gpu.operands import without_autocast
 from convgrad.ops import dispatch
+from convgrad.torch import primitive
 from convgrad.torch.host import Tensor
 
-
-def encode(shared: Sequence[Any]) -> str:
-    """Write checked options as text, since an operator's arguments each have one type."""
-    return repr(freeze(shared))
+_SIZE = "#"
 
 
-_decode = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+def encode(kind: Kind, shared: Any, own: dict[str, Any]) -> tuple[str, list[Any] | None]:
+    """Write a call as text, since an operator's arguments each have one type. The symbolic sizes
+    among its options come apart from that."""
+    sizes = []
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, torch.SymInt):
+            sizes.append(value)
+            return _SIZE
+        return tuple(map(plain, value)) if isinstance(value, tuple | list) else value
+
+    text = repr(plain((kind.name, shared, tuple(own.items()))))
+    return text, sizes or None  # Autograd would take an empty list for one of tensors.
 
 
-def _conv(x: Tensor, weight: Tensor, bias: Tensor, options: str) -> Tensor:
-    with without_autocast(x.device):  # The graph holds the casts.
-        return dispatch.call(Kind.CONV, (x, weight, bias), _decode(options))
+_literal = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 
 
-def _gradients(grad: Tensor, x: Tensor, weight: Tensor, options: str, needs: list[bool]) -> Any:
-    wrt = tuple(compress(GRADIENT_NAMES, needs))
-    with without_autocast(x.device):
-        found = dispatch.call(Kind.GRADIENTS, (grad, x, weight), _decode(options), wrt=wrt)
-    return list(compress(found, needs))
+def _decode(text: str, sizes: Sequence[Any] | None) -> tuple[Kind, Any, dict[str, Any]]:
+    left = iter(sizes or ())
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(filled, value))
+        return next(left) if value == _SIZE else value
+
+    name, shared, own = filled(_literal(text)) if sizes else _literal(text)
+    return Kind[name], shared, dict(own)
 
 
-def _empty_gradients(grad: Tensor, x: Tensor, weight: Tensor, options: str, needs: Any) -> Any:
-    bias = dispatch.call(Kind.GRAD_BIAS, (grad,), (), layout=_layout(options))
-    return [grad.new_empty(like.shape) for like in compress((x, weight, bias), needs)]
+def _run(first: Tensor, second: Tensor, third: Tensor, text: str, sizes: Any) -> list[Tensor]:
+    kind, shared, own = _decode(text, sizes)
+    with without_autocast(first.device):  # The graph holds the casts.
+        found = dispatch.call(kind, (first, second, third)[: len(kind.operands)], shared, **own)
+    return [t for t in (found if isinstance(found, tuple) else [found]) if t is not None]
 
 
-def _layout(options: str) -> Any:
-    return dispatch.named_options(Kind.CONV, _decode(options), {})["layout"]
+def _empty_results(*arguments: Any) -> list[Tensor]:
+    """On fake tensors a call is PyTorch's own operations, of which only the shapes are kept."""
+    return [result.new_empty(result.shape) for result in _run(*arguments)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # PyTorch passes by name.
-    x, weight, _, ctx.options = inputs
-    ctx.save_for_backward(x, weight)
+@functools.lru_cache(maxsize=1024)
+def _op(text: str, sizes: tuple[int, ...], shapes: tuple[Any, ...]) -> Op:
+    kind, shared, own = _decode(text, sizes)
+    return parse(kind, shapes[: len(kind.operands)], **dispatch.named_options(kind, shared, own))
 
 
-def _backward(context: Any, grad: Tensor) -> tuple[Tensor, ...]:
-    needs = list(context.needs_input_grad[:3])
-    found = iter(gradients(grad, *context.saved_tensors, context.options, needs))
-    return *(next(found) if need else None for need in needs), None
+def _adjoint(outer: Tensor, kept: Tensor, *arguments: Any) -> list[Tensor]:
+    *operands, text, sizes, needs = arguments
+    op = _op(
+        text, tuple(sizes or ()), tuple(None if t is None else tuple(t.shape) for t in operands)
+    )
+    count = len(op.kind.operands)
+    with without_autocast(outer.device):
+        found = algebra.adjoint(primitive.LIBRARY, op, outer, operands[:count], needs[:count], kept)
+    return [gradient.resolve_conj().contiguous() for gradient in compress(found, needs)]
 
 
-conv = torch.library.custom_op(
-    "convgrad::conv",
-    _conv,
-    mutates_args=(),
-    schema="(Tensor x, Tensor weight, Tensor? bias, str options) -> Tensor",
+def _empty_gradients(outer: Tensor, kept: Tensor, *arguments: Any) -> list[Tensor]:
+    return [like.new_empty(like.shape) for like in compress(arguments[:3], arguments[-1])]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:  # PyTorch passes by name.
+    *operands, ctx.text, ctx.sizes = inputs
+    is_read = len(output) > 1 or _literal(ctx.text)[0] == Kind.NORMS.name
+    ctx.save_for_backward(output[-1] if is_read else None, *operands)
+
+
+def _backward(context: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    needs = [bool(need) for need in context.needs_input_grad[:3]]
+    found = iter(adjoint(grads[0], *context.saved_tensors, context.text, context.sizes, needs))
+    return *(next(found) if need else None for need in needs), None, None
+
+
+_CALL = "Tensor first, Tensor? second, Tensor? third, str text, SymInt[]? sizes"
+run = torch.library.custom_op(
+    "convgrad::run", _run, mutates_args=(), schema=f"({_CALL}) -> Tensor[]"
 )
-gradients = torch.library.custom_op(
-    "convgrad::conv_backward",
-    _gradients,
+adjoint = torch.library.custom_op(
+    "convgrad::adjoint",
+    _adjoint,
     mutates_args=(),
-    schema="(Tensor grad, Tensor x, Tensor weight, str options, bool[] needs) -> Tensor[]",
+    schema=f"(Tensor outer, Tensor? kept, {_CALL}, bool[] needs) -> Tensor[]",
 )
-conv.register_fake(_conv)  # On fake tensors, a call is PyTorch's own operations.
-conv.register_autograd(_backward, setup_context=_save)
-gradients.register_fake(_empty_gradients)
+run.register_fake(_empty_results)
+run.register_autograd(_backward, setup_context=_save)
+adjoint.register_fake(_empty_gradients)

@@ -37,7 +37,7 @@ def apply(op: Op, *tensors: Tensor) -> Any:
 
 
 # The copy lets a tangent that is only a bias's be changed in place.
-_LIBRARY = algebra.Library(apply, torch.movedim, lambda tensor, shape: tensor.expand(shape).clone())
+LIBRARY = algebra.Library(apply, torch.movedim, lambda tensor, shape: tensor.expand(shape).clone())
 
 
 @untraced
@@ -65,7 +65,7 @@ def _vectorized(op: Op, tensors: Sequence[Tensor]) -> Tensor:
             break
     else:
         raise NotImplementedError("batched gradients cannot be nested; use torch.func.vmap")
-    result, axis = algebra.mapped(_LIBRARY, op, bare, axes)
+    result, axis = algebra.mapped(LIBRARY, op, bare, axes)
     return torch._add_batch_dim(result.movedim(axis, 0).contiguous(), 0, level)
 
 
@@ -97,7 +97,7 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
         (*inputs, kept), needs = context.saved_tensors, context.needs_input_grad
         if outer is None:
             return (None,) * len(needs)
-        return None, *algebra.adjoint(_LIBRARY, context.op, outer, inputs, needs[1:], kept)
+        return None, *algebra.adjoint(LIBRARY, context.op, outer, inputs, needs[1:], kept)
 
     @staticmethod
     def jvp(context: Any, _op: None, *tangents: Tensor) -> Any:
@@ -105,10 +105,10 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
         with forward_ad._set_fwd_grad_enabled(True):
             saved = context.saved_tensors
             *inputs, kept = [t if t is None else forward_ad.unpack_dual(t).primal for t in saved]
-            result = algebra.tangent(_LIBRARY, context.op, inputs, tangents, kept)
+            result = algebra.tangent(LIBRARY, context.op, inputs, tangents, kept)
         return (result, None) if context.op.indices else result
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], op: Op, *tensors: Tensor) -> tuple[Any, Any]:
-        result, axis = algebra.mapped(_LIBRARY, op, tensors, axes[1:])
+        result, axis = algebra.mapped(LIBRARY, op, tensors, axes[1:])
         return result, (axis, axis) if op.indices else axis
