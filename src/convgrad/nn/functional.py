@@ -73,6 +73,17 @@ def linear(input: Input, weight: Input, bias: Input | None = None) -> Tensor:
     return basic.linear(x, matrix, shift)
 
 
+def _conv(rank: int, x: Input, weight: Input, bias: Input | None, *values: Any) -> Tensor:
+    options = dict(zip(("stride", "padding", "dilation", "groups"), values, strict=True))
+    return convolve(f"conv{rank}d", rank, conv, x, weight, bias, **options)
+
+
+def _transpose(rank: int, x: Input, weight: Input, bias: Input | None, *values: Any) -> Tensor:
+    names = "stride", "padding", "output_padding", "groups", "dilation"
+    options = dict(zip(names, values, strict=True))
+    return convolve(f"conv_transpose{rank}d", rank, conv_transpose, x, weight, bias, **options)
+
+
 def conv1d(
     input: Input,
     weight: Input,
@@ -83,8 +94,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """See `Conv1d`."""
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return convolve("conv1d", 1, conv, input, weight, bias, **options)
+    return _conv(1, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
@@ -97,8 +107,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """See `Conv2d`."""
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return convolve("conv2d", 2, conv, input, weight, bias, **options)
+    return _conv(2, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv3d(
@@ -111,8 +120,7 @@ def conv3d(
     groups: int = 1,
 ) -> Tensor:
     """See `Conv3d`."""
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return convolve("conv3d", 3, conv, input, weight, bias, **options)
+    return _conv(3, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose1d(
@@ -126,14 +134,7 @@ def conv_transpose1d(
     dilation: Ints = 1,
 ) -> Tensor:
     """See `ConvTranspose1d`."""
-    options: dict[str, Any] = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-    }
-    options["output_padding"] = output_padding
-    return convolve("conv_transpose1d", 1, conv_transpose, input, weight, bias, **options)
+    return _transpose(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose2d(
@@ -147,14 +148,7 @@ def conv_transpose2d(
     dilation: Ints = 1,
 ) -> Tensor:
     """See `ConvTranspose2d`."""
-    options: dict[str, Any] = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-    }
-    options["output_padding"] = output_padding
-    return convolve("conv_transpose2d", 2, conv_transpose, input, weight, bias, **options)
+    return _transpose(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose3d(
@@ -168,14 +162,7 @@ def conv_transpose3d(
     dilation: Ints = 1,
 ) -> Tensor:
     """See `ConvTranspose3d`."""
-    options: dict[str, Any] = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-    }
-    options["output_padding"] = output_padding
-    return convolve("conv_transpose3d", 3, conv_transpose, input, weight, bias, **options)
+    return _transpose(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def max_pool1d(
