@@ -134,3 +134,13 @@ def parse_algorithm(algorithm: object) -> str:
     if not isinstance(algorithm, str):
         raise TypeError(f"algorithm must be a string like 'auto' or 'direct', not {algorithm!r}")
     return algorithm.lower()
+
+
+def parse_general_algorithm(algorithm: object) -> str:
+    """The same for a setting that holds for a whole model."""
+    name = parse_algorithm(algorithm)
+    if name not in ("auto", "direct"):
+        raise ValueError(
+            f"algorithm must be 'auto' or 'direct', which serve every layer, not {name!r}"
+        )
+    return name

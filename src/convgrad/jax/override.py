@@ -13,8 +13,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from convgrad.geometry import parse_algorithm
-from convgrad.geometry.options import parse_flag
+from convgrad.geometry.options import parse_flag, parse_general_algorithm
 from convgrad.jax import drop_in, host, needs
 
 _PRIMITIVE = lax.conv_general_dilated_p
@@ -53,11 +52,7 @@ def _change(scope: object, algorithm: str | None, ends: bool = False) -> None:
 
 def _checked(algorithm: str, always: bool) -> str:
     parse_flag("always", always)
-    if (algorithm := parse_algorithm(algorithm)) not in ("auto", "direct"):
-        raise ValueError(
-            f"algorithm must be 'auto' or 'direct', which serve every layer, not {algorithm!r}"
-        )
-    return algorithm
+    return parse_general_algorithm(algorithm)
 
 
 def enable(*, algorithm: str = "auto", always: bool = False) -> None:

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from convgrad import geometry
-from convgrad.geometry.options import parse_flag
+from convgrad.geometry.options import parse_flag, parse_general_algorithm
 from convgrad.ops.dense import plans as _plans
 from convgrad.process import undisturbed
 from convgrad.torch import needs, plans
@@ -129,12 +128,7 @@ _override = _Override()
 
 
 def _settings(algorithm: str, always: bool) -> Settings:
-    algorithm = geometry.parse_algorithm(algorithm)
-    if algorithm not in ("auto", "direct"):
-        raise ValueError(
-            f"algorithm must be 'auto' or 'direct', which serve every layer, not {algorithm!r}"
-        )
-    return Settings(algorithm, parse_flag("always", always))
+    return Settings(parse_general_algorithm(algorithm), parse_flag("always", always))
 
 
 def enable(*, algorithm: str = "auto", always: bool = False) -> None:
