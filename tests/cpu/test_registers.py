@@ -44,7 +44,7 @@ def spills(generator, machine, shape):
 
 @pytest.mark.parametrize(("x_vector", "y_packed"), [(False, True), (False, False), (True, True)])
 def test_the_widest_tiles(machine, x_vector, y_packed):
-    for columns in (2, 3):
+    for columns in (2, 3, 4) if machine.target.registers > 16 else (2, 3):
         shape = Shape(F32, tiles.heights(machine, columns)[:1], columns, x_vector, True, y_packed)
         assert not spills(tile, machine, shape)
 

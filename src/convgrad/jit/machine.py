@@ -9,6 +9,11 @@ def vector(scalar: Type) -> Type:
     return scalar.times(current().target.vector_bytes // scalar.size)
 
 
+def has_masks() -> bool:
+    """Whether loads and stores with a mask are as quick as those without."""
+    return current().target.isa == "AVX-512"
+
+
 def atomic_load(word: Pointer) -> Value:
     return emit(I64, f"load atomic i64, {word} seq_cst, align 8")
 
@@ -35,8 +40,7 @@ def _intrinsic(name: str, signature: str = "", arguments: str = "") -> None:
 def add_product_now(total: Variable, a: Value, b: Value) -> None:
     """`total.add(a * b)`, before any later load. LLVM would take all loads first, and spill."""
     kind, function = total.type, current()
-    lanes = f"v{kind.lanes}" * (kind.lanes > 1)
-    name = f"{kind} @llvm.experimental.constrained.fmuladd.{lanes}f{kind.bits}"
+    name = f"{kind} @llvm.experimental.constrained.fmuladd.{kind.suffix}"
     function.declarations.add(f"declare {name}({kind}, {kind}, {kind}, metadata, metadata)")
     modes = 'metadata !"round.dynamic", metadata !"fpexcept.strict"'
     total.set(emit(kind, f"call {name}({a}, {b}, {total}, {modes}) strictfp"))

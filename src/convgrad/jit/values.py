@@ -22,6 +22,11 @@ class Type(NamedTuple):
     def size(self) -> int:
         return self.bits // 8 * self.lanes
 
+    @property
+    def suffix(self) -> str:
+        """As it is spelled in the name of an intrinsic."""
+        return f"v{self.lanes}" * (self.lanes > 1) + f"{'f' if self.is_float else 'i'}{self.bits}"
+
     def times(self, lanes: int) -> Type:
         return Type(self.is_float, self.bits, lanes)
 
@@ -135,8 +140,7 @@ class Value:
 
     def _intrinsic(self, name: str) -> Value:
         kind = self.type
-        suffix = f"{'f' if kind.is_float else 'i'}{kind.bits}"
-        name = f"@llvm.{name}.{suffix if kind.lanes == 1 else f'v{kind.lanes}{suffix}'}"
+        name = f"@llvm.{name}.{kind.suffix}"
         current().declarations.add(f"declare {kind} {name}({kind})")
         return emit(kind, f"call {kind} {name}({self})")
 
@@ -231,11 +235,21 @@ class Pointer:
     def __setitem__(self, index: Value | int, value: Number) -> None:
         (self + index * self.element.size).store(self.element(value))
 
-    def load(self, type: Type) -> Value:
-        return emit(type, f"load {type}, {self}, align 1")  # NumPy promises no alignment
+    def load(self, type: Type, mask: Value | None = None) -> Value:
+        """Lanes that a `mask` leaves out are zeros, and their memory is not touched."""
+        if mask is None:
+            return emit(type, f"load {type}, {self}, align 1")  # NumPy promises no alignment
+        name = f"{type} @llvm.masked.load.{type.suffix}.p0"
+        current().declarations.add(f"declare {name}(ptr, i32, {mask.type}, {type})")
+        return emit(type, f"call {name}({self}, i32 1, {mask}, {type(0)})")
 
-    def store(self, value: Value) -> None:
-        current().do(f"store {value}, {self}, align 1")
+    def store(self, value: Value, mask: Value | None = None) -> None:
+        if mask is None:
+            current().do(f"store {value}, {self}, align 1")
+            return
+        name = f"void @llvm.masked.store.{value.type.suffix}.p0"
+        current().declarations.add(f"declare {name}({value.type}, ptr, i32, {mask.type})")
+        current().do(f"call {name}({value}, {self}, i32 1, {mask})")
 
 
 def emit(type: Type, expression: str) -> Value:

@@ -2,7 +2,8 @@
 
 The strides are run-time values, so one kernel serves every layout. It picks the quickest of:
 whole vectors, a transposition in registers, every second element, or one element at a time.
-Ragged ends overlap the vector before them, since masked stores are very slow on some processors.
+Ragged ends overlap the vector before them. A line shorter than a vector takes a mask where that is
+quick, and narrower vectors elsewhere.
 """
 
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from typing import NamedTuple
 from convgrad.cpu.kernels.formats import Format
 from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
-from convgrad.jit.machine import vector
+from convgrad.jit.machine import has_masks, prefetch, vector
 from convgrad.jit.values import (
     F64,
+    I64,
     Pointer,
     Type,
     Value,
@@ -72,6 +74,11 @@ def _starts(count: Value, width: int) -> Iterator[Value]:
         yield minimum(start, last)
 
 
+def _first(count: Value, lanes: int) -> Value:
+    """A mask for so many lanes, which are no more than all."""
+    return ((I64(1) << count) - 1).as_lanes(lanes)
+
+
 def transposed(lines: list[Value]) -> list[Value]:
     """From lines of 16 bytes, a vector across them for each of their elements.
 
@@ -100,22 +107,34 @@ def copy(
     def dense(line: Line) -> Value:
         return line.to.equals(write.size) & line.source.equals(read.size)
 
-    by_channel = select(dense(channels), channels.length >= side, channels.length > columns.length)
+    masks = has_masks() and min(read.size, write.size) >= 4
+    is_deep = channels.length >= (2 if masks else side)
+    by_channel = select(dense(channels), is_deep, channels.length > columns.length)
     inner = either(by_channel, channels, columns)
     outer = either(by_channel, rows, channels), either(by_channel, columns, rows)
-    for width in sorted({lanes, side}, reverse=True):
+    # The processor's own prefetcher starts anew on each row, and rows are short.
+    ahead = select(outer[0].length > 1, outer[0].source, outer[1].source)
+    for width in sorted({lanes, lanes if masks else side}, reverse=True):
         with when(dense(inner) & (inner.length >= width)):
             for line_to, line in _walk(to, source, *outer):
                 for i in _starts(inner.length, width):
+                    if width == lanes:
+                        prefetch(line + (i * read.size + ahead))
                     value = read.read(line + i * read.size, scalar.times(width))
                     write.write(line_to + i * write.size, value)
+            finish()
+    if masks:
+        with when(dense(inner) & (inner.length > 1)):
+            mask = _first(inner.length, lanes)
+            for line_to, line in _walk(to, source, *outer):
+                write.write(line_to, read.read(line, vector(scalar), mask), mask)
             finish()
 
     into_channels = channels.to.equals(write.size) & columns.source.equals(read.size)
     into_columns = columns.to.equals(write.size) & channels.source.equals(read.size)
     stored = either(into_channels, channels, columns)
     loaded = either(into_channels, columns, channels)
-    for width in sorted({min(lanes, 8), side}, reverse=True):
+    for width in sorted({lanes, min(lanes, 8), side}, reverse=True):
         with when(
             (into_channels | into_columns) & (stored.length >= width) & (loaded.length >= side)
         ):
@@ -136,17 +155,29 @@ def copy(
             finish()
 
     halving = columns.to.equals(write.size) & columns.source.equals(2 * read.size)
-    with when(halving & (columns.length >= side)):
-        # The second load starts one element early, so that nothing past the last is touched.
-        picks = [2 * i + (2 * i >= side) for i in range(side)]
-        for line_to, line in _walk(to, source, channels, rows):
-            for i in _starts(columns.length, side):
-                low, high = (
-                    read.read(line + (2 * i + at) * read.size, scalar.times(side))
-                    for at in (0, side - 1)
-                )
-                write.write(line_to + i * write.size, shuffle(low, high, picks))
-        finish()
+    for width in sorted({lanes, min(lanes, 8), side}, reverse=True):
+        with when(halving & (columns.length >= width)):
+            # The second load starts one element early, so that nothing past the last is touched.
+            picks = [2 * i + (2 * i >= width) for i in range(width)]
+            for line_to, line in _walk(to, source, channels, rows):
+                for i in _starts(columns.length, width):
+                    low, high = (
+                        read.read(line + (2 * i + at) * read.size, scalar.times(width))
+                        for at in (0, width - 1)
+                    )
+                    write.write(line_to + i * write.size, shuffle(low, high, picks))
+            finish()
+
+    if masks:
+        doubling = columns.to.equals(2 * write.size) & columns.source.equals(read.size)
+        with when(doubling & (columns.length >= lanes // 2)):
+            evens = I64(0x5555).as_lanes(lanes)
+            for line_to, line in _walk(to, source, channels, rows):
+                for i in _starts(columns.length, lanes // 2):
+                    half = read.read(line + i * read.size, scalar.times(lanes // 2))
+                    spaced = shuffle(half, half, [j // 2 for j in range(lanes)])
+                    write.write(line_to + i * (2 * write.size), spaced, evens)
+            finish()
 
     # One element at a time, with the longest axis innermost.
     tall = (inner.length < 4) & (outer[1].length > inner.length)

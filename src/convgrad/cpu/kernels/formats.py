@@ -33,8 +33,8 @@ class Format(NamedTuple):
         """The language's type for float32 or float64."""
         return F32 if self.size == 4 else F64
 
-    def read(self, address: Pointer, wanted: Type) -> Value:
-        bits = address.load(Type(False, 8 * self.size, wanted.lanes))
+    def read(self, address: Pointer, wanted: Type, mask: Value | None = None) -> Value:
+        bits = address.load(Type(False, 8 * self.size, wanted.lanes), mask)
         value = self.decode(bits.byteswap() if self.swapped else bits, wanted)
         if self.filter == "marks":
             return select(
@@ -60,8 +60,8 @@ class Format(NamedTuple):
         narrow = _to_bfloat if self.kind == "bfloat" else _to_half
         return narrow(value.to(F32).view(I32)).to(I16)
 
-    def write(self, address: Pointer, value: Value) -> None:
-        address.store(value if value.type.bits == 8 * self.size else self.encode(value))
+    def write(self, address: Pointer, value: Value, mask: Value | None = None) -> None:
+        address.store(value if value.type.bits == 8 * self.size else self.encode(value), mask)
 
 
 _REBIAS = (127 - 15) << 23

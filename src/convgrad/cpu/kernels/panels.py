@@ -18,6 +18,7 @@ from convgrad.cpu.runtime.driver import (
     report_non_finite,
     resolve,
 )
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, repeat, when
 from convgrad.jit.machine import prefetch
@@ -113,6 +114,10 @@ def pack(arguments: Pointer, frame: Pointer, *, unit: Type, read: Format, rounde
         columns, adjacent = patch.columns, _adjacent(patch.columns, read.size)
         if unit.lanes >= side:
             for row in _squares(args, patch, read.size, side):
+                with when((row & (LINE // read.size - 1)).equals(0)):
+                    coming = weight + rows[minimum(row + 2 * _AHEAD, args.row_count - 1)]
+                    for column in columns:
+                        prefetch(coming + column)
                 lines = [load(rows[row] + c, scalar.times(side)) for c in columns]
                 for j, line in enumerate(transposed(lines)):
                     (patch.strip + (row + j) * row_bytes).store(line)

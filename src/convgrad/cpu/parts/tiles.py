@@ -51,9 +51,9 @@ def cycles(machine: Machine, rows: Size, columns: int, depth: Size, load: float 
 def best_columns(machine: Machine, needed: int, load: float = 1) -> int:
     """How many vectors or numbers wide a panel should be, to cover `needed` of them soonest."""
 
-    def cost(columns: int) -> tuple[float, int, int]:
+    def cost(columns: int) -> tuple[float, int]:
         tall = heights(machine, columns)[0]
-        return pieces(needed, columns) * _step_cycles(tall, columns, load) / tall, -tall, -columns
+        return pieces(needed, columns) * _step_cycles(tall, columns, load) / tall, -columns
 
     return min(range(1, machine.target.registers // 16 + 3), key=cost)
 

@@ -20,6 +20,7 @@ POSITIONS = {"channels": 160, "groups": 96, "width": 512}
 """The same for a weight gradient, small enough that the cells read stay in the nearest caches."""
 UNALIGNED = 1.45
 """The cost of a load along the width, which may cross a cache line."""
+_ROW_COST = {"channels": 1, "groups": 6, "width": 17}  # in cells
 
 
 def strays(work: Work, lanes: Lanes, pitch: Size) -> Size:
@@ -122,7 +123,7 @@ class Scheme(NamedTuple):
         """With a box shaped for `budget` bytes, and of no more than `limit` if that is given."""
         halos = [s.reach / s.pace + 0.01 * a for a, s in enumerate(self.source_spreads)]
         # Long rows copy and prefetch best, above all where their cells are adjacent.
-        halos[-1] += 1 if work.channels_last and self.lanes != "width" else 17
+        halos[-1] += _ROW_COST[self.lanes] if work.channels_last else _ROW_COST["width"]
         units = [1] * (len(halos) - 1) + [work.vector if self.lanes == "width" else 1]
 
         def size(box: list[Size]) -> Size:

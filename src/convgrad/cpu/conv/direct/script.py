@@ -20,7 +20,7 @@ from convgrad.cpu.parts.problem import Dealing, Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, where
 
-_FEWEST_POSITIONS = 24
+_FEWEST_POSITIONS, _MANY_TAPS = 24, 36
 _APPLYING: dict[str, type[Apply | Separable | Stencil]] = {
     "": Apply,
     "separable": Separable,
@@ -133,7 +133,7 @@ def _add(
         correlate = Correlate(grid, operands.paired, operands.gradient(dealing))
         halves.append(correlate)
         coming.append(Coming(correlate.paired, scheme.target_spreads))
-    if not grid.shape(False).fetches:
+    if not grid.shape(False).fetches and not (scheme.sliding_axis and scheme.depth >= _MANY_TAPS):
         # There is too little arithmetic to hide all the traffic, so copies bring their own.
         coming = [each for each in coming if scheme.sliding_axis and isinstance(each.box, InPlace)]
     ahead = foresee_steps(program, work, coming)

@@ -101,7 +101,9 @@ def _sharing_tiles(scheme: Scheme) -> Scheme | None:
     work, targets, width, strip = scheme.work, scheme.targets, scheme.width, scheme.strip
     if work.correlate or scheme.weight_bytes(targets, scheme.sources) < work.machine.room:
         return None
+    if not work.packed:  # each box transforms the weights again
+        width = min(width, 128 // work.item)
     while strip > width and scheme.weight_bytes(strip, scheme.slab) > _BLOCK_BYTES:
         strip = even(targets, strip // 2, width)
     strip = even(targets, min(strip, 128 // work.item), width)
-    return scheme._replace(shares_tiles=True).blocked(strip, scheme.sources)
+    return scheme._replace(shares_tiles=True, width=width).blocked(strip, scheme.sources)

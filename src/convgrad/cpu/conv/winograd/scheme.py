@@ -14,7 +14,7 @@ from convgrad.cpu.conv.winograd.transform import EXTRA_POINTS, Marks
 from convgrad.cpu.kernels.ahead import LIST_BYTES
 from convgrad.cpu.parts import boxes, phases
 from convgrad.cpu.parts.problem import Work
-from convgrad.cpu.runtime.sizes import Size, clipped, larger, pieces, round_up
+from convgrad.cpu.runtime.sizes import Size, clipped, larger, pieces, real, round_up, where, whole
 
 DEPTH = 256
 """The most products that one register sums before it is added to memory."""
@@ -179,13 +179,19 @@ class Scheme(NamedTuple):
 
         wanted = self._wanted_tiles()
         wished = rounded(boxes.ideal(halos, tile_count, wanted))
-        # A box that is long and thin has more halo than the wished one, hence the margin.
-        while wanted > 1 and self.thread_bytes(wished) > 0.93 * _THREAD_BYTES:
+        while wanted > 1 and self.thread_bytes(wished) > 0.97 * _THREAD_BYTES:
             wanted = wanted * 7 // 8
             wished = rounded(boxes.ideal(halos, tile_count, wanted))
         totals = [1, *self.positions[1:]] if work.per_example else self.positions
         limit = clipped(most, 1, min(wanted, tile_count(wished) * 9 // 8))
-        return self._replace(box=rounded(boxes.fit(totals, wished, tile_count, limit, units)))
+        box = rounded(boxes.fit(totals, wished, tile_count, limit, units))
+        if self.thread_bytes(wished) > 0.7 * _THREAD_BYTES:
+            # Small images make boxes with more halo than the wished one, and so have fewer tiles.
+            fixed = self.thread_bytes([0] * len(box))
+            share = real(_THREAD_BYTES - fixed) / (self.thread_bytes(box) - fixed)
+            limit = where(share < 1, larger(whole(tile_count(box) * share), 1), limit)
+            box = rounded(boxes.fit(totals, wished, tile_count, limit, units))
+        return self._replace(box=box)
 
     def __str__(self) -> str:
         results, taps = ("x".join(str(t[k]) for t in self.tilings.changed) for k in (1, 2))
