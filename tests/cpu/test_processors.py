@@ -185,8 +185,11 @@ def call_every_kind_of_kernel():
 
     for job in (uneven.means, uneven.places, uneven.shares):
         job(x, (3, 30))
-    pointwise.relu(x)
-    pointwise.moments(x)
+    pointwise.apply(x, activation="gelu")
+    pointwise.Statistics.of(x, 0)
+    matrix, kept = np.ones((2, 4, 3), "float32")
+    pointwise.rows.normalise(matrix, None, None, matrix, kept, 1)
+    pointwise.rows.backward(matrix, matrix, None, kept)
 
 
 class _Idle(Guest):

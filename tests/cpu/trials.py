@@ -18,8 +18,10 @@ from scipy.sparse import coo_array
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu import pointwise as layers
+from convgrad.cpu import empty
 from convgrad.cpu.conv import planner
+from convgrad.cpu.pointwise import passes as layers
+from convgrad.cpu.pointwise import rows
 from convgrad.cpu.pooling import folding
 from convgrad.cpu.runtime import hosts
 from convgrad.cpu.sparse import passes as sparse_passes
@@ -281,32 +283,40 @@ def sparse_trial(shared, rng):
 def layers_trial(rng):
     space = rng.integers(1, pick(rng, 4, 20, 70), pick(rng, 0, 1, 1, 2)).tolist()
     shape = (int(rng.integers(1, 9 if space else 900)), int(rng.integers(1, 40)), *space)
-    dtype, rectify = pick(rng, "float32", "float64"), pick(rng, False, True)
-    x, grad = random_array(rng, (2, *shape), dtype, integers=True)
-    table = list(random_array(rng, (5, shape[1]), dtype, integers=True))
+    dtype, relu = pick(rng, "float32", "float64"), pick(rng, "", "relu")
+    each, last = pick(rng, False, True), pick(rng, False, True)
+    stored = (shape[0], *space, shape[1]) if last else shape
+    x, grad = random_array(rng, (2, *stored), dtype, integers=True)
+    table = random_array(rng, (5, *shape[1 - each : 2]), dtype, integers=True)
 
-    def calls(library, x, grad):
+    def calls(library, *arrays):
+        x, grad = (np.moveaxis(a, -1, 1) if last else a for a in arrays)
+        matrix, slopes = (np.ascontiguousarray(a).reshape(-1, stored[-1]) for a in arrays)
         if library is layers:
-            pivot, offset, variance = layers.moments(x)
+            pivot, offset, variance = layers.moments(x, each)
+            z, kept = (empty((len(matrix), n), x.dtype) for n in (stored[-1], rows.KEPT))
+            rows.normalise(matrix, None, None, z, kept, 1)
             return {
-                "relu": (layers.relu(x), layers.relu_grad(grad, x)),
-                "y": layers.normalise(x, table[:3], rectify),
-                "sums": layers.gradient_sums(grad, x, table[:3], rectify),
-                "dx": layers.input_gradient(grad, x, table, rectify),
+                "relu": layers.activation_grad(grad, x, "relu")[0],
+                "y": layers.apply(x, table[:3], grad, relu),
+                "sums": layers.gradient_sums(grad, x, table[:3], relu, stored="g")[1],
+                "dx": layers.input_gradient(grad, x, table, relu),
                 "moments": np.stack([pivot + offset, variance]),
+                "rows": (z, rows.backward(slopes, matrix, None, kept)[2]),
             }
-        pivot, scale, shift, slope, level = (t.reshape(-1, *[1] * len(space)) for t in table)
-        y, axes = (x - pivot) * scale + shift, (0, *range(2, x.ndim))
-        gate = (y > 0) | (not rectify)
+        pivot, scale, shift, slope, level = table.reshape(*table.shape, *[1] * len(space))
+        y, axes = (x - pivot) * scale + shift, (0, *range(2, x.ndim))[each:]
+        gate, centred = (y > 0) | (not relu), matrix - matrix.mean(1, keepdims=True)
         return {
-            "relu": (np.maximum(x, 0), grad * (x > 0)),
-            "y": y * gate,
+            "relu": grad * (x > 0),
+            "y": np.maximum(y + grad, 0) if relu else y + grad,
             "sums": np.stack([(grad * gate * term).sum(axes, "f8") for term in (1, x - pivot)]),
             "dx": grad * gate * scale + (x - pivot) * slope + level,
             "moments": np.stack([x.mean(axes, "f8"), x.var(axes, "f8")]),
+            "rows": (centred / np.sqrt(centred.var(1, keepdims=True) + 1), slopes.sum(0)),
         }
 
-    description = f"{shape} {dtype} {rectify=}"
+    description = f"{shape} {dtype} {relu=} {each=} {last=}"
     return Trial(description, [x, grad], calls, TOLERANCES[dtype], library=layers, oracle=np)
 
 

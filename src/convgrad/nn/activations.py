@@ -39,6 +39,12 @@ def _normal_cdf_rule(grad: Tensor, call: Call) -> Any:
     return grad * autograd.exp(x * x * -0.5 - math.log(math.tau) / 2)
 
 
+def _approximate_gelu(x: Tensor) -> Tensor:
+    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which keeps its digits in the lower tail.
+    near = x.clip(-_FLAT, _FLAT)
+    return x * autograd.sigmoid(near * (1 + 0.044715 * near * near) * math.sqrt(8 / math.pi))
+
+
 class ReLU(Overwriting):
     """`max(x, 0)`.
 
@@ -79,7 +85,8 @@ class SiLU(Overwriting):
 
     def forward(self, x: Input) -> Tensor:
         kept = autograd.copy(x) if self.inplace else x  # The gradient needs the old values.
-        return self._deliver(x, autograd.sigmoid(kept) * kept)
+        y = fused.activated(as_tensor(kept), "silu", lambda x: autograd.sigmoid(x) * x)
+        return self._deliver(x, y)
 
 
 class GELU(Module):
@@ -98,11 +105,8 @@ class GELU(Module):
             raise TypeError(f"GELU takes real numbers, not {x.dtype}")
         dtype, x = x.dtype, x.astype(float) if x.dtype.kind in "biu" else wide(x)
         if self.approximate == "none":
-            return rounded(x * _normal_cdf(x), dtype)
-        # (1 + tanh(u)) / 2 is sigmoid(2 * u), which keeps its digits in the lower tail.
-        near = x.clip(-_FLAT, _FLAT)
-        gate = autograd.sigmoid(near * (1 + 0.044715 * near * near) * math.sqrt(8 / math.pi))
-        return rounded(x * gate, dtype)
+            return rounded(fused.activated(x, "gelu", lambda x: x * _normal_cdf(x)), dtype)
+        return rounded(fused.activated(x, "gelu_tanh", _approximate_gelu), dtype)
 
 
 class Softplus(Module):

@@ -10,9 +10,11 @@ from convgrad.autograd import Parameter, Tensor, as_tensor
 from convgrad.autograd.residence import shared_device
 from convgrad.autograd.tensor import beside
 from convgrad.cpu import pointwise
+from convgrad.cpu.pointwise import Statistics
+from convgrad.cpu.pointwise.rows import WIDEST
 from convgrad.geometry.options import parse_int
+from convgrad.nn import fused
 from convgrad.nn.arguments import Input, float_type, not_negative, shaped
-from convgrad.nn.fused import Statistics, batch_norm
 from convgrad.nn.module import Module
 
 
@@ -20,9 +22,9 @@ def _standardised(x: Tensor, rows: int, eps: float) -> Tensor:
     """Give each of `rows` equal runs of cells mean 0 and variance 1."""
     lines = x.reshape(1, rows, -1)  # As channels of one example, they suit batch norm's kernels.
     if pointwise.supports(x.data):
-        stats = Statistics(*pointwise.moments(lines.data), eps, of_batch=True)
+        stats = Statistics.of(lines.data, eps)
         ones = np.ones(rows, x.dtype)
-        lines = batch_norm(lines, ones, np.zeros_like(ones), stats=stats, rectify=False)
+        lines = fused.batch_norm(lines, ones, np.zeros_like(ones), stats=stats, rectify=False)
     else:
         lines = lines - lines.detach().mean(2, keepdims=True)
         lines = lines - lines.mean(2, keepdims=True)  # What rounding left of the mean.
@@ -34,8 +36,9 @@ def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     """Scale and shift each channel of (batch, channels, cells)."""
     if weight is not None and bias is not None and pointwise.supports(x.data):
         zeros = np.zeros(x.shape[1])
-        unit = Statistics(zeros.astype(x.dtype), zeros, zeros + 1, 0.0, of_batch=False)
-        return as_tensor(batch_norm(x, weight.ravel(), bias.ravel(), stats=unit, rectify=False))
+        unit = Statistics.given(zeros, zeros + 1, 0.0, x.dtype)
+        y = fused.batch_norm(x, weight.ravel(), bias.ravel(), stats=unit, rectify=False)
+        return as_tensor(y)
     x = x if weight is None else x * weight.reshape(-1, 1)
     return x if bias is None else x + bias.reshape(-1, 1)
 
@@ -61,9 +64,25 @@ def _normalise(
     y = x.astype(np.promote_types(dtype, np.float32))
     if y.dtype not in (np.float32, np.float64):
         raise TypeError(f"{name} takes real numbers of up to 64 bits, not {dtype}")
-    if y.size:
-        y = _standardised(y, examples * groups, eps).reshape(examples, prod(shape), -1)
-        y = _scaled(y, scale, shift).reshape(x.shape)
+
+    def plain(y: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+        z = _standardised(y, examples * groups, eps).reshape(examples, prod(shape), -1)
+        return _scaled(z, scale, shift).reshape(y.shape)
+
+    width = prod(shape)
+    if (
+        pointwise.supports(y.data)
+        and groups == 1
+        and y.size == examples * width <= examples * WIDEST
+    ):
+        lines = [
+            np.full(width, value, y.dtype) if t is None else t.astype(y.dtype).ravel()
+            for t, value in ((scale, 1), (shift, 0))
+        ]
+        y = fused.layer_norm(y.reshape(-1, width), *lines, eps=eps, plain=plain)[0]
+        y = y.reshape(x.shape)
+    elif y.size:
+        y = plain(y, scale, shift)
     return y.astype(dtype)
 
 

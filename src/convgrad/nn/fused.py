@@ -4,15 +4,21 @@ A first-order backward pass is fused too. One that is being recorded uses Tensor
 instead, so that it can be differentiated in turn.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from convgrad import autograd
+from convgrad import autograd, cpu
 from convgrad.autograd import Call, Tensor, is_grad_enabled, operation
 from convgrad.cpu import pointwise
+from convgrad.cpu.kernels.activations import activation
+from convgrad.cpu.pointwise import Statistics, normalisation, rows
 from convgrad.geometry import GRADIENT_NAMES, Array
 from convgrad.ops.convolution import conv, conv_backward
+
+Plain = Callable[..., Tensor]
+"""The same layer in Tensor operations."""
 
 # A matrix product is a convolution of one tap along the rows. BLAS's threads would fight ours.
 _AS_ROWS: dict[str, Any] = {"layout": "NWC", "weight_layout": "WOI"}
@@ -24,15 +30,43 @@ def relu(x: Tensor) -> Tensor:
 
 
 @operation
-def _relu(x: Array) -> Array:
-    return pointwise.relu(x)
+def _relu(x: Array) -> Any:
+    return pointwise.apply(x, activation="relu")
 
 
 @_relu.rule(saves="result", fresh=True)
 def _relu_rule(grad: Tensor, call: Call) -> Any:
     if is_grad_enabled():
         return autograd.where(call.result <= 0, 0, grad)
-    return pointwise.relu_grad(grad.data, call.result.data)
+    return pointwise.activation_grad(grad.data, call.result.data, "relu")[0]
+
+
+def _through_plain(grad: Tensor, call: Call) -> list[Tensor | None]:
+    # Each input gets a stand-in, so that one computed from another is not counted twice.
+    inputs = [t.reshape(t.shape) for t in call.inputs]
+    wanted = [t for t, need in zip(inputs, call.needs, strict=True) if need]
+    found = iter(autograd.grad(call.options["plain"](*inputs), wanted, grad, create_graph=True))
+    return [next(found) if need else None for need in call.needs]
+
+
+def activated(x: Tensor, name: str, plain: Plain) -> Tensor:
+    """One of the kernels' activations, where they can compute it."""
+    if pointwise.supports(x.data) and 8 * x.dtype.itemsize <= activation(name).most_bits:
+        y: Tensor = _activated(x, name=name, plain=plain)
+        return y
+    return plain(x)
+
+
+@operation
+def _activated(x: Array, *, name: str, plain: Plain) -> Any:
+    return pointwise.apply(x, activation=name)
+
+
+@_activated.rule(saves="x", fresh=True)
+def _activated_rule(grad: Tensor, call: Call) -> Any:
+    if is_grad_enabled():
+        return _through_plain(grad, call)[0]
+    return pointwise.activation_grad(grad.data, call.inputs[0].data, call.options["name"])[0]
 
 
 @operation
@@ -68,53 +102,23 @@ def _label_losses_rule(grad: Tensor, call: Call) -> Any:
     return grad.data[:, None] * (call.extras[0].data - chosen)
 
 
-class Statistics(NamedTuple):
-    """Each channel's mean, as `pivot + offset`, and variance. The last two are float64."""
-
-    pivot: Array
-    offset: Array
-    variance: Array
-    eps: float
-    of_batch: bool  # they were measured on the input, so gradients flow through them
-
-    @property
-    def inverse_std(self) -> Array:
-        return (self.variance + self.eps) ** -0.5
-
-    def table(self, weight: Array, bias: Array) -> list[Array]:
-        scale = weight * self.inverse_std
-        return [self.pivot, scale, bias - self.offset * scale]
-
-
 @operation
-def batch_norm(x: Array, weight: Array, bias: Array, *, stats: Statistics, rectify: bool) -> Array:
+def batch_norm(x: Array, weight: Array, bias: Array, *, stats: Statistics, rectify: bool) -> Any:
     """Normalise each channel by `stats`, scale and shift it, and then apply ReLU if `rectify`."""
-    return pointwise.normalise(x, stats.table(weight, bias), rectify)
+    return pointwise.apply(x, stats.table(weight, bias), activation="relu" * rectify)
 
 
 @batch_norm.rule(saves="x weight bias", fresh=True)
 def _batch_norm_rule(grad: Tensor, call: Call) -> tuple[Any, Any, Any]:
-    # With z the standardised input and g the gradient through ReLU, the input's gradient is
-    # scale * (g - mean(g) - z * mean(g * z)); the means are absent with running statistics.
     x, weight, bias = call.inputs
-    stats, rectify = call.options["stats"], call.options["rectify"]
+    stats, gate = call.options["stats"], "relu" * call.options["rectify"]
     table = stats.table(weight.data, bias.data)
     if is_grad_enabled():
-        if rectify:
-            grad = autograd.where(pointwise.normalise(x.data, table, True) <= 0, 0, grad)
+        if gate:
+            grad = autograd.where(pointwise.apply(x.data, table) <= 0, 0, grad)
         return _recorded_gradients(grad, x, weight, stats)
-    g = np.ascontiguousarray(grad.data)
-    grad_bias, moment = pointwise.gradient_sums(g, x.data, table, rectify)
-    grad_weight = (moment - stats.offset * grad_bias) * stats.inverse_std
-    grad_x = None
-    if call.needs[0]:
-        slope = level = np.zeros(len(weight))
-        if stats.of_batch:
-            share = table[1] / -(x.size // len(weight))
-            slope = share * grad_weight * stats.inverse_std
-            level = share * grad_bias - slope * stats.offset
-        grad_x = pointwise.input_gradient(g, x.data, [*table, slope, level], rectify)
-    return grad_x, grad_weight.astype(weight.dtype), grad_bias.astype(bias.dtype)
+    found = normalisation.backward(grad.data, x.data, table, stats, gate, None, call.needs[0])
+    return found.input, found.weight.astype(weight.dtype), found.bias.astype(bias.dtype)
 
 
 def _recorded_gradients(
@@ -123,7 +127,7 @@ def _recorded_gradients(
     axes, column = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
     centred = x - stats.pivot.reshape(column)
     inverse_std: Any
-    if stats.of_batch:
+    if stats.measured:
         centred = centred - centred.mean(axes, keepdims=True)
         inverse_std = ((centred * centred).mean(axes, keepdims=True) + stats.eps) ** -0.5
     else:
@@ -131,7 +135,24 @@ def _recorded_gradients(
         inverse_std = stats.inverse_std.astype(x.dtype).reshape(column)
     z = centred * inverse_std
     grad_weight, grad_bias = (grad * z).sum(axes), grad.sum(axes)
-    if stats.of_batch:
+    if stats.measured:
         count = x.size // len(weight)
         grad = grad - (grad_bias.reshape(column) + z * grad_weight.reshape(column)) / count
     return grad * (weight.reshape(column) * inverse_std), grad_weight, grad_bias
+
+
+@operation
+def layer_norm(x: Array, weight: Array, bias: Array, *, eps: float, plain: Plain) -> Any:
+    """Normalise each row of a matrix, and scale and shift each column. All are of one type."""
+    x, weight, bias = map(np.ascontiguousarray, (x, weight, bias))
+    y, kept = cpu.empty(x.shape, x.dtype), np.empty((len(x), rows.KEPT), x.dtype)
+    rows.normalise(x, weight, bias, y, kept, eps)
+    return y, kept
+
+
+@layer_norm.rule(saves="x weight bias", fresh=True)
+def _layer_norm_rule(grad: Tensor, call: Call) -> Any:
+    if is_grad_enabled():
+        return _through_plain(grad, call)
+    arrays = (t.data for t in (grad, *call.inputs[:2], *call.extras))
+    return rows.backward(*map(np.ascontiguousarray, arrays))

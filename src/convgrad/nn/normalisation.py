@@ -9,12 +9,11 @@ from convgrad.autograd import Parameter, Tensor, as_tensor, relu
 from convgrad.autograd.precision import wide
 from convgrad.autograd.residence import shared_device
 from convgrad.autograd.tensor import beside
-from convgrad.cpu import pointwise
+from convgrad.cpu.pointwise import Statistics
 from convgrad.geometry import Array
 from convgrad.geometry.options import parse_int
 from convgrad.nn import fused
 from convgrad.nn.arguments import Input, assign, float_type, fraction, not_negative, shaped
-from convgrad.nn.fused import Statistics
 from convgrad.nn.module import Module
 
 
@@ -96,15 +95,11 @@ class _BatchNorm(Module):
     def _statistics(self, x: Array) -> Statistics:
         """Return the statistics to normalise by, and in training update the running ones."""
         if not self.training and self.running_mean is not None:
-            mean, variance = (
-                t.numpy().astype(float) for t in (self.running_mean, self.running_var)
-            )
-            pivot = mean.astype(x.dtype)
-            return Statistics(pivot, mean - pivot, variance, self.eps, of_batch=False)
-        count = self._count(x)
-        pivot, offset, variance = pointwise.moments(x)
-        self._track(pivot + offset, variance, count)
-        return Statistics(pivot, offset, variance, self.eps, of_batch=True)
+            mean, variance = self.running_mean.numpy(), self.running_var.numpy()
+            return Statistics.given(mean, variance, self.eps, x.dtype)
+        count, stats = self._count(x), Statistics.of(x, self.eps)
+        self._track(stats.pivot + stats.offset, stats.variance, count)
+        return stats
 
     def _count(self, x: Array) -> int:
         count = x.size // self.num_features

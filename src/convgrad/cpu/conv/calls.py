@@ -12,7 +12,7 @@ from convgrad.cpu.conv import passes, planner
 from convgrad.cpu.conv.frame import ForWeight, Frame
 from convgrad.cpu.conv.planner import NEVER, Choice, Survey
 from convgrad.cpu.guard.noise import Promise
-from convgrad.cpu.kernels.epilogue import ACTIVATIONS
+from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.parts.problem import (
     Axis,
     Ending,
@@ -225,8 +225,7 @@ class Call:
         transposed: bool,
         conjugate: bool = False,
     ) -> list[Choice]:
-        if (name := ending.activation) and name not in ACTIVATIONS:
-            raise ValueError(f"activation must be one of {(*ACTIVATIONS,)}, not {name!r}")
+        activation(ending.activation, 8 * arithmetic_type(target.dtype).itemsize)  # or refuse it
         if target.dtype.kind == "c" and any(ending[1:4]):
             raise TypeError(f"a {target.dtype} result takes a bias, and no other epilogue")
         if not all(target.shape):

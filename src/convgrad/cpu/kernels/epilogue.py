@@ -6,19 +6,15 @@ type is part of moving them out of there.
 
 from collections.abc import Callable, Sequence
 
+from convgrad.cpu.kernels.activations import activation
 from convgrad.geometry import Epilogue
 from convgrad.jit.control import when
-from convgrad.jit.values import BOOL, Value, Variable, select
+from convgrad.jit.values import BOOL, Value, Variable
 
 ROWS = 2
 BIAS, SCALE = range(ROWS)
 """The epilogue's rows, each with a value for every channel."""
 
-# Each comparison is false for NaN, which therefore gets through.
-ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "relu": lambda x: select(x <= 0, 0, x),
-    "relu6": lambda x: select(x <= 0, 0, select(x > 6, 6, x)),
-}
 _YES = BOOL(1)
 
 
@@ -45,4 +41,4 @@ def finish(
     if epilogue.activation:
         with when(complete):
             for total in totals:
-                total.set(ACTIVATIONS[epilogue.activation](total.get()))
+                total.set(activation(epilogue.activation).value(total.get()))

@@ -1,13 +1,13 @@
-"""Two kernels that sweep a formula over contiguous rows: one stores it and one sums it.
+"""The kernel that sweeps a formula over contiguous rows, to store a value and to add up others.
 
 A formula takes a vector from each operand, then its coefficients. Those come from a table with
 one column for each channel. A row lies within one channel, unless it runs `across` them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, TARGET_BLOCK
+from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, SOURCE_BLOCK, TARGET_BLOCK
 from convgrad.cpu.runtime.program import argument
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, repeat
@@ -15,114 +15,125 @@ from convgrad.jit.machine import vector
 from convgrad.jit.record import Record
 from convgrad.jit.values import F64, Pointer, Type, Value, Variable, minimum
 
-SWEEP = Record("rows width channels rows_a_chunk")
-"""The program's arguments are the result, the table and then the operands."""
-SUMS = 2
+SWEEP = Record("sheets rows width channels rows_a_chunk")
+"""Each sheet of rows has its own part of the table, and its own sums. The program's arguments are
+the result, the sums, the table and then the operands."""
 CELLS_A_CHUNK = 1 << 15
 
 _STEPS_A_BLOCK = 16  # a lane adds this many terms before the total moves to float64
+ROWS_A_BLOCK = 8  # the same across channels, where each row is a stream for the prefetcher
 
 
 class Formula(NamedTuple):
-    """`compute` returns one value to store, or `SUMS` values to add up."""
+    """`compute` returns the value to store, if it `stores` one, and then `sums` terms."""
 
-    compute: Callable[..., tuple[Value, ...]]
+    compute: Callable[..., Sequence[Value]]
     operands: int
     coefficients: int = 0
+    stores: bool = True
+    sums: int = 0
+
+
+def arguments_of(frame: Pointer, scalar: Type, count: int) -> list[Pointer]:
+    buffers = FRAME.read(frame).buffers
+    return [Pointer.at(buffers[argument(place).slot], scalar) for place in range(count)]
+
+
+def vectors(scalar: Type, start: Value | int, end: Value) -> Iterator[tuple[Type, Value]]:
+    """Cover a run of cells by whole vectors, and then by narrower ones."""
+    cell, most = Variable(start), vector(scalar).lanes
+    for lanes in dict.fromkeys((most, min(most, 4), 1)):
+        for _ in repeat(lambda: cell + lanes <= end):  # noqa: B023
+            yield scalar.times(lanes), cell.get()
+            cell.add(lanes)
+
+
+def add_wide(at: Pointer, term: Value) -> None:
+    at.store(at.load(F64.times(term.type.lanes)) + term.to(F64))
 
 
 class _Chunk:
-    """Some short rows, or a piece of a long one."""
+    """Some short rows of a sheet, or a piece of a long one."""
 
-    def __init__(
-        self, arguments: Pointer, frame: Pointer, formula: Formula, scalar: Type, across: bool
-    ) -> None:
-        sweep, fields = SWEEP.read(arguments), FRAME.read(frame)
-        self._formula, self._scalar, self._across = formula, scalar, across
-        self._rows, self._most = sweep.rows, sweep.rows_a_chunk
-        self.width, self._channels = sweep.width, sweep.channels
-        self.number, self.piece = fields.index[GROUP_BLOCK], fields.index[TARGET_BLOCK]
-        self.out, self._table, *self._operands = (
-            Pointer.at(fields.buffers[argument(place).slot], scalar)
-            for place in range(2 + formula.operands)
+    def __init__(self, arguments: Pointer, frame: Pointer, formula: Formula, scalar: Type) -> None:
+        sweep, index = SWEEP.read(arguments), FRAME.read(frame).index
+        self._formula, self._scalar = formula, scalar
+        self._out, self._sums, table, *self._operands = arguments_of(
+            frame, scalar, 3 + formula.operands
         )
-        # Two registers at a time hide the latency of additions; the narrower kinds finish a row.
-        self.kinds = [scalar.times(lanes) for lanes in (2 * vector(scalar).lanes, 4, 1)]
-
-    def rows(self) -> Iterator[Value]:
-        """Visit each row, leaving `cell` at its start and `end` at its end."""
-        first, low = self.number * self._most, self.piece * CELLS_A_CHUNK
-        high = minimum(low + CELLS_A_CHUNK, self.width)
-        for row in loop(minimum(first + self._most, self._rows), start=first):
-            self.start = row * self.width
-            self.cell, self.end = Variable(self.start + low), self.start + high
-            if not self._across:
-                self._constants = self._coefficients(row % self._channels, self._scalar)
-            yield row
-
-    def steps(self, kind: Type, end: Value) -> Iterator[tuple[Value, ...]]:
-        """The formula's values, for as long as whole vectors fit before `end`."""
-        for _ in repeat(lambda: self.cell + kind.lanes <= end):
-            operands = [(p + self.cell * self._scalar.size).load(kind) for p in self._operands]
-            if self._across:
-                coefficients = self._coefficients(self.cell - self.start, kind)
-            else:
-                coefficients = [kind(constant) for constant in self._constants]
-            yield self._formula.compute(*operands, *coefficients)
-            self.cell.add(kind.lanes)
+        self._sheet, self._piece = index[SOURCE_BLOCK], index[TARGET_BLOCK]
+        self._rows, self._width, self._channels = sweep.rows, sweep.width, sweep.channels
+        self._table = table + self._sheet * sweep.channels * scalar.size
+        self._line_bytes = sweep.sheets * sweep.channels * scalar.size
+        self._part = index[GROUP_BLOCK] * sweep.sheets + self._sheet
+        self._first = index[GROUP_BLOCK] * sweep.rows_a_chunk
+        self._last = minimum(self._first + sweep.rows_a_chunk, sweep.rows)
+        self._low = self._piece * CELLS_A_CHUNK
+        self._high = minimum(self._low + CELLS_A_CHUNK, sweep.width)
 
     def _coefficients(self, channel: Value, kind: Type) -> list[Value]:
+        start = self._table + channel * self._scalar.size
         return [
-            (self._table + (line * self._channels + channel) * self._scalar.size).load(kind)
-            for line in range(self._formula.coefficients)
+            (start + n * self._line_bytes).load(kind) for n in range(self._formula.coefficients)
         ]
 
+    def _step(self, row: Value, column: Value, kind: Type, constants: list[Value]) -> list[Value]:
+        """Store the formula's value, and return its terms."""
+        at = ((self._sheet * self._rows + row) * self._width + column) * self._scalar.size
+        cells = [(operand + at).load(kind) for operand in self._operands]
+        values = list(self._formula.compute(*cells, *(kind(each) for each in constants)))
+        if self._formula.stores:
+            (self._out + at).store(values.pop(0))
+        return values
+
+    def across(self) -> None:
+        """The sums are (chunks of rows, sheets, sums, width)."""
+        count, columns = self._formula.sums, (self._scalar, self._low, self._high)
+        if not count:
+            for row in loop(self._last, self._first):
+                for kind, column in vectors(*columns):
+                    self._step(row, column, kind, self._coefficients(column, kind))
+            return
+        sums = [self._sums + (self._part * count + n) * self._width * 8 for n in range(count)]
+        for kind, column in vectors(*columns):
+            for line in sums:
+                (line + column * 8).store(F64.times(kind.lanes)(0))
+        for top in loop(self._last, self._first, ROWS_A_BLOCK):
+            for kind, column in vectors(*columns):
+                constants = self._coefficients(column, kind)
+                blocks = [Variable(kind(0)) for _ in sums]
+                for row in loop(minimum(top + ROWS_A_BLOCK, self._last), top):
+                    terms = self._step(row, column, kind, constants)
+                    for block, term in zip(blocks, terms, strict=True):
+                        block.add(term)
+                for line, block in zip(sums, blocks, strict=True):
+                    add_wide(line + column * 8, block.get())
+
+    def along(self) -> None:
+        """There is one sheet. The sums are (pieces, rows, sums)."""
+        count, scalar = self._formula.sums, self._scalar
+        for row in loop(self._last, self._first):
+            constants = self._coefficients(row % self._channels, scalar)
+            totals, cell = [Variable(F64(0)) for _ in range(count)], Variable(self._low)
+            # Two registers at a time hide the latency of additions; narrower kinds finish a row.
+            for kind in map(scalar.times, (2 * vector(scalar).lanes, 4, 1)):
+                for _ in repeat(lambda: cell + kind.lanes <= self._high):  # noqa: B023
+                    blocks = [Variable(kind(0)) for _ in totals]
+                    end = minimum(cell + _STEPS_A_BLOCK * kind.lanes, self._high)
+                    for _ in repeat(lambda: cell + kind.lanes <= end):  # noqa: B023
+                        terms = self._step(row, cell.get(), kind, constants)
+                        for block, term in zip(blocks, terms, strict=True):
+                            block.add(term)
+                        cell.add(kind.lanes)
+                    for total, block in zip(totals, blocks, strict=True):
+                        total.add(block.get().sum().to(F64))
+            for n, total in enumerate(totals):
+                (self._sums + ((self._piece * self._rows + row) * count + n) * 8).store(total)
+
 
 @kernel
-def store(
+def sweep(
     arguments: Pointer, frame: Pointer, *, formula: Formula, scalar: Type, across: bool
 ) -> None:
-    """Write the formula's value for every cell."""
-    chunk = _Chunk(arguments, frame, formula, scalar, across)
-    for _ in chunk.rows():
-        for kind in chunk.kinds:
-            for (value,) in chunk.steps(kind, chunk.end):
-                (chunk.out + chunk.cell * scalar.size).store(value)
-
-
-@kernel
-def total(
-    arguments: Pointer, frame: Pointer, *, formula: Formula, scalar: Type, across: bool
-) -> None:
-    """Write float64 sums as (pieces, rows, SUMS), or if `across` add to (chunks, SUMS, width)."""
-    chunk = _Chunk(arguments, frame, formula, scalar, across)
-    first = chunk.piece * SWEEP.read(arguments).rows
-    for row in chunk.rows():
-        if across:
-            _add_to_columns(chunk)
-        else:
-            for which, value in enumerate(_sum_row(chunk)):
-                (chunk.out + ((first + row) * SUMS + which) * F64.size).store(value)
-
-
-def _add_to_columns(chunk: _Chunk) -> None:
-    for kind in chunk.kinds:
-        for terms in chunk.steps(kind, chunk.end):
-            for which, term in enumerate(terms):
-                line = chunk.number * SUMS + which
-                at = chunk.out + (line * chunk.width + chunk.cell - chunk.start) * F64.size
-                at.store(at.load(F64.times(kind.lanes)) + term.to(F64))
-
-
-def _sum_row(chunk: _Chunk) -> list[Variable]:
-    totals = [Variable(F64(0)) for _ in range(SUMS)]
-    for kind in chunk.kinds:
-        for _ in repeat(lambda: chunk.cell + kind.lanes <= chunk.end):  # noqa: B023
-            blocks = [Variable(kind(0)) for _ in totals]
-            end = minimum(chunk.cell + _STEPS_A_BLOCK * kind.lanes, chunk.end)
-            for terms in chunk.steps(kind, end):
-                for block, term in zip(blocks, terms, strict=True):
-                    block.add(term)
-            for running, block in zip(totals, blocks, strict=True):
-                running.add(block.get().sum().to(F64))
-    return totals
+    chunk = _Chunk(arguments, frame, formula, scalar)
+    chunk.across() if across else chunk.along()

@@ -184,8 +184,8 @@ def _fill(program: Program, form: Packing) -> None:
 class PackedWeight:
     """A weight's packed and transformed forms, each made when a program first wants it.
 
-    `arrays` are the arguments that the forms are made from, in their programs' places. They must
-    not change.
+    `arrays` are the arguments that the forms are made from, in their programs' places. If they
+    change, `renew` must follow.
     """
 
     def __init__(self, *arrays: Array | None) -> None:
@@ -195,5 +195,13 @@ class PackedWeight:
     def make(self, forms: Sequence[Packing]) -> None:
         for form in forms:
             packed = hosts.current.get().block(form.nbytes)
-            Plan(_fill, form, (), native.MOST_ARGUMENTS).run(*self._arrays, packed)
+            self._pack(form, packed)
             self.forms.setdefault(form, packed)  # two threads may both get here
+
+    def renew(self) -> None:
+        """Make each form again where it lies, so that the plans which read it stay good."""
+        for form, packed in list(self.forms.items()):
+            self._pack(form, packed)
+
+    def _pack(self, form: Packing, packed: Array) -> None:
+        Plan(_fill, form, (), native.MOST_ARGUMENTS).run(*self._arrays, packed)

@@ -1,0 +1,144 @@
+"""Activation functions and their derivatives, as kernels compute them.
+
+A name may be followed by numbers, as in "leaky_relu 0.1". NaN gets through every one.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from convgrad.jit.values import Type, Value, select
+
+# Φ(-x) = exp(-x²/2) t P(t) with t = 1 / (1 + 0.3 x), within 1.6e-7 of itself until it underflows.
+_TAIL = (
+    *(0.119621865, 0.12087174, 0.09915249, 0.13116257),
+    *(-0.05877304, 0.21207127, -0.16062914, 0.036522236),
+)
+_LN2_HEAD, _LN2_TAIL = 355 / 512, -2.1219444005469058e-4  # a multiple of the head is exact
+_CUBIC, _STEEPNESS = 0.044715, math.sqrt(8 / math.pi)
+
+
+class Activation(NamedTuple):
+    value: Callable[[Value], Value]
+    backward: Callable[[Value, Value], Value]
+    """`backward(x, grad)`. For one that `gates`, the result does as well as `x`."""
+    gates: bool = False
+    most_bits: int = 64
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.type(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _decay(x: Value) -> Value:
+    """`exp(-x)` for x >= 0. It is zero where it would be denormal, since those are slow."""
+    fraction, bias, degree = (23, 127, 6) if x.type.bits == 32 else (52, 1023, 12)
+    # Adding this leaves the nearest whole number, plus the exponent's bias, in the lowest bits.
+    magic = 1.5 * 2.0**fraction + bias
+    shifted = x * -math.log2(math.e) + magic
+    whole = shifted - magic
+    rest = (whole * -_LN2_HEAD - x) - whole * _LN2_TAIL
+    power = (shifted.view(Type(False, x.type.bits)) << fraction).view(x.type.times(1))
+    series = _polynomial(rest, [1 / math.factorial(k) for k in range(degree + 1)])
+    return select(x > (bias - 7) * math.log(2), 0, series * power)
+
+
+def _logistic(x: Value) -> tuple[Value, Value]:
+    """The sigmoid and its derivative, with all their digits in both tails."""
+    small = _decay(abs(x))
+    large = x.type(1) / (small + 1)
+    return select(x < 0, small * large, large), small * large * large
+
+
+def _normal(x: Value) -> tuple[Value, Value]:
+    """The normal distribution function, and `exp(-x²/2)`."""
+    t, bell = x.type(1) / (abs(x) * 0.3 + 1), _decay(x * x * 0.5)
+    tail = bell * t * _polynomial(t, _TAIL)
+    return select(x < 0, tail, 1 - tail), bell
+
+
+def _gelu_backward(x: Value, grad: Value) -> Value:
+    share, bell = _normal(x)
+    return grad * (x * bell * (1 / math.sqrt(math.tau)) + share)
+
+
+def _near(x: Value) -> Value:
+    """Within the range where the approximate GELU bends, so that a cube stays finite."""
+    return _clamped(x, -40, 40)
+
+
+def _tanh_gate(near: Value) -> tuple[Value, Value]:
+    return _logistic(near * (near * near * (_CUBIC * _STEEPNESS) + _STEEPNESS))
+
+
+def _gelu_tanh_backward(x: Value, grad: Value) -> Value:
+    share, slope = _tanh_gate(near := _near(x))
+    return grad * (near * slope * (near * near * (3 * _CUBIC * _STEEPNESS) + _STEEPNESS) + share)
+
+
+def _silu_backward(x: Value, grad: Value) -> Value:
+    share, slope = _logistic(x)
+    return grad * (x * slope + share)
+
+
+def _clamped(x: Value, low: float, high: float) -> Value:
+    x = select(x < low, low, x)
+    return select(x > high, high, x)
+
+
+def _clamp(low: float, high: float) -> Activation:
+    return Activation(
+        lambda x: _clamped(x, low, high),
+        lambda x, grad: select((x <= low) | (x >= high), 0, grad),
+        gates=True,
+    )
+
+
+def _leaky_relu(slope: float) -> Activation:
+    return Activation(
+        lambda x: select(x > 0, x, x * slope),
+        lambda x, grad: select(x > 0, grad, grad * slope),
+        gates=slope >= 0,
+    )
+
+
+def _rectified(x: Value, value: Value) -> Value:
+    return select(x <= 0, 0, value)
+
+
+def _ramp(x: Value) -> Value:
+    return _clamped(x + 3, 0, 6) / 6
+
+
+def _hardswish_backward(x: Value, grad: Value) -> Value:
+    return select(x <= -3, 0, select(x >= 3, grad, grad * (x / 3 + 0.5)))
+
+
+_PLAIN = {
+    "": Activation(lambda x: x, lambda x, grad: grad, gates=True),
+    "relu": Activation(lambda x: _rectified(x, x), _rectified, gates=True),
+    "relu6": _clamp(0, 6),
+    "sigmoid": Activation(lambda x: _logistic(x)[0], lambda x, grad: grad * _logistic(x)[1]),
+    "silu": Activation(lambda x: x * _logistic(x)[0], _silu_backward),
+    "gelu": Activation(lambda x: x * _normal(x)[0], _gelu_backward, most_bits=32),
+    "gelu_tanh": Activation(lambda x: x * _tanh_gate(_near(x))[0], _gelu_tanh_backward),
+    "hardsigmoid": Activation(_ramp, lambda x, grad: select(abs(x) < 3, grad / 6, 0)),
+    "hardswish": Activation(lambda x: x * _ramp(x), _hardswish_backward),
+}
+_WITH_NUMBERS: dict[str, Callable[..., Activation]] = {"clamp": _clamp, "leaky_relu": _leaky_relu}
+
+
+@functools.lru_cache(maxsize=256)
+def activation(name: str, bits: int = 32) -> Activation:
+    """The function of this name, for floats of so many bits. "" is the identity."""
+    word, *numbers = name.split(" ")
+    if word not in (_WITH_NUMBERS if numbers else _PLAIN):
+        raise ValueError(f"activation must be one of {(*_PLAIN, *_WITH_NUMBERS)[1:]}, not {name!r}")
+    found = _WITH_NUMBERS[word](*map(float, numbers)) if numbers else _PLAIN[word]
+    if bits > found.most_bits:
+        raise ValueError(f"the kernels' {name} is not accurate enough for float{bits}")
+    return found
