@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
@@ -16,6 +16,8 @@ from convgrad.jit.threads import borrowing
 
 Tensor: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_MOST_VIEWS = 4096
 
 
 def untraced(function: Function) -> Function:
@@ -67,7 +69,7 @@ def numpy_type(dtype: Any) -> np.dtype[Any]:
         raise TypeError(f"tensors of {dtype} are not supported; convert with .float()") from None
 
 
-def _address(tensor: Tensor) -> Any:
+def address_of(tensor: Tensor) -> Any:
     """Locate a tensor. `data_ptr` counts as a write, so it would copy a copy-on-write tensor."""
     if hasattr(tensor, "const_data_ptr"):
         return tensor.const_data_ptr()
@@ -82,6 +84,11 @@ class _Memory:
     def __init__(self, owner: Tensor, interface: dict[str, Any]) -> None:
         self._owner = owner
         self.__array_interface__ = interface
+
+
+def array_at(address: int, form: dict[str, Any], owner: object = None) -> Array:
+    """An array over some memory, given the rest of its `__array_interface__`."""
+    return np.asarray(_Memory(owner, {**form, "data": (address, False)}))
 
 
 class View:
@@ -108,15 +115,29 @@ class View:
     def __call__(self, tensor: Tensor) -> Array:
         if not self._cells:
             return np.empty(self.shape, self._dtype)
+        array = array_at(self.locate(tensor), self._interface, tensor)
+        return array.view(self._dtype) if array.dtype.kind == "V" else array
+
+    def locate(self, tensor: Tensor) -> Any:
+        """The tensor's address, if all its cells are there."""
         needed = (tensor.storage_offset() + self._cells) * self._dtype.itemsize
         if (held := tensor.untyped_storage().nbytes()) < needed:
             raise ValueError(
                 f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes, but its storage "
                 f"has been resized to {held}"
             )
-        interface = {**self._interface, "data": (_address(tensor), False)}
-        array = np.asarray(_Memory(tensor, interface))
-        return array.view(self._dtype) if array.dtype.kind == "V" else array
+        return address_of(tensor)
+
+
+_views: dict[Hashable, View] = {}
+
+
+def view_of(tensor: Tensor) -> View:
+    if not (view := _views.get(form := (tensor.shape, tensor.stride(), tensor.dtype))):
+        if len(_views) > _MOST_VIEWS:
+            _views.clear()
+        view = _views[form] = View(tensor)
+    return view
 
 
 def to_array(tensor: Tensor) -> Array:
@@ -126,7 +147,7 @@ def to_array(tensor: Tensor) -> Array:
         tensor = inner
     if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    return View(tensor)(tensor)
+    return view_of(tensor)(tensor)
 
 
 def to_tensor(array: Array) -> Tensor:

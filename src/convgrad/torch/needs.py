@@ -19,6 +19,18 @@ NEEDS = {
         "_C._is_tracing",
         "_C._select_conv_backend",
     ),
+    "compiler": (
+        _ADDRESS,
+        "Tensor._is_zerotensor",
+        "Tensor._version",
+        "UntypedStorage._cdata",
+        "autograd.forward_ad._current_level",
+        "_C._are_functorch_transforms_active",
+        "_C._functorch.is_legacy_batchedtensor",
+        "_C._functorch.unwrap_if_dead",
+        "_C._is_tracing",
+        "_C._len_torch_dispatch_stack",
+    ),
     "functions": (
         _ADDRESS,
         "Tensor._is_zerotensor",

@@ -127,6 +127,10 @@ class _Override:
 _override = _Override()
 
 
+def tally() -> Tally:
+    return _override.tally
+
+
 def _settings(algorithm: str, always: bool) -> Settings:
     return Settings(parse_general_algorithm(algorithm), parse_flag("always", always))
 
@@ -168,6 +172,8 @@ def enabled(*, algorithm: str = "auto", always: bool = False) -> Iterator[None]:
 def report() -> Report:
     """Say which calls went to which kernel, and why, since the override was last turned on.
 
+    Graphs compiled with `backend="convgrad"` are counted too, each run of fused layers as one.
+
     >>> with enabled():
     ...     _ = torch.conv1d(torch.ones(1, 1, 4), torch.ones(1, 1, 2))
     >>> print(report())
@@ -177,4 +183,4 @@ def report() -> Report:
     Traced and frozen models, and mkldnn tensors, go around the override. Their convolutions run
     on PyTorch's kernels and are missing from the report.
     """
-    return _override.tally.report()
+    return tally().report()

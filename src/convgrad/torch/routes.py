@@ -1,4 +1,4 @@
-"""The record of which convolutions went to which kernel."""
+"""The record of which layers went to which kernel."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -37,19 +37,40 @@ class Report(tuple[Route, ...]):
         return "\n".join(lines)
 
 
+class Rows(list[tuple[str, str]]):
+    """The layers of a compiled graph, each with the reason if it was left to PyTorch."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+
 class Tally:
     """Counts calls. Past a limit, new shapes share a row, so that memory stays bounded."""
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[str, str, str]] = Counter()
+        self._graphs: Counter[Rows] = Counter()
 
-    def add(self, operation: str, layer: str, reason: str) -> None:
+    def add(self, operation: str, layer: str, reason: str, calls: int = 1) -> None:
         key = operation, layer, reason
         if len(self._counts) >= _MAX_ROUTES and key not in self._counts:
             key = operation, "other shapes", reason
-        self._counts[key] += 1
+        self._counts[key] += calls
+
+    def add_graph(self, rows: Rows) -> None:
+        """Count a call of a compiled graph, whose rows are only gone through for a report."""
+        if len(self._graphs) >= _MAX_ROUTES:
+            self._settle()
+        self._graphs[rows] += 1
+
+    def _settle(self) -> None:
+        graphs, self._graphs = self._graphs, Counter()
+        for rows, calls in list(graphs.items()):
+            for layer, reason in rows:
+                self.add("forward", layer, reason, calls)
 
     def report(self) -> Report:
+        self._settle()
         return Report(
             Route(operation, layer, "pytorch" if reason else "convgrad", reason, calls)
             for (operation, layer, reason), calls in list(self._counts.items())

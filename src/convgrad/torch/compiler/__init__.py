@@ -1,0 +1,57 @@
+"""The back end of `torch.compile(model, backend="convgrad")`. PyTorch finds it by its entry point.
+
+It rewrites the graph that PyTorch has captured, and runs the result eagerly:
+
+    calls, effects    what each node computes, and what it reads and writes
+    chains            which nodes become one step
+    layouts           where channels-last values have to get eager PyTorch's layout back
+    steps, hosts      what a step computes, on arrays
+    training          a step under autograd
+    regions, weights  consecutive steps without gradients, planned together on packed weights
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from convgrad.geometry.options import parse_general_algorithm
+from convgrad.torch import needs
+from convgrad.torch.compiler import chains, effects, layouts, regions, training
+from convgrad.torch.compiler.calls import name_of
+from convgrad.torch.override import tally
+from convgrad.torch.routes import Rows
+
+
+def backend(
+    module: Any, examples: Sequence[Any], options: dict[str, Any] | None = None, mode: Any = None
+) -> Callable[..., Any]:
+    """Compile a graph. The one option is "algorithm", as for `enable`; `mode` changes nothing."""
+    options = dict(options or {})
+    algorithm = parse_general_algorithm(options.pop("algorithm", "auto"))
+    if options:
+        raise ValueError(f"convgrad's one option is 'algorithm', but it got {list(options)}")
+    original = module.forward
+    if not needs.are_met("compiler"):
+        return original  # type: ignore[no-any-return]
+    graph, fused, rows = copy.deepcopy(module.graph), original, Rows()
+    if obstacle := next(filter(effects.is_obstacle, graph.nodes), None):
+        rows.append(("a whole graph", f"it calls {name_of(obstacle)}"))
+    else:
+        rows += chains.fuse(graph, algorithm)
+        layouts.restore(graph)
+        regions.gather(graph)
+        training.attach(graph)
+        fused = fx.GraphModule(module, graph).forward
+
+    def run(*inputs: Any) -> Any:
+        # These follow each of PyTorch's operations, and cannot see into a kernel of ours.
+        if training.is_watched() or torch._C._is_tracing():
+            tally().add("forward", "a whole graph", "under a transform, a mode or a tracer")
+            return original(*inputs)
+        tally().add_graph(rows)
+        return fused(*inputs)
+
+    return run

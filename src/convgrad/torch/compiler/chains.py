@@ -1,0 +1,276 @@
+"""Fusion. A chain of nodes, each the only user of the one before, becomes one step."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from convgrad.cpu.kernels.activations import activation
+from convgrad.cpu.pointwise.sweep import inverse
+from convgrad.torch.compiler import effects, steps
+from convgrad.torch.compiler.calls import Call, Left, Node, example, hint, name_of, read, same
+from convgrad.torch.compiler.steps import Affine, Step
+
+
+def unattached(*operands: Any) -> None:
+    """What a step's node calls, until it is given to autograd or to a region."""
+
+
+class _Chain:
+    def __init__(self, fusion: "_Fusion", node: Node) -> None:
+        self._fusion, self.nodes = fusion, [node]
+        self.has_gradient = example(node).requires_grad
+
+    def take(self, kind: str, fits: Callable[[Call], object] = bool) -> Any:
+        """Add the next node if it is such a call, and return that with our value first."""
+        last, fusion = self.nodes[-1], self._fusion
+        if len(last.users) != 1 or not (call := fusion.calls.get(user := next(iter(last.users)))):
+            return None
+        if call.kind in ("add", "mul") and not call.in_place and call.tensors[1] is last:
+            call = call._replace(tensors=call.tensors[::-1])
+        if call.kind != kind or call.tensors[0] is not last or last in call.tensors[1:]:
+            return None
+        if example(user).requires_grad != self.has_gradient or not self._can_wait_for(user):
+            return None
+        if not fits(call):
+            return None
+        self.nodes.append(user)
+        return call
+
+    def _can_wait_for(self, user: Node) -> bool:
+        """The step runs in the place of its last node, so nothing in between may matter to it."""
+        reads, writes = (
+            set().union(*map(effect, self.nodes)) for effect in (effects.reads, effects.writes)
+        )
+        node = self.nodes[-1].next
+        while node is not user:
+            if not effects.is_known(node) or effects.writes(node) & reads:
+                return False
+            if effects.reads(node) & writes:
+                return False
+            node = node.next
+        return True
+
+    def residual(self) -> Node | None:
+        call = self.take("add", _is_residual)
+        return call and call.tensors[1]
+
+    def activation(self, needs_result: bool) -> str:
+        """If the gradient `needs_result` for the slope, that has to tell it and stay as it is."""
+
+        def fits(call: Call) -> bool:
+            user = next(iter(self.nodes[-1].users))
+            return not (self.has_gradient and needs_result) or self._fusion.gates(user, call)
+
+        call = self.take("activation", fits)
+        return call.options["name"] if call else ""
+
+
+def _is_residual(call: Call) -> bool:
+    return same(*(example(t).shape for t in call.tensors))
+
+
+def _varies_along(call: Call, axis: int, examples: bool) -> bool:
+    """Whether the second tensor has a value for each channel at most, or for each example's."""
+    x, line = map(example, call.tensors)
+    if not 2 <= x.ndim >= line.ndim:
+        return False
+    return all(
+        same([size], [1]) or ((a == axis or (examples and a == 0)) and same([size], [x.shape[a]]))
+        for a, size in enumerate(line.shape, x.ndim - line.ndim)
+    )
+
+
+class _Fusion:
+    def __init__(self, graph: Any, algorithm: str) -> None:
+        self.algorithm, self.left = algorithm, dict[Node, str]()
+        self.calls: dict[Node, Call] = {}
+        """Those that no chain has yet."""
+        for node in [node for node in graph.nodes if node.op.startswith("call")]:
+            try:
+                self.calls[node] = call = read(node)
+            except Left as reason:
+                self.left[node] = str(reason)
+                continue
+            if call.kind == "identity":
+                node.replace_all_uses_with(call.tensors[0])
+                graph.erase_node(node)
+                del self.calls[node]
+        self.memory = effects.Memory(graph)
+        self._ours: set[Node] = set()
+
+    def chains(self) -> Iterator[tuple[list[Node], Step, list[Node | None]]]:
+        for node in list(self.calls):
+            if (call := self.calls.pop(node, None)) is None:
+                continue
+            chain = _Chain(self, node)
+            try:
+                step, operands = getattr(self, "_" + call.kind)(chain, call)
+            except Left as reason:
+                self.left[node] = str(reason)
+                continue
+            for each in chain.nodes:
+                self.calls.pop(each, None)
+            self._ours.add(chain.nodes[-1])
+            yield chain.nodes, step, operands
+
+    def gates(self, node: Node, call: Call) -> bool:
+        if call.options["name"] == "relu":  # PyTorch keeps its result too.
+            return True
+        is_exposed = effects.storages(node) & self.memory.exposed
+        stays = not is_exposed and all(each <= node for each in self.memory.written_by(node))
+        return stays and activation(call.options["name"]).gates
+
+    def _is_fixed(self, *nodes: Node | None) -> bool:
+        """Whether these come into the graph from outside, and leave it as they came."""
+        return all(
+            node.op in ("placeholder", "get_attr")
+            and all(isinstance(size, int) for size in example(node).shape)
+            and not self.memory.written_by(node)
+            for node in filter(None, nodes)
+        )
+
+    def _conv(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        x, weight, bias = call.tensors
+        is_linear, ndim = call.kind == "linear", example(x).ndim
+        keeps = not chain.has_gradient and _lasts(weight) and self._is_fixed(weight, bias)
+        if is_linear and call.options["few"] and not keeps:
+            raise Left("too few rows to gain")
+        order, folded, constants = tuple(range(ndim)), [], []
+
+        def axis() -> int:
+            return order.index(ndim - 1 if is_linear else 1)
+
+        def folds(call: Call) -> bool:
+            if call.kind == "norm":
+                fits = axis() == 1 and not call.options["measures"]
+            else:
+                fits = _varies_along(call, axis(), examples=False)
+            return fits and self._is_fixed(*call.tensors[1:])
+
+        while keeps:
+            if more := chain.take("permute"):
+                order = tuple(order[a] for a in more.options["order"])
+            elif more := next(filter(None, (chain.take(k, folds) for k in _AFFINE)), None):
+                affine, lines = _affine(more, axis())
+                folded.append(affine)
+                constants += lines
+            else:
+                break
+        residual, name = chain.residual(), chain.activation(needs_result=True)
+        options = () if is_linear else (*call.options.items(), ("algorithm", self.algorithm))
+        kind = steps.Linear if is_linear else steps.Conv
+        step = kind(options, name, inverse(order), tuple(folded) if keeps else None)
+        return step, [x, residual, weight, bias, *constants]
+
+    _linear = _conv
+
+    def _norm(self, chain: _Chain, call: Call, axis: int = 1) -> tuple[Step, list[Node | None]]:
+        affine, lines = _affine(call, axis)
+        if call.kind == "mul":
+            shift = chain.take("add", lambda call: _varies_along(call, axis, examples=True))
+            lines[1] = shift and shift.tensors[1]
+        residual = chain.residual()
+        name = chain.activation(needs_result=residual is not None)
+        return steps.Finish(affine, name, residual is not None), [call.tensors[0], residual, *lines]
+
+    def _check_input(self, chain: _Chain, call: Call) -> None:
+        """A step never overwrites its input. It may also save one that PyTorch would not."""
+        x, is_saved = call.tensors[0], chain.has_gradient and call.kind != "add"
+        is_lost = is_saved and any(each > chain.nodes[0] for each in self.memory.written_by(x))
+        if (call.in_place or is_lost) and not self.memory.is_private(x):
+            raise Left("its input is shared, and changed in place")
+
+    def _elementwise(self, chain: _Chain, call: Call) -> Call:
+        """Alone, such a call is only worth taking from a step. That one's value comes first."""
+        if not call.in_place and call.tensors[0] not in self._ours:
+            call = call._replace(tensors=call.tensors[::-1])
+        if self._ours.isdisjoint(call.tensors) or example(call.tensors[0]).ndim < 2:
+            raise Left("nothing to fuse with")
+        self._check_input(chain, call)
+        return call
+
+    def _mul(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        if not same(example(call.tensors[0]).shape, example(chain.nodes[0]).shape):
+            call = call._replace(tensors=call.tensors[::-1])
+        ndim = example(call.tensors[0]).ndim
+        axes = [a for a in (1, ndim - 1) if _varies_along(call, a, examples=True)]
+        if not axes or ndim < 3:
+            raise Left("not a scaling of channels")
+        self._check_input(chain, call)
+        return self._norm(chain, call, axes[0])
+
+    def _add(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        if not _is_residual(call):
+            raise Left("the shapes differ")
+        call = self._elementwise(chain, call)
+        return steps.Finish(None, chain.activation(needs_result=True), True), list(call.tensors)
+
+    def _activation(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        (x,) = self._elementwise(chain, call).tensors
+        return steps.Finish(None, call.options["name"], self.gates(chain.nodes[0], call)), [x, None]
+
+    def _permute(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        if chain.has_gradient or call.tensors[0] not in self._ours:
+            raise Left("a view")
+        return steps.Permute(call.options["order"]), list(call.tensors)
+
+    def _layer_norm(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        return steps.LayerNorm(**call.options), list(call.tensors)
+
+    def _pool(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        return steps.Pool(tuple(call.options.items())), list(call.tensors)
+
+    def _mean(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        return steps.Mean(**call.options), list(call.tensors)
+
+
+_AFFINE = ("norm", "mul", "add")
+
+
+def _affine(call: Call, axis: int) -> tuple[Affine, list[Node | None]]:
+    """With its weight, bias, mean and variance."""
+    if call.kind == "norm":
+        return Affine(True, axis, **call.options), list(call.tensors[1:])
+    lines = [call.tensors[1], None] if call.kind == "mul" else [None, call.tensors[1]]
+    return Affine(False, axis), [*lines, None, None]
+
+
+def _lasts(node: Node) -> bool:
+    """Whether it is a module's parameter or buffer, which the next call is likely to bring too."""
+    is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(is_static) or isinstance(example(node), torch.nn.Parameter)
+
+
+def _title(nodes: list[Node], step: Step, operands: list[Node | None]) -> str:
+    def shape(node: Node) -> str:
+        return str([size if isinstance(size, int) else hint(size) for size in example(node).shape])
+
+    names = [
+        name_of(node).replace("iadd", "add").replace("imul", "mul").strip("_") for node in nodes
+    ]
+    weight = f" * {shape(operands[2])}" if isinstance(step, steps.Conv) else ""
+    return " + ".join([f"{names[0]} {shape(operands[0])}{weight}", *names[1:]])
+
+
+def fuse(graph: Any, algorithm: str) -> list[tuple[str, str]]:
+    """Put a step in place of each chain. Return the report's rows for one call of the graph."""
+    fusion, rows = _Fusion(graph, algorithm), []
+    replaced: dict[Node, Node] = {}
+    for nodes, step, operands in list(fusion.chains()):
+        step.title = _title(nodes, step, operands)
+        rows += [(step.title, "")] * (not isinstance(step, steps.Permute))
+        with graph.inserting_after(nodes[-1]):
+            new = graph.call_function(unattached, tuple(replaced.get(t, t) for t in operands))
+        new.meta = {"example_value": example(nodes[-1]), "step": step}
+        nodes[-1].replace_all_uses_with(new)
+        replaced[nodes[-1]] = new
+        for node in reversed(nodes):
+            graph.erase_node(node)
+    left = Counter(
+        (name_of(node), reason)
+        for node, reason in fusion.left.items()
+        if torch.is_tensor(value := example(node)) and value.ndim and reason != "a view"
+    )
+    return rows + list(left.elements())

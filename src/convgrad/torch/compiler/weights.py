@@ -1,0 +1,93 @@
+"""A region's weights, folded with the layers after them and packed, for as long as they last."""
+
+import operator
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from convgrad.cache import Cache
+from convgrad.cpu import PackedWeight
+from convgrad.cpu.pointwise.fingerprint import Fingerprint
+from convgrad.geometry import Array
+from convgrad.torch.compiler.steps import Conv
+from convgrad.torch.host import Tensor, address_of, to_array
+
+
+class _Layer:
+    def __init__(self, step: Conv, weight: Array, bias: Any, *lines: Any) -> None:
+        self._step, self._bias, self._lines = step, bias, lines
+        self._packed: dict[tuple[int, ...], PackedWeight] = {}
+        self.weight, self.bias, self.scale = weight, bias, None
+        if step.folded:
+            self.bias, self.scale = np.empty((2, step.channels(weight)), weight.dtype)
+        self.renew()
+
+    @np.errstate(all="ignore")
+    def renew(self) -> None:
+        if self.scale is not None:
+            scale, shift = np.ones(1), np.zeros(1) + (0 if self._bias is None else self._bias)
+            for number, affine in enumerate(self._step.folded or ()):
+                weight, bias, mean, variance = self._lines[4 * number :][:4]
+                factor = 1 if weight is None else weight.ravel()
+                if affine.normalises:
+                    factor, shift = (
+                        factor / np.sqrt(variance + np.float64(affine.eps)),
+                        shift - mean,
+                    )
+                scale, shift = (
+                    scale * factor,
+                    shift * factor + (0 if bias is None else bias.ravel()),
+                )
+            self.scale[...], self.bias[...] = scale, shift
+        for packed in list(self._packed.values()):
+            packed.renew()
+
+    def packed(self, view: Array) -> PackedWeight:
+        """The forms of the weight, as a step has transposed it."""
+        new = PackedWeight(None, view, self.bias, self.scale)
+        return self._packed.setdefault(view.shape + view.strides, new)
+
+
+class Weights:
+    """It holds the tensors' memory, but not the tensors, so that their end can be its own."""
+
+    def __init__(self, tensors: Sequence[Tensor], uses: dict[Conv, list[int | None]]) -> None:
+        self._addresses = list(map(address_of, tensors))
+        self._counted = [not tensor.is_inference() for tensor in tensors]
+        # A view of its own keeps the memory, even if the tensor's storage is given another.
+        arrays = [to_array(tensor.detach()) for tensor in tensors]
+        self._fingerprint = Fingerprint(arrays) if arrays else bytes
+        self._marks: object = self._look(tensors)
+        self._locks: dict[int, threading.Lock] = {}  # by process, so no fork inherits one held
+        self.layers = {
+            step: _Layer(step, *(None if place is None else arrays[place] for place in places))  # type: ignore[arg-type]
+            for step, places in uses.items()
+        }
+        folded = (a for layer in self.layers.values() for a in (layer.bias, layer.scale))
+        self.arrays = [*arrays, *(array for array in folded if array is not None)]
+        self.replays: Cache[Any] = Cache(max_entries=64, max_bytes=64 << 20)
+        self.endings: object = None
+
+    def _look(self, tensors: Sequence[Tensor]) -> object:
+        """PyTorch counts writes, but not those through `.data`, NumPy or its own batch norm."""
+        counted = tensors if all(self._counted) else [t for t in tensors if not t.is_inference()]
+        return list(map(_VERSION, counted)), self._fingerprint()
+
+    def follow(self, tensors: Sequence[Tensor]) -> bool:
+        """Catch up with the tensors' values. False means that they have moved."""
+        if list(map(address_of, tensors)) != self._addresses:
+            return False
+        if (marks := self._look(tensors)) != self._marks:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if marks != self._marks:
+                    self._marks = None
+                    for layer in self.layers.values():
+                        layer.renew()
+                    self._marks = marks
+        return True
+
+
+_VERSION = operator.attrgetter("_version")

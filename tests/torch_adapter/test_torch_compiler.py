@@ -1,0 +1,410 @@
+"""`torch.compile(backend="convgrad")` against eager PyTorch."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402
+
+import convgrad.torch  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with convgrad.torch.enabled():  # It starts a new report.
+        pass
+
+
+class Net(nn.Module):
+    """`body(self, x)`, with the named layers and parameters, all of which get random values."""
+
+    def __init__(self, body, **parts):
+        super().__init__()
+        self.body = body
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(torch.randn(part)) if type(part) is tuple else part)
+        for name, tensor in self.state_dict().items():
+            if tensor.ndim == 1:
+                tensor.uniform_(*(0.5, 1.5) if name.endswith(("var", "weight")) else (-1, 1))
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def conv(kernel=3, inputs=8, outputs=8, **options):
+    return nn.Conv2d(inputs, outputs, kernel, **{"padding": kernel // 2} | options)
+
+
+def chain(*layers):
+    return Net(lambda m, x: m.layers(x), layers=nn.Sequential(*layers))
+
+
+def residual(m, x):
+    y = m.bn(m.a(x))
+    y += m.other(m.b(x))
+    return F.relu(y, inplace=True)
+
+
+def squeeze_and_excite(m, x):
+    y = F.silu(m.bn(m.a(x)), inplace=True)
+    return m.b(torch.sigmoid(m.gate(F.adaptive_avg_pool2d(y, 1))) * y) + x
+
+
+def convnext(m, x):
+    y = m.down(F.gelu(m.up(m.norm(m.a(x).permute(0, 2, 3, 1))), approximate="tanh"))
+    return m.scale * torch.permute(y, [0, 3, 1, 2]) + x
+
+
+def dropped_paths(m, x):
+    noise = torch.empty(len(x), 1, 1, 1, dtype=x.dtype).bernoulli_(0.7)
+    return m.a(x) * noise + x
+
+
+def writes_through_a_view(m, x):
+    y = m.a(x)
+    y.flatten(1)[:, ::3] = 0
+    return m.b(y)
+
+
+def writes_to_a_copy(m, x):
+    y = m.a(x)
+    z = y.permute(0, 2, 3, 1).contiguous()
+    z += 1
+    return y.sum(1) + z.sum(3)
+
+
+def changes_the_input_in_between(m, x):
+    x = x * 1
+    y = m.a(x.detach())
+    if not y.requires_grad:
+        x.mul_(2)
+    return F.relu(y)
+
+
+def changes_a_gated_result(m, x):
+    y = F.relu6(m.a(x) * 1.0 + m.b(x))
+    z = F.leaky_relu(m.a(x), 0.2)
+    y += 1
+    z -= 1
+    return y * z
+
+
+def adds_to_a_shared_value(m, x):
+    y = m.a(x)
+    kept = y[:, :4]
+    y += m.b(x)
+    return kept * 2
+
+
+def shares_a_norm(m, x):
+    return F.relu(m.bn(m.a(x)) + m.bn(m.b(x)))
+
+
+def branches(m, x):
+    y = m.a(x).relu()
+    if y.sum() > 0:  # a graph break
+        y = y.view(len(y), -1).view_as(y)
+    return m.b(y)
+
+
+def ab(body, **more):
+    return Net(body, a=conv(), b=conv(1), **more)
+
+
+def bn(**options):
+    return nn.BatchNorm2d(8, **options)
+
+
+IMAGES = (3, 8, 9, 10)
+# name: the model, the input's shape, and layers that are one step in training and in inference
+MODELS = {
+    "residual": (lambda: ab(residual, bn=bn(), other=bn()), IMAGES, "batch_norm + add + relu"),
+    "squeeze and excite": (
+        lambda: ab(squeeze_and_excite, bn=bn(), gate=conv(1)),
+        IMAGES,
+        "batch_norm + silu",
+    ),
+    "ConvNeXt": (
+        lambda: Net(
+            convnext,
+            a=conv(7, groups=8),
+            norm=nn.LayerNorm(8),
+            up=nn.Linear(8, 20),
+            down=nn.Linear(20, 8),
+            scale=(8, 1, 1),
+        ),
+        IMAGES,
+        "mul + add",
+    ),
+    "dropped paths": (lambda: ab(dropped_paths), IMAGES, "mul + add"),
+    "frozen norm": (
+        lambda: ab(lambda m, x: (m.a(x) * m.s + m.t).relu_(), s=(1, 8, 1, 1), t=(8, 1, 1)),
+        IMAGES,
+        "mul + add + relu",
+    ),
+    "gates": (
+        lambda: chain(conv(), nn.ReLU6(), conv(1), nn.Hardtanh(-0.1, 0.3), conv(1), nn.LeakyReLU()),
+        IMAGES,
+        "conv2d + hardtanh",
+    ),
+    "hard": (
+        lambda: chain(conv(), bn(affine=False), nn.Hardswish(), conv(1), nn.Hardsigmoid()),
+        IMAGES,
+        "batch_norm + hardswish",
+    ),
+    "group norm": (
+        lambda: chain(conv(), nn.GroupNorm(2, 8), nn.SiLU(), nn.InstanceNorm2d(8), nn.ReLU()),
+        IMAGES,
+        "group_norm + silu",
+    ),
+    "norm first": (
+        lambda: chain(bn(track_running_stats=False), nn.ReLU(), nn.GroupNorm(4, 8), conv()),
+        (3, 8, 2, 3),
+        "batch_norm + relu",
+    ),
+    "pooling": (
+        lambda: chain(
+            conv(),
+            nn.ReLU(),
+            nn.MaxPool2d(3, 2, 1, ceil_mode=True),
+            nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+            nn.AvgPool2d((1, 2), 1, (0, 1), count_include_pad=False),
+        ),
+        IMAGES,
+        "max_pool2d",
+    ),
+    "classifier": (
+        lambda: ab(
+            lambda m, x: m.head(F.dropout(m.a(x), 0.3, m.training).mean((2, 3))),
+            head=nn.Sequential(nn.Linear(8, 5, bias=False), nn.BatchNorm1d(5), nn.ReLU()),
+        ),
+        IMAGES,
+        "batch_norm + relu",
+    ),
+    "signals": (
+        lambda: chain(
+            nn.Conv1d(2, 12, 4, padding="same", dilation=2),
+            nn.LeakyReLU(0.1),
+            nn.ConvTranspose1d(12, 6, 5, 3, 1, output_padding=2, groups=2),
+            nn.Tanh(),
+            nn.BatchNorm1d(6),
+            nn.Conv1d(6, 1, 3),
+        ),
+        (2, 2, 41),
+        "conv1d + leaky_relu",
+    ),
+    "volumes": (
+        lambda: chain(nn.Conv3d(3, 9, 3, (1, 2, 1)), nn.BatchNorm3d(9), nn.ReLU(), nn.MaxPool3d(2)),
+        (2, 3, 6, 7, 8),
+        "batch_norm + relu",
+    ),
+    "tokens": (
+        lambda: Net(
+            lambda m, x: m.norm(x + m.linear(x) * m.scale).transpose(1, 2),
+            linear=nn.Linear(12, 12),
+            norm=nn.LayerNorm((30, 12), bias=False),
+            scale=(12,),
+        ),
+        (3, 30, 12),
+        "mul + add",
+    ),
+    "views": (lambda: ab(lambda m, x: m.a(x).view(3, -1)[:, 5:] * 2), IMAGES, "conv2d"),
+    "strides": (lambda: ab(lambda m, x: m.a(x).as_strided((4, 4), (7, 2)) + 0), IMAGES, "conv2d"),
+    "joined": (lambda: ab(lambda m, x: m.b(torch.cat([m.a(x), x], 2))), IMAGES, "conv2d"),
+    "twice": (lambda: ab(lambda m, x: (y := m.a(x)) + y), IMAGES, "add"),
+    "writes through a view": (lambda: ab(writes_through_a_view), IMAGES, "conv2d"),
+    "writes to a copy": (lambda: ab(writes_to_a_copy), IMAGES, "conv2d"),
+    "changes the input": (lambda: ab(changes_the_input_in_between), IMAGES, "conv2d"),
+    "changes a gated result": (lambda: ab(changes_a_gated_result), IMAGES, "conv2d"),
+    "adds to a shared value": (lambda: ab(adds_to_a_shared_value), IMAGES, "conv2d"),
+    "shares a norm": (lambda: ab(shares_a_norm, bn=bn()), IMAGES, "batch_norm"),
+    "graph break": (lambda: ab(branches), IMAGES, "conv2d + relu"),
+}
+
+
+def pair(name, dtype=torch.float64, **options):
+    build, shape, _ = MODELS[name]
+    eager = build().to(dtype)
+    ours = copy.deepcopy(eager)
+    return (
+        eager,
+        ours,
+        torch.compile(ours, backend="convgrad", **options),
+        torch.randn(shape).to(dtype),
+    )
+
+
+def close(found, expected):
+    limit = 1e-10 if expected.dtype == torch.float64 else 1e-4
+    size = max(expected.detach().abs().max().item(), 1)
+    torch.testing.assert_close(found, expected, rtol=0, atol=limit * size)
+
+
+def stepped(call, model, x, twice=False):
+    torch.manual_seed(1)
+    x = x.clone().requires_grad_()
+    y, inputs = call(x), [x, *model.parameters()]
+    loss = (y * torch.linspace(-1, 2, y.numel(), dtype=y.dtype).view(y.shape)).sin().sum()
+    found = torch.autograd.grad(loss, inputs, create_graph=twice, materialize_grads=True)
+    if twice:
+        found = torch.autograd.grad(
+            sum(g.square().sum() for g in found), inputs, materialize_grads=True
+        )
+    return [y, *found, *model.buffers()]
+
+
+def fused():
+    """The report's rows for our kernels, without their shapes."""
+    routes = [route for route in convgrad.torch.report() if route.kernel == "convgrad"]
+    return [" + ".join(part.split(" ")[0] for part in r.layer.split(" + ")) for r in routes]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_and_inference_follow_eager(name):
+    # PyTorch's hardsigmoid has a slope of only float32's accuracy, and no second derivative.
+    eager, ours, compiled, x = pair(name, torch.float32 if name == "hard" else torch.float64)
+    for twice in (False, True) if name != "hard" else (False,):
+        found, expected = stepped(compiled, ours, x, twice), stepped(eager, eager, x, twice)
+        list(map(close, found, expected))
+        assert found[0].stride() == expected[0].stride()
+    assert any(MODELS[name][2] in layers for layers in fused())
+    eager.eval(), ours.eval()
+    for _ in range(2):
+        with torch.no_grad():
+            results = [(torch.manual_seed(1), model(x))[1] for model in (compiled, eager)]
+        close(*results)
+        assert results[0].stride() == results[1].stride()
+        x = x.flip(0) * 2
+
+
+@pytest.mark.parametrize("name", ["residual", "squeeze and excite", "classifier"])
+def test_float32_with_frozen_statistics_and_parameters(name):
+    eager, ours, compiled, x = pair(name, torch.float32)
+    for model in (eager, ours):
+        model.eval().a.weight.requires_grad_(False)
+        (compiled if model is ours else eager)(x).square().sum().backward()
+    for found, expected in zip(ours.parameters(), eager.parameters(), strict=True):
+        assert (found.grad is None) == (expected.grad is None)
+        if found.grad is not None:
+            close(found.grad, expected.grad)
+
+
+def test_inference_folds_all_that_follows_a_convolution():
+    for name in ("residual", "ConvNeXt"):
+        _, ours, compiled, x = pair(name, torch.float32)
+        ours.eval()
+        with torch.inference_mode():
+            compiled(x)
+    assert {"conv2d + batch_norm + add + relu", "linear + permute + mul + add"} < set(fused())
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_sizes_may_change_without_compiling_again(training):
+    eager, ours, compiled, _ = pair("squeeze and excite", dynamic=True, fullgraph=True)
+    eager.train(training), ours.train(training)
+    for number, shape in enumerate([(3, 8, 9, 10), (2, 8, 17, 5), (5, 8, 4, 4)]):
+        x = torch.randn(shape, dtype=torch.float64)
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            if training:
+                list(map(close, stepped(compiled, ours, x), stepped(eager, eager, x)))
+            else:
+                with torch.no_grad():
+                    close(compiled(x), eager(x))
+    assert any("batch_norm + silu" in layers for layers in fused())
+
+
+CHANGES = {
+    "in place": lambda m: m.a.weight[3, 5, 1].add_(1),
+    "through data": lambda m: m.a.weight.data.neg_(),
+    "one filter through data": lambda m: m.a.weight.data[17].zero_(),
+    "one input through NumPy": lambda m: m.a.weight.detach().numpy()[:, 9].fill(0),
+    "one statistic through data": lambda m: m.bn.running_var.data[30].add_(1),
+    "new data": lambda m: setattr(m.a.weight, "data", m.a.weight * 2),
+    "new parameter": lambda m: setattr(m.a, "weight", nn.Parameter(m.a.weight * 2)),
+    "loaded": lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}),
+    "trained": lambda m: m.train()(torch.ones(2, 32, 3, 3)) is m.eval(),
+    "shared": lambda m: m.share_memory().a.bias.data.add_(1),
+}
+
+
+@torch.no_grad()
+def test_inference_notices_new_weights():
+    model = Net(lambda m, x: m.bn(m.a(x)), a=conv(3, 32, 32), bn=nn.BatchNorm2d(32)).eval()
+    compiled, x = torch.compile(model, backend="convgrad"), torch.randn(1, 32, 20, 20)
+    for name, change in CHANGES.items():
+        before = compiled(x)
+        change(model)
+        assert not torch.allclose(model(x), before), name
+        close(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_models_that_share_code_keep_their_own_weights_and_let_go_of_them():
+    models, x = [MODELS["residual"][0]().eval() for _ in range(2)], torch.randn(IMAGES)
+    for model in models * 2:
+        close(torch.compile(model, backend="convgrad")(x), model(x))
+    storage = weakref.ref(model.a.weight.untyped_storage())
+    del model, models[1]
+    gc.collect()
+    assert storage() is None
+
+
+def test_threads_get_the_same_bits_and_results_of_their_own():
+    _, ours, compiled, x = pair("squeeze and excite", torch.float32)
+    run, inputs = torch.no_grad()(compiled), [x * n for n in range(8)] * 4
+    ours.eval()
+    expected = list(map(run, inputs))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(run, inputs), expected))
+
+
+def test_hooks_see_what_they_see_in_eager():
+    eager, ours, compiled, x = pair("residual")
+    seen = {}
+    for model in (eager, ours):
+        seen[model] = log = []
+        model.a.register_forward_hook(lambda _, x, y, log=log: log.append(y))
+        model.bn.register_forward_pre_hook(lambda _, x: x[0] * 2)
+        model.b.weight.register_hook(log.append)
+        (compiled if model is ours else eager)(x).sum().backward()
+    assert len(seen[ours]) == 2 and seen[ours][0].is_contiguous()
+    list(map(close, seen[ours], seen[eager]))
+
+
+def test_autocast_is_left_to_pytorch_and_the_report_says_so():
+    eager, _, compiled, x = pair("residual", torch.float32)
+    with torch.autocast("cpu"):
+        assert torch.equal(compiled(x), eager(x))
+    row = ("forward", "conv2d", "pytorch", "not all float32 or all float64", 2)
+    assert row in convgrad.torch.report()
+
+
+def test_transforms_and_batched_gradients():
+    eager, ours, compiled, x = pair("gates")
+    results = []
+    for call, model in (eager, eager), (compiled, ours):
+        y = call(x)
+        seeds = torch.linspace(0, 1, 2 * y.numel(), dtype=y.dtype).view(2, *y.shape)
+        results.append(torch.autograd.grad(y, [*model.parameters()], seeds, is_grads_batched=True))
+    list(map(close, *results))
+    slope = torch.func.grad(lambda x: eager(x).sum())
+    close(torch.compile(slope, backend="convgrad")(x), slope(x))
+
+
+def test_options_are_checked_and_direct_sums_can_be_asked_for():
+    layer, x = conv(3, 32, 32, bias=False), torch.randn(2, 32, 24, 24)
+    x[..., :12] = 0
+    torch.compile(layer, backend="convgrad", options={"algorithm": "direct"})(x)[
+        ..., :11
+    ].sum().backward()
+    assert not layer.weight.grad.any()
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="one option is 'algorithm'"):
+        torch.compile(layer, backend="convgrad", options={"fast": True})(x)
