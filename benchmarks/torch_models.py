@@ -1,180 +1,208 @@
-"""Whole training steps in PyTorch, with and without `convgrad.torch`, each in its better layout."""
+"""Whole models in PyTorch: training steps, and inference at a batch of one.
+
+Models from torchvision and Transformers are skipped where those are not installed. Inductor needs
+a C++ compiler, and some minutes for each model the first time.
+"""
 
 import contextlib
 import copy
-import functools
-import itertools
-import runpy
+import json
+import os
+import subprocess
+import sys
+import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
-from common import make_parser, report, shrunk
-from torch import nn
+from common import make_parser, report, rival, shrunk, turn
+from networks import MODELS
 
-import convgrad.torch
-from convgrad.bench.table import duration, times
-
-resnet18 = runpy.run_path(Path(__file__).parents[1] / "examples/pretrained_resnet.py")["resnet18"]
-
-LAYOUTS = {"first": torch.contiguous_format, "last": torch.channels_last}
-SIDES = {"stock": contextlib.nullcontext, "ours": convgrad.torch.enabled}
-
-
-def unit(inputs, outputs, kernel, stride=1, groups=1, activation=nn.ReLU):
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), activation(inplace=True))
-
-
-class Residual(nn.Sequential):
-    def forward(self, x):
-        return x + super().forward(x)
-
-
-class Level(nn.Module):
-    """One level of a U-Net, with all those below it."""
-
-    def __init__(self, inputs, width, below):
-        super().__init__()
-        self.down = nn.Sequential(unit(inputs, width, 3), unit(width, width, 3))
-        self.inner = None
-        if below:
-            rise = nn.ConvTranspose2d(2 * width, width, 2, 2)
-            self.inner = nn.Sequential(nn.MaxPool2d(2), Level(width, 2 * width, below - 1), rise)
-            self.up = nn.Sequential(unit(2 * width, width, 3), unit(width, width, 3))
-
-    def forward(self, x):
-        x = self.down(x)
-        return x if self.inner is None else self.up(torch.cat([x, self.inner(x)], 1))
-
-
-def unet():
-    return nn.Sequential(Level(3, 32, 3), nn.Conv2d(32, 2, 1))
-
-
-class ConvNeXtBlock(nn.Module):
-    """With `pointwise`, the two inner layers are 1x1 convolutions, as in the smallest ConvNeXts."""
-
-    def __init__(self, width, pointwise):
-        super().__init__()
-        self.conv = nn.Conv2d(width, width, 7, padding=3, groups=width)
-        self.norm, self.pointwise = nn.LayerNorm(width), pointwise
-        inner = functools.partial(nn.Conv2d, kernel_size=1) if pointwise else nn.Linear
-        self.mlp = nn.Sequential(inner(width, 4 * width), nn.GELU(), inner(4 * width, width))
-
-    def forward(self, x):
-        y = self.norm(self.conv(x).permute(0, 2, 3, 1))
-        if self.pointwise:
-            return x + self.mlp(y.permute(0, 3, 1, 2))
-        return x + self.mlp(y).permute(0, 3, 1, 2)
-
-
-def convnext(width, depth, pointwise):
-    """The stem and the first stage."""
-    blocks = (ConvNeXtBlock(width, pointwise) for _ in range(depth))
-    return nn.Sequential(nn.Conv2d(3, width, 4, 4), *blocks)
-
-
-def mobilenet_v2():
-    layers, inputs = [unit(3, 32, 3, 2, activation=nn.ReLU6)], 32
-    # expansion, channels, blocks, stride
-    stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1)]
-    for expansion, outputs, blocks, first_stride in [*stages, (6, 160, 3, 2), (6, 320, 1, 1)]:
-        for stride in [first_stride] + [1] * (blocks - 1):
-            wide = inputs * expansion
-            parts = [unit(inputs, wide, 1, activation=nn.ReLU6)] if expansion > 1 else []
-            parts.append(unit(wide, wide, 3, stride, wide, nn.ReLU6))
-            parts.append(unit(wide, outputs, 1, activation=nn.Identity))
-            layers.append((Residual if (stride, inputs) == (1, outputs) else nn.Sequential)(*parts))
-            inputs = outputs
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000)
-    return nn.Sequential(*layers, unit(inputs, 1280, 1, activation=nn.ReLU6), *head)
-
-
-def float64_network():
-    """A plain stack, as used for learned solvers of differential equations."""
-    layers = []
-    for inputs, outputs in itertools.pairwise([3, 64, 64, 64, 64, 3]):
-        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-1]).double()
-
-
-# name: the model, the batch, the images' size
-MODELS = {
-    "ResNet-18": (resnet18, 16, 224),
-    "U-Net": (unet, 4, 128),
-    "ConvNeXt-T": (lambda: convnext(96, 3, pointwise=False), 8, 224),
-    "ConvNeXt-Atto": (lambda: convnext(40, 2, pointwise=True), 8, 224),
-    "MobileNetV2": (mobilenet_v2, 8, 224),
-    "float64": (float64_network, 8, 64),
+EAGER = ("eager", "eager, last")
+WAYS = {
+    "training": (*EAGER, "Inductor", "enable()", "enable(), last", "compiled"),
+    "inference": (*EAGER, "Inductor", "ONNX Runtime", "enable()", "enable(), last", "compiled"),
 }
+WEIGHED = ("eager", "enable()", "compiled")
+STEPS = 10
 
 
-def trainer(model, x, layout, side):
-    """Return a function that steps its own copy of the model, giving the output and gradients."""
-    model, x = copy.deepcopy(model).to(memory_format=layout), x.contiguous(memory_format=layout)
+def build(name, mode, shrink):
+    torch.manual_seed(0)
+    builder, batch, shape = MODELS[name]
+    model, batch = builder(), max(shrunk(batch, shrink), 2) if mode == "training" else 1
+    if len(shape) == 3:
+        shape = (3, *[max(shape[1] // shrink, 32)] * 2)
+    x = torch.randn(batch, *shape)
+    if model and mode == "inference":
+        # Statistics that fit the data, as in a trained model. Otherwise the values fade away.
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1.0
+        with torch.no_grad():
+            model.train()(torch.randn(4, *shape))
+    return model and model.train(mode == "training"), x
+
+
+def onnx_session(model, x):
+    if not (runtime := rival("onnxruntime")):
+        return None
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (x,), path := f"{folder}/model.onnx", dynamo=True, verbose=False)
+        session = runtime.InferenceSession(path, options)
+    feed = {session.get_inputs()[0].name: x.numpy()}
+    return lambda: [torch.from_numpy(session.run(None, feed)[0])]
+
+
+def runner(model, x, way, copies=True):
+    """A function that runs the model once. It gives the output, and in training the gradients."""
+    if way == "ONNX Runtime":
+        return onnx_session(model, x)
+    scope, model = contextlib.nullcontext, copy.deepcopy(model) if copies else model
+    if x.ndim == 4 and way.endswith(("last", "Inductor")):
+        model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
+    elif way.endswith("last"):
+        return None
+    call = model
+    if way.startswith("enable()"):
+        from convgrad.torch import enabled as scope
+    elif way == "compiled":
+        call = torch.compile(model, backend="convgrad")
+    elif way == "Inductor":
+        call = torch.compile(model, options={"freezing": not model.training})
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def step():
-        with side():
+        with scope():
             optimizer.zero_grad()
-            y = model(x)
-            y.square().mean().backward()
+            y = call(x)
+            (y - 1).square().mean().backward()
             optimizer.step()
-        return y.detach(), [parameter.grad for parameter in model.parameters()]
+        return [y.detach(), *(p.grad for p in model.parameters() if p.grad is not None)]
 
-    return step
+    def infer():
+        with scope(), torch.no_grad():
+            return [call(x)]
 
-
-def check(name, stock, ours):
-    """Compare within a layout, since PyTorch's batch norm rounds differently in each.
-
-    The gradients' limit is wider because rounding flips a few ReLUs, in either library.
-    """
-    (y, gradients), (our_y, our_gradients) = stock(), ours()
-    assert (our_y - y).norm() < 1e-4 * y.norm(), name
-    theirs, mine = (torch.cat([g.flatten() for g in each]) for each in (gradients, our_gradients))
-    assert (mine - theirs).norm() < 3e-2 * theirs.norm(), name
+    return step if model.training else infer
 
 
-def seconds(step):
+def first_results(run):
+    torch.manual_seed(1)
+    y, *gradients = run()
+    return [y, torch.cat([g.flatten() for g in gradients])] if gradients else [y]
+
+
+def distance(ours, theirs):
+    return float((ours - theirs).double().norm() / theirs.double().norm())
+
+
+def check(name, runs):
+    """The gradients' limit is wider, because rounding flips a few ReLUs in any library."""
+    expected = first_results(runs["eager"])
+    for way, run in runs.items():
+        if way != "eager":
+            found = first_results(run)
+            if way == "Inductor" and len(found) > 1:  # It draws other random numbers.
+                continue
+            for ours, theirs, limit in zip(found, expected, (1e-3, 1e-1), strict=False):
+                if not (error := distance(ours, theirs)) < limit:
+                    raise SystemExit(f"{name}: {way} is {error:.1e} from eager PyTorch")
+
+
+def drift(model, x):
+    """How far the weights' changes end up from eager PyTorch's, after some steps."""
+
+    def changes(way, dtype=torch.float32):
+        own = copy.deepcopy(model).to(dtype)
+        if not (step := runner(own, x.to(dtype), way, copies=False)):
+            return None
+        torch.manual_seed(1)
+        for _ in range(STEPS):
+            step()
+        pairs = zip(own.parameters(), model.parameters(), strict=True)
+        return torch.cat([(new - old).detach().flatten() for new, old in pairs])
+
+    eager, other = changes("eager"), changes("eager, last")
+    if other is None:  # There is no other layout, so take PyTorch's other kernels.
+        with torch.backends.mkldnn.flags(enabled=False):
+            other = changes("eager")
+    ours = changes("compiled")
+    return {"drift": f"{distance(ours, eager):.0e}", "eager's own": f"{distance(other, eager):.0e}"}
+
+
+def alone(args, name, mode, way):
+    """In a new process: the seconds until the first call is done, and the peak memory in MiB."""
+    flags = [name, "--shrink", str(args.shrink), "--modes", mode, "--alone", way]
+    done = subprocess.run([sys.executable, __file__, *flags], check=True, stdout=subprocess.PIPE)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def be_alone(args):
+    model, x = build(args.names[0], args.modes[0], args.shrink)
     start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
+    (run := runner(model, x, args.alone, copies=False))()
+    seconds = time.perf_counter() - start
+    for _ in range(3):
+        run()
+    # `getrusage` would count the parent's peak too.
+    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    print(json.dumps([seconds, int(peak) >> 10]))
 
 
-def convolution_share(step):
-    """How much of a step is convolution, which bounds what any faster convolution can gain."""
-    with torch.profiler.profile() as profile:
-        step()
-    events = profile.key_averages()
-    names = ("aten::convolution", "aten::convolution_backward")
-    inside = sum(event.cpu_time_total for event in events if event.key in names)
-    return inside / sum(event.self_cpu_time_total for event in events)
+def measure(args, name, mode):
+    from convgrad.bench.table import duration, times
+
+    torch.compiler.reset()
+    model, x = build(name, mode, args.shrink)
+    if model is None:
+        return None
+    runs = {way: runner(model, x, way) for way in WAYS[mode] if way not in args.skip}
+    runs = {way: run for way, run in runs.items() if run}
+    check(name, runs)
+    rounds = [[turn(run, args.seconds) for run in runs.values()] for _ in range(args.rounds)]
+    best = dict(zip(runs, map(min, zip(*rounds, strict=True)), strict=True))
+    rivals = min(t for way, t in best.items() if not way.startswith(("enable", "compiled")))
+    ratio = rivals / best["compiled"]
+    # In each layout that a user may have: the worse of the two.
+    pairs = [(way, way.replace("eager", "enable()")) for way in EAGER]
+    enabled = min((best[a] / best[b] for a, b in pairs if a in best and b in best), default=None)
+    row = {"model": name, "input": " x ".join(map(str, x.shape))}
+    row |= {way: duration(best[way]) if way in best else "-" for way in WAYS[mode]}
+    row |= {"ratio": times(ratio), "enable() ratio": times(enabled)}
+    costs = {"model": name}
+    if "memory" not in args.skip and os.path.exists("/proc/self/status"):
+        ways = [*WEIGHED, "Inductor"] if mode == "training" else ["compiled", "Inductor"]
+        found = {way: alone(args, name, mode, way) for way in ways if way in runs}
+        if mode == "training":
+            costs |= {f"{way}, MiB": str(found[way][1]) for way in WEIGHED if way in found}
+        starts = {way: found[way][0] for way in ("Inductor", "compiled") if way in found}
+        costs |= {f"{way}, first call": duration(seconds) for way, seconds in starts.items()}
+    if "drift" not in args.skip and mode == "training":
+        costs |= drift(model, x)
+    return row, costs, (name, ratio)
 
 
 def main():
-    args = make_parser(__doc__, MODELS, rounds=5).parse_args()
-    titles, rows = [f"{side}, {layout}" for side in SIDES for layout in LAYOUTS], []
-    for name in args.names:
-        build, batch, size = MODELS[name]
-        batch = shrunk(batch, args.shrink)
-        torch.manual_seed(0)
-        model = build()
-        x = torch.randn(batch, 3, size, size, dtype=next(model.parameters()).dtype)
-        steps = [trainer(model, x, f, side) for side in SIDES.values() for f in LAYOUTS.values()]
-        for stock, ours in zip(steps[:2], steps[2:], strict=True):
-            check(name, stock, ours)
-        rounds = [[seconds(step) for step in steps] for _ in range(args.rounds)]
-        best = [min(each) for each in zip(*rounds, strict=True)]
-        share = convolution_share(steps[best.index(min(best[:2]))])
-        rows.append(
-            {"model": name, "input": f"{batch} x {size}²"}
-            | dict(zip(titles, map(duration, best), strict=True))
-            | {"ratio": times(min(best[:2]) / min(best[2:]))}
-            | {"convolution in stock step": f"{share:.0%}"}
-        )
-    report(args, rows)
+    parser = make_parser(__doc__, MODELS, rounds=3, seconds=0.5)
+    parser.add_argument("--modes", nargs="+", choices=WAYS, default=list(WAYS))
+    optional = [*WAYS["inference"][1:-1], "memory", "drift"]
+    parser.add_argument("--skip", nargs="+", choices=optional, default=[], metavar="WHAT")
+    parser.add_argument("--alone", help="used by the script itself, to weigh one way")
+    args, parts = parser.parse_args(), []
+    if args.alone:
+        return be_alone(args)
+    from convgrad.bench.report import standing
+
+    for mode in args.modes:
+        if found := list(filter(None, (measure(args, name, mode) for name in args.names))):
+            rows, costs, ratios = map(list, zip(*found, strict=True))
+            parts += [f"{mode.capitalize()}:", rows, standing(ratios)]
+            parts += [costs] * (len(costs[0]) > 1)
+    report(args, *parts)
 
 
 if __name__ == "__main__":

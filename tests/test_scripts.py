@@ -17,7 +17,7 @@ SCRIPTS = sorted(
     path.relative_to(ROOT).as_posix()
     for folder in ("benchmarks", "tools")
     for path in (ROOT / folder).glob("*.py")
-    if path.name not in ("common.py", "trained_layers.py")  # modules of the scripts
+    if path.stem not in ("common", "networks", "trained_layers")  # modules of the scripts
 )
 
 
@@ -50,7 +50,9 @@ RUNS = {
     "benchmarks/pooling.py": Run(f"'1-D, 4 stride 4' '13x13 stride 1' {ONCE} --seconds 0", MEAN),
     "benchmarks/sparse_input.py": Run(f"mnist-1 {ONCE}", r"\| mnist-1 +\| +\d"),
     "benchmarks/startup.py": Run("tiny --rounds 1", r"tiny +\| +\d.*s \| +\d"),
-    "benchmarks/torch_models.py": Run(f"float64 {ONCE}", r"\| float64 \|.*\dx \| +\d+%"),
+    "benchmarks/torch_models.py": Run(
+        f"U-Net {ONCE} --seconds 0 --skip Inductor 'ONNX Runtime' memory drift", MEAN
+    ),
     "benchmarks/training.py": Run(f"LeNet {ONCE} --seconds 0", r"LeNet +\| PyTorch NHWC \| +\d"),
     "tools/fit_costs.py": Run("--layers 1 --shrink 64 --seconds 0", r'"step": \d'),
     "tools/tables.py": Run("--check", "match the saved results"),
@@ -94,8 +96,9 @@ def run_inside(path, flags, monkeypatch):
     torch = pytest.importorskip("torch")
     threads = torch.get_num_threads()
     monkeypatch.setattr(sys, "argv", [str(path), *flags])
-    common = SimpleNamespace(**runpy.run_path(str(path.with_name("common.py"))))
-    monkeypatch.setitem(sys.modules, "common", common)
+    for name in ("common", "networks"):
+        module = SimpleNamespace(**runpy.run_path(str(path.with_stem(name))))
+        monkeypatch.setitem(sys.modules, name, module)
     try:
         runpy.run_path(str(path), run_name="__main__")
     finally:

@@ -42,7 +42,7 @@ class Step:
     backward: Any
     plain: Any
 
-    def saves(self, place: int, needs: Needs) -> bool:
+    def saves(self, place: int) -> bool:
         return not (self.has_residual and place == 1) and place not in self.changes
 
 
@@ -232,10 +232,10 @@ class Finish(Step):
         self.gates &= bool(self.activation)
         self.changes = (4, 5) if self.affine and self.affine.measures else ()
 
-    def saves(self, place: int, needs: Needs) -> bool:
+    def saves(self, place: int) -> bool:
         if self.affine is None:
             return place == 0 and bool(self.activation) and not self.gates
-        return super().saves(place, needs)
+        return super().saves(place)
 
     def _second(self, data: Any) -> Any:
         """With the channels on the second axis, or the reverse of that."""
@@ -369,7 +369,7 @@ class Mean(Step):
 
     is_contiguous = True
 
-    def saves(self, place: int, needs: Needs) -> bool:
+    def saves(self, place: int) -> bool:
         return False
 
     def forward(self, host: Host, x: Array) -> tuple[Array, Any]:

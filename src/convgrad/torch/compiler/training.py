@@ -34,8 +34,8 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
                 tensors[place].data_ptr()  # A lazy copy gets its own memory.
         with threads():
             y, context.memo = step.forward(NOW, *_arrays(tensors))
-        result, needs = torch.from_numpy(y), context.needs_input_grad[1:]
-        saved = [t if step.saves(place, needs) else None for place, t in enumerate(tensors)]
+        result = torch.from_numpy(y)
+        saved = [t if step.saves(place) else None for place, t in enumerate(tensors)]
         context.save_for_backward(result if step.gates else None, *saved)
         context.step, context.shape = step, tensors[0].shape
         return result
