@@ -187,8 +187,7 @@ def call_every_kind_of_kernel():
         job(x, (3, 30))
     pointwise.apply(x, activation="gelu")
     pointwise.Statistics.of(x, 0)
-    matrix, kept = np.ones((2, 4, 3), "float32")
-    pointwise.rows.normalise(matrix, None, None, matrix, kept, 1)
+    matrix, kept = pointwise.rows.normalise(np.ones((4, 3), "float32"), None, None, 1)
     pointwise.rows.backward(matrix, matrix, None, kept)
 
 

@@ -18,10 +18,9 @@ from scipy.sparse import coo_array
 
 import convgrad as cg
 from convgrad import reference
-from convgrad.cpu import empty
 from convgrad.cpu.conv import planner
+from convgrad.cpu.pointwise import Statistics, rows
 from convgrad.cpu.pointwise import passes as layers
-from convgrad.cpu.pointwise import rows
 from convgrad.cpu.pooling import folding
 from convgrad.cpu.runtime import hosts
 from convgrad.cpu.sparse import passes as sparse_passes
@@ -293,9 +292,8 @@ def layers_trial(rng):
         x, grad = (np.moveaxis(a, -1, 1) if last else a for a in arrays)
         matrix, slopes = (np.ascontiguousarray(a).reshape(-1, stored[-1]) for a in arrays)
         if library is layers:
-            pivot, offset, variance = layers.moments(x, each)
-            z, kept = (empty((len(matrix), n), x.dtype) for n in (stored[-1], rows.KEPT))
-            rows.normalise(matrix, None, None, z, kept, 1)
+            pivot, offset, variance, _ = Statistics.of(x, 1, x.shape[1] * each).lines
+            z, kept = rows.normalise(matrix, None, None, 1)
             return {
                 "relu": layers.activation_grad(grad, x, "relu")[0],
                 "y": layers.apply(x, table[:3], grad, relu),

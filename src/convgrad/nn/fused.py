@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from convgrad import autograd, cpu
+from convgrad import autograd
 from convgrad.autograd import Call, Tensor, is_grad_enabled, operation
 from convgrad.cpu import pointwise
 from convgrad.cpu.kernels.activations import activation
@@ -102,17 +102,21 @@ def _label_losses_rule(grad: Tensor, call: Call) -> Any:
     return grad.data[:, None] * (call.extras[0].data - chosen)
 
 
+def _table(stats: Statistics, weight: Array, bias: Array) -> Array:
+    return stats.table(np.asarray(weight, float), np.asarray(bias, float))
+
+
 @operation
 def batch_norm(x: Array, weight: Array, bias: Array, *, stats: Statistics, rectify: bool) -> Any:
     """Normalise each channel by `stats`, scale and shift it, and then apply ReLU if `rectify`."""
-    return pointwise.apply(x, stats.table(weight, bias), activation="relu" * rectify)
+    return pointwise.apply(x, _table(stats, weight, bias), activation="relu" * rectify)
 
 
 @batch_norm.rule(saves="x weight bias", fresh=True)
 def _batch_norm_rule(grad: Tensor, call: Call) -> tuple[Any, Any, Any]:
     x, weight, bias = call.inputs
     stats, gate = call.options["stats"], "relu" * call.options["rectify"]
-    table = stats.table(weight.data, bias.data)
+    table = _table(stats, weight.data, bias.data)
     if is_grad_enabled():
         if gate:
             grad = autograd.where(pointwise.apply(x.data, table) <= 0, 0, grad)
@@ -125,14 +129,13 @@ def _recorded_gradients(
     grad: Tensor, x: Tensor, weight: Tensor, stats: Statistics
 ) -> tuple[Tensor, Tensor, Tensor]:
     axes, column = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
-    centred = x - stats.pivot.reshape(column)
-    inverse_std: Any
+    pivot, offset, _, inverse_std = (line.reshape(column) for line in stats.lines.astype(x.dtype))
+    centred = x - pivot
     if stats.measured:
         centred = centred - centred.mean(axes, keepdims=True)
         inverse_std = ((centred * centred).mean(axes, keepdims=True) + stats.eps) ** -0.5
     else:
-        centred = centred - stats.offset.astype(x.dtype).reshape(column)
-        inverse_std = stats.inverse_std.astype(x.dtype).reshape(column)
+        centred = centred - offset
     z = centred * inverse_std
     grad_weight, grad_bias = (grad * z).sum(axes), grad.sum(axes)
     if stats.measured:
@@ -145,14 +148,12 @@ def _recorded_gradients(
 def layer_norm(x: Array, weight: Array, bias: Array, *, eps: float, plain: Plain) -> Any:
     """Normalise each row of a matrix, and scale and shift each column. All are of one type."""
     x, weight, bias = map(np.ascontiguousarray, (x, weight, bias))
-    y, kept = cpu.empty(x.shape, x.dtype), np.empty((len(x), rows.KEPT), x.dtype)
-    rows.normalise(x, weight, bias, y, kept, eps)
-    return y, kept
+    return rows.normalise(x, weight, bias, eps)
 
 
 @layer_norm.rule(saves="x weight bias", fresh=True)
 def _layer_norm_rule(grad: Tensor, call: Call) -> Any:
     if is_grad_enabled():
         return _through_plain(grad, call)
-    arrays = (t.data for t in (grad, *call.inputs[:2], *call.extras))
-    return rows.backward(*map(np.ascontiguousarray, arrays))
+    g, x, weight = (np.ascontiguousarray(t.data) for t in (grad, *call.inputs[:2]))
+    return rows.backward(g, x, weight, call.extras[0].data)

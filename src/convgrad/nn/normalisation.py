@@ -96,9 +96,10 @@ class _BatchNorm(Module):
         """Return the statistics to normalise by, and in training update the running ones."""
         if not self.training and self.running_mean is not None:
             mean, variance = self.running_mean.numpy(), self.running_var.numpy()
-            return Statistics.given(mean, variance, self.eps, x.dtype)
+            return Statistics.given(mean.astype(float), variance.astype(float), self.eps, x.dtype)
         count, stats = self._count(x), Statistics.of(x, self.eps)
-        self._track(stats.pivot + stats.offset, stats.variance, count)
+        pivot, offset, variance, _ = stats.lines
+        self._track(pivot + offset, variance, count)
         return stats
 
     def _count(self, x: Array) -> int:

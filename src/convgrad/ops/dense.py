@@ -45,10 +45,13 @@ def fill(op: Op, *arrays: Array | None) -> Any:
 
     Return its plan.
     """
-    key = op, *[a is None or (a.shape, a.strides, a.dtype) for a in arrays]
-    made = plans.get(key) or plans.add(key, plan(op, *arrays))
-    made.run(*arrays)
+    (made := shared_plan(op, *arrays)).run(*arrays)
     return made
+
+
+def shared_plan(op: Op, *arrays: Array | None) -> Any:
+    key = op, *[a is None or (a.shape, a.strides, a.dtype) for a in arrays]
+    return plans.get(key) or plans.add(key, plan(op, *arrays))
 
 
 def plan(op: Op, *arrays: Array | None, kept: Any = None) -> Any:

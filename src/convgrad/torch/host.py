@@ -86,11 +86,6 @@ class _Memory:
         self.__array_interface__ = interface
 
 
-def array_at(address: int, form: dict[str, Any], owner: object = None) -> Array:
-    """An array over some memory, given the rest of its `__array_interface__`."""
-    return np.asarray(_Memory(owner, {**form, "data": (address, False)}))
-
-
 class View:
     """Shows tensors of one shape, strides and type as arrays, with their axes in `order`.
 
@@ -115,7 +110,8 @@ class View:
     def __call__(self, tensor: Tensor) -> Array:
         if not self._cells:
             return np.empty(self.shape, self._dtype)
-        array = array_at(self.locate(tensor), self._interface, tensor)
+        interface = {**self._interface, "data": (self.locate(tensor), False)}
+        array = np.asarray(_Memory(tensor, interface))
         return array.view(self._dtype) if array.dtype.kind == "V" else array
 
     def locate(self, tensor: Tensor) -> Any:
@@ -140,13 +136,18 @@ def view_of(tensor: Tensor) -> View:
     return view
 
 
-def to_array(tensor: Tensor) -> Array:
-    """View a CPU tensor as an array, copying only what PyTorch has left unevaluated."""
+def evaluated(tensor: Tensor) -> Tensor:
+    """A CPU tensor whose memory holds its values. It is a copy only if that has to be."""
     # The function that `vjp` returns holds tensors wrapped by transforms that have ended.
     while (inner := torch._C._functorch.unwrap_if_dead(tensor)) is not tensor:
         tensor = inner
     if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return tensor
+
+
+def to_array(tensor: Tensor) -> Array:
+    tensor = evaluated(tensor)
     return view_of(tensor)(tensor)
 
 

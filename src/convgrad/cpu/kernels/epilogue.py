@@ -1,7 +1,7 @@
 """What happens to sums where they are stored: `activation(scale * sum + residual + bias)`.
 
-The residual is gathered beforehand into the place that the sums go to. The cast to the result's
-type is part of moving them out of there.
+The residual is read where it lies, or gathered beforehand into the place that the sums go to. The
+cast to the result's type is part of moving them out of there.
 """
 
 from collections.abc import Callable, Sequence

@@ -38,13 +38,14 @@ MOST_FETCHING = _UNROLL * OVERRUN
 
 TILE = Record(
     f"x:{REF_WORDS} y:{REF_WORDS} out:{REF_WORDS} rows* tiles:2 depth* depth_count run runs "
-    "outer:4 inner:4 y_column out_column adds biased channels lanes:2"
+    "outer:4 inner:4 y_column out_column adds addend:2 biased channels lanes:2"
 )
 """`rows` has (x, out) offsets, and runs on for one tile past the last, for prefetching. `tiles`
 counts the tiles of each height. The depth is summed in `runs` of `run` products, and each is added
-to the one before in memory; so is the first if it `adds`. `outer` and `inner` repeat the work
-outside and inside the loop over rows, as (count, step of x, of y, of out). `channels` is how far
-from a packed y the epilogue's rows are.
+to the one before in memory; so is the first if it `adds`. That one can instead be added to an
+`addend` laid out like `out`, given by its slot and by how much greater its offset is. `outer` and
+`inner` repeat the work outside and inside the loop over rows, as (count, step of x, of y, of out).
+`channels` is how far from a packed y the epilogue's rows are.
 """
 
 
@@ -69,7 +70,7 @@ class Shape(NamedTuple):
 class _Run:
     """One run of the depth. What its tiles need is worked out once, as a tile may be brief."""
 
-    def __init__(self, args: Fields, shape: Shape, number: Value) -> None:
+    def __init__(self, args: Fields, shape: Shape, number: Value, apart: Value) -> None:
         self.shape, self.full = shape, vector(shape.scalar)
         self.x_type, self.y_type = (
             self.full if wide else shape.scalar for wide in (shape.x_vector, shape.y_vector)
@@ -85,6 +86,7 @@ class _Run:
         self.y_column = self.y_type.size if adjacent else args.y_column
         self.out_column = args.out_column if shape.x_vector else self.full.size
         self.adds = (first | args.adds).differs(0)
+        self.apart = select(first.equals(0), apart, 0)
         self.biased = first.equals(0) & args.biased.differs(0) if shape.y_packed else BOOL(0)
         self.complete = (first + self.count).equals(args.depth_count)
         lane = concatenate([I32(i) for i in range(self.full.lanes)])
@@ -142,12 +144,15 @@ class _Run:
             values = [full((start + j * kind.size).load(kind)) for j in range(shape.columns)]
             return [values[j] for _, j, _ in cells]
 
+        def addends() -> list[Pointer]:
+            return [cell + self.apart if shape.y_packed else cell for cell, _, _ in cells]
+
         # All loads come before any store, so a table may repeat its last row to fill a tile.
         epilogue.finish(
             shape.epilogue,
             [total for _, _, total in cells],
             channels,
-            lambda: [cell.load(full) for cell, _, _ in cells],
+            lambda: [cell.load(full) for cell in addends()],
             self.adds,
             self.biased,
             self.complete,
@@ -183,8 +188,10 @@ def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
             out.add(inner[3])
 
     x, y, out = (resolve(ref, frame) for ref in (args.x, args.y, args.out))
+    buffers, slot = FRAME.read(frame).buffers, args.addend[0]
+    apart = select(slot > 0, buffers[slot] - buffers[args.out[0]] + args.addend[1], 0)
     for number in loop(args.runs):
-        run = _Run(args, shape, number)
+        run = _Run(args, shape, number, apart)
         for turn in loop(outer[0]):
             starts = [
                 base + turn * step

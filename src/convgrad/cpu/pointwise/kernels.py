@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, SOURCE_BLOCK, TARGET_BLOCK
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import argument
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, repeat
-from convgrad.jit.machine import vector
+from convgrad.jit.machine import prefetch, vector
 from convgrad.jit.record import Record
 from convgrad.jit.values import F64, Pointer, Type, Value, Variable, minimum
 
@@ -19,6 +20,9 @@ SWEEP = Record("sheets rows width channels rows_a_chunk")
 """Each sheet of rows has its own part of the table, and its own sums. The program's arguments are
 the result, the sums, the table and then the operands."""
 CELLS_A_CHUNK = 1 << 15
+
+PARTS = Record("slot count length")
+SUMS_A_CHUNK = 256
 
 _STEPS_A_BLOCK = 16  # a lane adds this many terms before the total moves to float64
 ROWS_A_BLOCK = 8  # the same across channels, where each row is a stream for the prefetcher
@@ -32,6 +36,7 @@ class Formula(NamedTuple):
     coefficients: int = 0
     stores: bool = True
     sums: int = 0
+    wide: bool = False  # the terms are float64
 
 
 def arguments_of(frame: Pointer, scalar: Type, count: int) -> list[Pointer]:
@@ -58,6 +63,7 @@ class _Chunk:
     def __init__(self, arguments: Pointer, frame: Pointer, formula: Formula, scalar: Type) -> None:
         sweep, index = SWEEP.read(arguments), FRAME.read(frame).index
         self._formula, self._scalar = formula, scalar
+        self._term = F64 if formula.wide else scalar
         self._out, self._sums, table, *self._operands = arguments_of(
             frame, scalar, 3 + formula.operands
         )
@@ -77,9 +83,13 @@ class _Chunk:
             (start + n * self._line_bytes).load(kind) for n in range(self._formula.coefficients)
         ]
 
+    def _offset(self, row: Value, column: Value | int) -> Value:
+        cell: Value = (self._sheet * self._rows + row) * self._width + column
+        return cell * self._scalar.size
+
     def _step(self, row: Value, column: Value, kind: Type, constants: list[Value]) -> list[Value]:
         """Store the formula's value, and return its terms."""
-        at = ((self._sheet * self._rows + row) * self._width + column) * self._scalar.size
+        at = self._offset(row, column)
         cells = [(operand + at).load(kind) for operand in self._operands]
         values = list(self._formula.compute(*cells, *(kind(each) for each in constants)))
         if self._formula.stores:
@@ -99,9 +109,15 @@ class _Chunk:
             for line in sums:
                 (line + column * 8).store(F64.times(kind.lanes)(0))
         for top in loop(self._last, self._first, ROWS_A_BLOCK):
+            ahead = Variable(self._offset(top + ROWS_A_BLOCK, self._low))
             for kind, column in vectors(*columns):
                 constants = self._coefficients(column, kind)
-                blocks = [Variable(kind(0)) for _ in sums]
+                blocks = [Variable(self._term.times(kind.lanes)(0)) for _ in sums]
+                # The processor cannot follow a walk down columns, so the next block is asked for.
+                for operand in self._operands:
+                    for line in range(0, ROWS_A_BLOCK * kind.size, LINE):
+                        prefetch(operand + ahead + line)
+                ahead.add(ROWS_A_BLOCK * kind.size)
                 for row in loop(minimum(top + ROWS_A_BLOCK, self._last), top):
                     terms = self._step(row, column, kind, constants)
                     for block, term in zip(blocks, terms, strict=True):
@@ -118,7 +134,7 @@ class _Chunk:
             # Two registers at a time hide the latency of additions; narrower kinds finish a row.
             for kind in map(scalar.times, (2 * vector(scalar).lanes, 4, 1)):
                 for _ in repeat(lambda: cell + kind.lanes <= self._high):  # noqa: B023
-                    blocks = [Variable(kind(0)) for _ in totals]
+                    blocks = [Variable(self._term.times(kind.lanes)(0)) for _ in totals]
                     end = minimum(cell + _STEPS_A_BLOCK * kind.lanes, self._high)
                     for _ in repeat(lambda: cell + kind.lanes <= end):  # noqa: B023
                         terms = self._step(row, cell.get(), kind, constants)
@@ -137,3 +153,14 @@ def sweep(
 ) -> None:
     chunk = _Chunk(arguments, frame, formula, scalar)
     chunk.across() if across else chunk.along()
+
+
+@kernel
+def add_parts(arguments: Pointer, frame: Pointer) -> None:
+    """Add rows of float64 sums to the first, in order."""
+    parts, fields = PARTS.read(arguments), FRAME.read(frame)
+    start, low = Pointer.at(fields.buffers[parts.slot]), fields.index[GROUP_BLOCK] * SUMS_A_CHUNK
+    for part in loop(parts.count, 1):
+        row = start + part * parts.length * 8
+        for kind, column in vectors(F64, low, minimum(low + SUMS_A_CHUNK, parts.length)):
+            add_wide(start + column * 8, (row + column * 8).load(kind))

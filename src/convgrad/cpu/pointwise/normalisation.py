@@ -1,60 +1,148 @@
-"""Batch and group normalisation: from sums over channels to the tables that the passes apply."""
+"""Batch and group normalisation: from sums over channels to the tables that the passes apply.
 
+A table's lines are (channels,), or with groups (examples, channels). Kernels here see the latter.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from convgrad.cpu.kernels import activations
 from convgrad.cpu.pointwise import passes
+from convgrad.cpu.pointwise.columns import Cells, assign, compute, indices
+from convgrad.cpu.runtime.tapes import NOW, Host
 from convgrad.geometry import Array
+from convgrad.jit.control import loop
+from convgrad.jit.values import F64, Value, Variable, maximum
 
-# NaN and infinity in the statistics pass on quietly, as they do in the kernels.
-_quietly = np.errstate(all="ignore")
+LINES = 4
+PIVOT, OFFSET, VARIANCE, INVERSE_STD = range(LINES)
+
+
+def _sheets(lines: Array) -> Array:
+    return lines if lines.ndim == 3 else lines[:, None]
+
+
+def _groups(lines: Cells, size: Value) -> Iterator[tuple[Value, Value, Callable[..., Value]]]:
+    """Each group's example and first channel, and a function for the mean of a term over it."""
+
+    def mean(term: Callable[[tuple[Value, Value]], Value]) -> Value:
+        total = Variable(F64(0))
+        for channel in loop(first + size, first):
+            total.add(term((example, channel)))
+        return total * share
+
+    share = F64(1) / size.to(F64)
+    for example in loop(lines.shape[1]):
+        for first in loop(lines.shape[2], 0, size):
+            yield example, first, mean
+
+
+def _set(lines: Cells, at: Any, pivot: Value, offset: Value, variance: Value, eps: Value) -> None:
+    for line, value in enumerate((pivot, offset, variance, F64(1) / (variance + eps).root())):
+        lines[line, *at] = value
+
+
+def _measure(
+    lines: Cells, sums: Cells, around: Cells, size: Value, share: Value, eps: Value
+) -> None:
+    def offset(at: Any) -> Value:
+        return sums[0, *at] * share
+
+    def distance(at: Any) -> Value:
+        return (around[at] - origin) + offset(at)
+
+    def spread(at: Any) -> Value:
+        own = maximum(F64(0), sums[1, *at] * share - offset(at) * offset(at))  # NaN stays
+        return own + (distance(at) - middle) * (distance(at) - middle)
+
+    for example, first, mean in _groups(lines, size):
+        origin = around[example, first]
+        middle = mean(distance)
+        variance, pivot = mean(spread), (origin + middle).to(around.scalar).to(F64)
+        for channel in loop(first + size, first):
+            _set(lines, (example, channel), pivot, (origin - pivot) + middle, variance, eps)
+
+
+def _adopt(lines: Cells, pivots: Cells, mean: Cells, variance: Cells, eps: Value) -> None:
+    for c in loop(mean.shape[0]):
+        pivots[c] = mean[c]
+        _set(lines, [c], pivots[c], mean[c] - pivots[c], variance[c], eps)
+
+
+def _tabulate(table: Cells, lines: Cells, weight: Cells | None, bias: Cells | None) -> None:
+    for at in indices(table.shape[1:]):
+        scale = lines[INVERSE_STD, *at] * (weight[at[1]] if weight else 1)
+        table[0, *at], table[1, *at] = lines[PIVOT, *at], scale
+        table[2, *at] = (bias[at[1]] if bias else 0) - lines[OFFSET, *at] * scale
+
+
+def _track(mean: Cells, variance: Cells, lines: Cells, rate: Value, unbiased: Value) -> None:
+    for c in loop(mean.shape[0]):
+        mean[c] = (1 - rate) * mean[c] + rate * (lines[PIVOT, c] + lines[OFFSET, c])
+        variance[c] = (1 - rate) * variance[c] + rate * unbiased * lines[VARIANCE, c]
 
 
 class Statistics(NamedTuple):
-    """Each channel's mean, as `pivot + offset`, and its variance. All but the pivot are float64."""
+    """Each channel's mean and variance, in float64. The pivot is exact in the data's `dtype`."""
 
-    pivot: Array
-    offset: Array
-    variance: Array
-    inverse_std: Array
+    lines: Array
+    dtype: Any
     eps: float
     measured: bool = False  # on the input, so that gradients flow through them
-    groups: int = 0  # of channels, each with its own in every example; or none, for the batch
+    size: int = 1  # the channels in a group
 
     @classmethod
-    @_quietly
-    def of(cls, x: Array, eps: float, groups: int = 0) -> "Statistics":
-        pivot, offset, variance = passes.moments(x, each=bool(groups))
-        if 0 < groups < x.shape[1]:
-            # From the group's first pivot, which a subtraction takes away exactly.
-            first = pivot[:, :: x.shape[1] // groups].repeat(x.shape[1] // groups, 1)
-            means = (pivot.astype(float) - first) + offset
-            apart = means - _pooled(means, groups)
-            offset, variance = offset - apart, _pooled(variance + apart * apart, groups)
-        return cls(pivot, offset, variance, (variance + eps) ** -0.5, eps, True, groups)
+    def of(cls, x: Array, eps: float, groups: int = 0, host: Host = NOW) -> "Statistics":
+        """With `groups`, each example has its own."""
+        around, sums = passes.powers(x, bool(groups), host)
+        lines, size = host.new((LINES, *around.shape), float), x.shape[1] // (groups or x.shape[1])
+        if groups and x.shape[1] % groups:
+            raise ValueError(f"{x.shape[1]} channels do not make {groups} groups")
+        arrays = _sheets(lines), _sheets(sums), np.atleast_2d(around)
+        compute(host, _measure, "4ec 2ec ec", arrays, size, around.size / x.size, float(eps))
+        return cls(lines, x.dtype, eps, True, size)
 
     @classmethod
-    @_quietly
-    def given(cls, mean: Array, variance: Array, eps: float, dtype: Any) -> "Statistics":
-        pivot, variance = mean.astype(dtype), variance.astype(float)
-        return cls(pivot, mean.astype(float) - pivot, variance, (variance + eps) ** -0.5, eps)
+    def given(
+        cls, mean: Array, variance: Array, eps: float, dtype: Any, host: Host = NOW
+    ) -> "Statistics":
+        lines, pivots = host.new((LINES, len(mean)), float), host.new(mean.shape, dtype)
+        compute(host, _adopt, "4c c c c", [lines, pivots, mean, variance], float(eps))
+        return cls(lines, dtype, eps)
 
-    @_quietly
-    def table(self, weight: Array | None, bias: Array | None) -> Array:
+    def table(self, weight: Array | None, bias: Array | None, host: Host = NOW) -> Array:
         """The pivot, the scale and the shift."""
-        scale = self.inverse_std if weight is None else weight * self.inverse_std
-        shift = (0 if bias is None else bias) - self.offset * scale
-        return np.array([self.pivot, scale, shift], self.pivot.dtype)
+        table = host.new((3, *self.lines.shape[1:]), self.dtype)
+        compute(host, _tabulate, "3ec 4ec c c", [_sheets(table), _sheets(self.lines), weight, bias])
+        return table
+
+    def track(self, mean: Array, variance: Array, rate: float, count: int, host: Host) -> None:
+        """Move running statistics towards these, which are of `count` values."""
+        arrays = mean, variance, self.lines
+        compute(host, _track, "c c 4c", arrays, float(rate), count / (count - 1))
 
 
-def _pooled(values: Array, groups: int) -> Any:
-    """In each channel's place, the mean over its group."""
-    if not groups:
-        return values
-    size = values.shape[1] // groups
-    return (values.reshape(-1, groups, size).sum(2) / size).repeat(size, 1)
+def _standardise(sums: Cells, lines: Cells) -> None:
+    """From the sums of `g * (x - pivot)` to those of `g * z`."""
+    for at in indices(sums.shape[1:]):
+        centred = sums[1, *at] - lines[OFFSET, *at] * sums[0, *at]
+        sums[1, *at] = centred * lines[INVERSE_STD, *at]
+
+
+def _slopes(out: Cells, table: Cells, sums: Cells, lines: Cells, size: Value, share: Value) -> None:
+    """With z the standardised input and w the weight, the input's gradient is
+    `(w g - mean(w g) - z mean(w g z)) / std`."""
+    for example, first, mean in _groups(out, size):
+        level = mean(lambda at: table[1, *at] * sums[0, *at]) * share
+        slope = mean(lambda at: table[1, *at] * sums[1, *at]) * share
+        slope *= lines[INVERSE_STD, example, first]
+        for channel in loop(first + size, first):
+            for line in range(3):
+                out[line, example, channel] = table[line, example, channel]
+            out[3, example, channel] = slope
+            out[4, example, channel] = level - slope * lines[OFFSET, example, channel]
 
 
 class Gradients(NamedTuple):
@@ -66,7 +154,6 @@ class Gradients(NamedTuple):
     residual: Any
 
 
-@_quietly
 def backward(
     grad: Array,
     x: Array,
@@ -75,6 +162,7 @@ def backward(
     activation: str = "",
     y: Array | None = None,
     wants_input: bool = True,
+    host: Host = NOW,
 ) -> Gradients:
     """Differentiate `passes.apply`. Without `stats`, the weight and bias are the table's own.
 
@@ -86,25 +174,24 @@ def backward(
     if activation and (y is not None or (wants_input and measured and not _gates(activation))):
         stored = "g"
     y = y if activation else None
-    made, (total, moment) = passes.gradient_sums(grad, x, table, activation, y, stored)
+    made, sums = passes.gradient_sums(grad, x, table, activation, y, stored, host)
     if stats is not None:
-        moment = (moment - stats.offset * total) * stats.inverse_std
+        compute(host, _standardise, "2ec 4ec", [_sheets(sums), _sheets(stats.lines)])
     if stored == "g":
         g, activation = made, ""
     if stored == "g * scale":
         dx = made
     elif wants_input:
-        # With z the standardised input and w the weight, the input's gradient is
-        # (w g - mean(w g) - z mean(w g z)) / std; the means are absent with given statistics.
-        lines = np.zeros((5, *total.shape), table.dtype)
-        lines[:3] = table
+        lines = host.new((5, *table.shape[1:]), table.dtype)
         if stats is not None and measured:
-            share = table[1] * (total.size / -x.size)
-            lines[3] = slope = _pooled(share * moment, stats.groups) * stats.inverse_std
-            lines[4] = _pooled(share * total, stats.groups) - slope * stats.offset
+            arrays = list(map(_sheets, (lines, table, sums, stats.lines)))
+            compute(host, _slopes, "5ec 3ec 2ec 4ec", arrays, stats.size, sums[0].size / -x.size)
+        else:
+            assign(host, lines[:3], table)
+            assign(host, lines[3:], 0)
         is_spare = stored == "g" and y is None
-        dx = passes.input_gradient(g, x, lines, activation, g if is_spare else None)
-    return Gradients(dx, moment, total, g)
+        dx = passes.input_gradient(g, x, lines, activation, g if is_spare else None, host)
+    return Gradients(dx, sums[1], sums[0], g)
 
 
 def _gates(activation: str) -> bool:

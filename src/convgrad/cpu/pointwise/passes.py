@@ -11,23 +11,22 @@ from typing import Any, Literal
 import numpy as np
 
 from convgrad.cpu.kernels import activations
+from convgrad.cpu.pointwise.columns import assign
 from convgrad.cpu.pointwise.kernels import Formula
 from convgrad.cpu.pointwise.sweep import evaluate
+from convgrad.cpu.runtime.tapes import NOW, Host
 from convgrad.geometry import Array
-from convgrad.jit.values import Value
+from convgrad.jit.values import F64, Value
 
 Stored = Literal["", "g", "g * scale"]
 
-_PIVOT_SAMPLES = 32
-_FURTHEST_PIVOT = 4  # in variances; a squared distance beyond this costs digits
-
 
 def _powers(x: Value, pivot: Value) -> tuple[Value, ...]:
-    centred = x - pivot
+    centred = (x - pivot).to(F64)
     return centred, centred * centred
 
 
-_POWERS = Formula(_powers, 1, 1, stores=False, sums=2)
+_POWERS = Formula(_powers, 1, 1, stores=False, sums=2, wide=True)
 _TOTAL = Formula(lambda x: (x,), 1, stores=False, sums=1)
 
 
@@ -52,10 +51,11 @@ def apply(
     residual: Array | None = None,
     activation: str = "",
     out: Array | None = None,
+    host: Host = NOW,
 ) -> Any:
     """`table` has the pivot, the scale and the shift. Any of the three parts may be absent."""
     formula = _forward(activation, table is not None, residual is not None)
-    return evaluate(formula, [x] if residual is None else [x, residual], table, out)[0]
+    return evaluate(formula, [x] if residual is None else [x, residual], table, out, host)[0]
 
 
 @functools.lru_cache(maxsize=256)
@@ -66,10 +66,12 @@ def _through(activation: str, sums: bool) -> Formula:
     return Formula(compute, 2, sums=int(sums))
 
 
-def activation_grad(grad: Array, x: Array, activation: str, sums: bool = False) -> tuple[Any, Any]:
+def activation_grad(
+    grad: Array, x: Array, activation: str, sums: bool = False, host: Host = NOW
+) -> tuple[Any, Any]:
     """`grad` taken through the activation at `x`, and if asked each channel's sum of that."""
     no_lines = np.empty((0, x.shape[1]), x.dtype) if sums else None
-    return evaluate(_through(activation, sums), [x, grad], no_lines)
+    return evaluate(_through(activation, sums), [x, grad], no_lines, host=host)
 
 
 @functools.lru_cache(maxsize=256)
@@ -84,14 +86,20 @@ def _sums(activation: str, has_result: bool, stored: Stored) -> Formula:
 
 
 def gradient_sums(
-    grad: Array, x: Array, table: Any, activation: str, y: Array | None = None, stored: Stored = ""
+    grad: Array,
+    x: Array,
+    table: Any,
+    activation: str,
+    y: Array | None = None,
+    stored: Stored = "",
+    host: Host = NOW,
 ) -> tuple[Any, Any]:
     """What is `stored`, and each channel's sums of `g` and `g * (x - pivot)`.
 
     `g` is `grad` taken through the activation. After a residual, that needs the result `y`.
     """
     formula = _sums(activation, y is not None, stored)
-    return evaluate(formula, [x, grad] if y is None else [x, grad, y], table)
+    return evaluate(formula, [x, grad] if y is None else [x, grad, y], table, host=host)
 
 
 @functools.lru_cache(maxsize=256)
@@ -105,34 +113,25 @@ def _backward(activation: str) -> Formula:
 
 
 def input_gradient(
-    grad: Array, x: Array, table: Any, activation: str, out: Array | None = None
+    grad: Array, x: Array, table: Any, activation: str, out: Array | None = None, host: Host = NOW
 ) -> Any:
     """`g * scale + (x - pivot) * slope + level`; `table` has slope and level after its three."""
-    return evaluate(_backward(activation), [x, grad], table, out)[0]
+    return evaluate(_backward(activation), [x, grad], table, out, host)[0]
 
 
-def totals(x: Array, each: bool = False) -> Any:
+def totals(x: Array, each: bool = False, host: Host = NOW) -> Any:
     """Each channel's sum in float64, for the batch or for `each` example."""
-    return evaluate(_TOTAL, [x], np.empty((0, *x.shape[1 - each : 2]), x.dtype))[1][0]
+    return evaluate(_TOTAL, [x], np.empty((0, *x.shape[1 - each : 2]), x.dtype), host=host)[1][0]
 
 
-def moments(x: Array, each: bool = False) -> tuple[Array, Array, Array]:
-    """Each channel's pivot, its mean's offset from the pivot, and its biased variance."""
-    middle = [size // 2 for size in x.shape[2:]]
+def powers(x: Array, each: bool = False, host: Host = NOW) -> tuple[Array, Array]:
+    """A value for each channel, and the sums of the cells' distances from it and of their squares.
 
-    def around(estimate: Array) -> tuple[Array, Array, Array]:
-        pivot = estimate.astype(x.dtype)
-        offset, square = evaluate(_POWERS, [x], pivot[None])[1] * (pivot.size / x.size)
-        return pivot, offset, np.maximum(square - offset * offset, 0)
-
-    # One line through the middle: of the batch, or of each example's first axis.
-    if each and middle:
-        step = -(-x.shape[2] // _PIVOT_SAMPLES)
-        sample = np.moveaxis(x[(*[slice(None)] * 2, slice(None, None, step), *middle[1:])], 2, 0)
+    The sums are float64. For float32 cells that leaves digits to spare, so any cell will do.
+    """
+    around = host.new((1, *x.shape[1 - each : 2]), x.dtype)
+    if x.dtype == np.float64:
+        assign(host, around, totals(x, each, host), around.size / x.size)
     else:
-        sample = x[None] if each else x[(slice(_PIVOT_SAMPLES), slice(None), *middle)]
-    with np.errstate(invalid="ignore", over="ignore"):
-        pivot, offset, variance = around(np.add.reduce(sample, 0, np.float64) / len(sample))
-        if (offset * offset > _FURTHEST_PIVOT * variance).any():
-            return around(pivot + offset)
-    return pivot, offset, variance
+        assign(host, around, x[slice(None) if each else 0, :, *[0] * (x.ndim - 2)])
+    return around[0], evaluate(_POWERS, [x], around, host=host)[1]

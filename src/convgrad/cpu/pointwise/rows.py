@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from convgrad.cpu.parts.problem import DType, scalar_of
+from convgrad.cpu.pointwise.columns import assign
 from convgrad.cpu.pointwise.kernels import (
     CELLS_A_CHUNK,
     ROWS_A_BLOCK,
@@ -14,12 +15,12 @@ from convgrad.cpu.pointwise.kernels import (
     arguments_of,
     vectors,
 )
-from convgrad.cpu.pointwise.sweep import supports
+from convgrad.cpu.pointwise.sweep import add_parts, supports
 from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK
-from convgrad.cpu.runtime.hosts import empty
 from convgrad.cpu.runtime.plan import Plan
 from convgrad.cpu.runtime.program import Cut, Program, Stage
 from convgrad.cpu.runtime.sizes import pieces
+from convgrad.cpu.runtime.tapes import NOW, Host
 from convgrad.geometry import Array
 from convgrad.jit import Kernel, kernel
 from convgrad.jit.control import loop
@@ -29,7 +30,7 @@ from convgrad.jit.values import F64, Pointer, Type, Value, Variable, maximum, mi
 
 WIDEST = 8192
 """Cells in a row. Each lane sums its share of them in the row's own type."""
-KEPT = 3
+_KEPT = 3
 """The forward pass keeps each row's pivot, its mean's offset from that, and its inverse spread."""
 
 _ROWS = Record("rows width rows_a_chunk")
@@ -61,7 +62,7 @@ class _Chunk:
     def standardised(
         self, x: Pointer, kept: Pointer, row: Value, column: Value, kind: Type
     ) -> Value:
-        pivot, offset, inverse = (kind(kept[row * KEPT + n]) for n in range(KEPT))
+        pivot, offset, inverse = (kind(kept[row * _KEPT + n]) for n in range(_KEPT))
         return (self.at(x, row, column).load(kind) - pivot - offset) * inverse
 
 
@@ -80,7 +81,7 @@ def _normalise(arguments: Pointer, frame: Pointer, *, scalar: Type, eps: float) 
         offset, square = chunk.means(2, powers)
         variance = maximum(scalar(0), square - offset * offset)  # this way round, NaN stays
         for n, value in enumerate((pivot, offset, scalar(1) / (variance + eps).root())):
-            kept[row * KEPT + n] = value
+            kept[row * _KEPT + n] = value
 
     # A row's results wait for its sums and a root, so other rows go in between.
     for top in loop(chunk.last, chunk.first, ROWS_A_BLOCK):
@@ -126,7 +127,7 @@ def _differentiate(arguments: Pointer, frame: Pointer, *, scalar: Type, eps: flo
             for row in loop(end, top):
                 g, weighted, z = cells(row, kind, column)
                 level, slope = (means[(row - top) * 2 + n] for n in range(2))
-                inverse = kept[row * KEPT + KEPT - 1]
+                inverse = kept[row * _KEPT + _KEPT - 1]
                 chunk.at(dx, row, column).store((weighted - level - z * slope) * inverse)
                 moment.add(g * z)
                 total.add(g)
@@ -140,6 +141,8 @@ def _write(program: Program, layer: tuple[Kernel, DType, float]) -> None:
     step = program.step(function, words, scalar=scalar_of(dtype), eps=eps)
     cycles = program.machine.cycles({"copied byte": rows * width * (3 * dtype.itemsize)})
     program.add(Stage("rows", [Cut(pieces(rows, rows_a_chunk))], [], cycles, lambda *_: [step]))
+    if function is _differentiate:
+        add_parts(program, 5, pieces(rows, rows_a_chunk), 2 * width)
 
 
 @functools.lru_cache(maxsize=512)
@@ -156,27 +159,31 @@ def _checked(x: Array, *pairs: tuple[Array, tuple[int, ...]]) -> None:
             raise ValueError(f"need contiguous {x.dtype} of shape {shape}, not {array.shape}")
 
 
-def _line(given: Array | None, x: Array, value: float) -> Array:
-    return np.full(x.shape[1], value, x.dtype) if given is None else given
+def _line(given: Array | None, x: Array, value: float, host: Host) -> Array:
+    return host.constant(np.full(x.shape[1], value, x.dtype)) if given is None else given
 
 
 def normalise(
-    x: Array, weight: Array | None, bias: Array | None, y: Array, kept: Array, eps: float
-) -> None:
-    """Fill `y`, and `kept` for the gradients. All arrays are contiguous and of one type."""
-    weight, bias, line = _line(weight, x, 1), _line(bias, x, 0), x.shape[1:]
-    _checked(x, (weight, line), (bias, line), (y, x.shape), (kept, (len(x), KEPT)))
+    x: Array, weight: Array | None, bias: Array | None, eps: float, host: Host = NOW
+) -> tuple[Array, Array]:
+    """The result, and what is kept for the gradients. All arrays are contiguous and of one type."""
+    weight, bias, line = _line(weight, x, 1, host), _line(bias, x, 0, host), x.shape[1:]
+    _checked(x, (weight, line), (bias, line))
+    y, kept = host.new(x.shape, x.dtype), host.new((len(x), _KEPT), x.dtype)
     words = *x.shape, max(CELLS_A_CHUNK // 4 // x.shape[1], 1)
-    _plan(_normalise, x.dtype, eps, words, 5).run(y, kept, x, weight, bias)
+    host.run(_plan(_normalise, x.dtype, eps, words, 5), y, kept, x, weight, bias)
+    return y, kept
 
 
-def backward(grad: Array, x: Array, weight: Array | None, kept: Array) -> tuple[Any, ...]:
+def backward(
+    grad: Array, x: Array, weight: Array | None, kept: Array, host: Host = NOW
+) -> tuple[Any, ...]:
     """The gradients of the input, the weight and the bias."""
-    weight = _line(weight, x, 1)
-    _checked(x, (weight, x.shape[1:]), (grad, x.shape), (kept, (len(x), KEPT)))
+    weight = _line(weight, x, 1, host)
+    _checked(x, (weight, x.shape[1:]), (grad, x.shape), (kept, (len(x), _KEPT)))
     rows, width = x.shape
     most = max(CELLS_A_CHUNK // width, _FEWEST_ROWS_SUMMED, rows // _MOST_CHUNKS_SUMMED)
-    dx, parts = empty(x.shape, x.dtype), empty((pieces(rows, most), 2, width), np.dtype(float))
-    _plan(_differentiate, x.dtype, 0, (rows, width, most), 6).run(dx, kept, x, weight, grad, parts)
-    with np.errstate(all="ignore"):
-        return dx, *np.add.reduce(parts).astype(x.dtype)
+    dx, parts = host.new(x.shape, x.dtype), host.new((pieces(rows, most), 2, width), float)
+    plan = _plan(_differentiate, x.dtype, 0, (rows, width, most), 6)
+    host.run(plan, dx, kept, x, weight, grad, parts)
+    return dx, *(assign(host, host.new([width], x.dtype), line) for line in parts[0])

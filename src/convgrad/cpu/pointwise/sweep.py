@@ -13,11 +13,12 @@ import numpy as np
 
 from convgrad.cpu.parts.problem import DType, scalar_of
 from convgrad.cpu.pointwise import kernels
-from convgrad.cpu.pointwise.kernels import CELLS_A_CHUNK, SWEEP, Formula
-from convgrad.cpu.runtime.hosts import empty
+from convgrad.cpu.pointwise.columns import FLOATS, assign
+from convgrad.cpu.pointwise.kernels import CELLS_A_CHUNK, PARTS, SUMS_A_CHUNK, SWEEP, Formula
 from convgrad.cpu.runtime.plan import Plan
-from convgrad.cpu.runtime.program import Cut, Program, Stage
-from convgrad.cpu.runtime.sizes import pieces
+from convgrad.cpu.runtime.program import Cut, Program, Stage, argument
+from convgrad.cpu.runtime.sizes import Size, pieces
+from convgrad.cpu.runtime.tapes import NOW, Host
 from convgrad.geometry import Array
 
 Order = tuple[int, ...]
@@ -26,7 +27,6 @@ Order = tuple[int, ...]
 _SHORTEST_ROW = 16  # with less space than this in a channel, vectors run across the channels
 # So that the chunks' column sums are much smaller than the array:
 _FEWEST_ROWS_SUMMED, _MOST_CHUNKS_SUMMED = 64, 256
-_NATIVE = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class _Rows(NamedTuple):
@@ -39,10 +39,17 @@ class _Rows(NamedTuple):
     rows_a_chunk: int
     across: bool
 
+    @property
+    def parts(self) -> int:
+        """How many times each channel is summed."""
+        if self.across:
+            return int(pieces(self.rows, self.rows_a_chunk))
+        return int(pieces(self.width, CELLS_A_CHUNK) * self.rows // self.channels)
+
 
 def supports(x: object) -> bool:
     """Whether `x` is a NumPy array of float32 or float64 that has at least one cell."""
-    return isinstance(x, np.ndarray) and x.dtype in _NATIVE and x.size > 0
+    return isinstance(x, np.ndarray) and x.dtype in FLOATS and x.size > 0
 
 
 @functools.cache
@@ -62,8 +69,16 @@ def inverse(order: Order) -> Order:
     return tuple(map(order.index, range(len(order))))
 
 
-def empty_in(shape: Sequence[int], dtype: DType, order: Order) -> Array:
-    return empty(tuple([shape[axis] for axis in order]), dtype).transpose(inverse(order))
+def new_in(host: Host, shape: Sequence[int], dtype: DType, order: Order) -> Array:
+    return host.new([shape[axis] for axis in order], dtype).transpose(inverse(order))
+
+
+def add_parts(program: Program, place: int, count: Size, length: Size) -> None:
+    """The stage that leaves the total of an argument's rows in its first."""
+    words = PARTS.pack(slot=argument(place).slot, count=count, length=length)
+    step, cycles = program.step(kernels.add_parts, words), count * length / 2
+    cuts = [Cut(pieces(length, SUMS_A_CHUNK))]
+    program.add(Stage("add up", cuts, [], cycles, lambda *_: [step]))
 
 
 def _cut(formula: Formula, shape: tuple[int, ...], last: bool, columns: int) -> _Rows:
@@ -90,6 +105,8 @@ def _write(program: Program, layer: tuple[Formula, DType, bool]) -> None:
     bill = {"copied byte": sheets * rows * width * (dtype.itemsize * (formula.operands + 1))}
     cuts = [Cut(pieces(rows, rows_a_chunk)), Cut(pieces(width, CELLS_A_CHUNK)), Cut(sheets)]
     program.add(Stage("sweep", cuts, [], program.machine.cycles(bill), lambda *_: [step]))
+    if formula.sums:
+        add_parts(program, 1, *program.sizes[1])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -97,7 +114,7 @@ def _plan(
     formula: Formula, dtype: DType, shape: tuple[int, ...], last: bool, table: tuple[int, ...]
 ) -> tuple[Plan, _Rows]:
     """The kernel trusts these sizes, so a mismatch would read past an array's end."""
-    if dtype not in _NATIVE or not all(shape):
+    if dtype not in FLOATS or not all(shape):
         raise TypeError(f"need float32 or float64 cells, not {dtype} of shape {shape}")
     if table[0] != formula.coefficients or (formula.sums and len(table) == 1):
         raise ValueError("the formula takes another number of coefficients")
@@ -105,11 +122,16 @@ def _plan(
         raise ValueError(f"coefficients must have one value for each channel of {shape}")
     rows = _cut(formula, shape, last, prod(table[1:]) * (len(table) > 1))
     layer = formula, dtype, rows.across
-    return Plan(_write, layer, [rows[: SWEEP.words]], 3 + formula.operands), rows
+    sizes = rows[: SWEEP.words], (rows.parts, rows.sheets * rows.channels * formula.sums)
+    return Plan(_write, layer, sizes, 3 + formula.operands), rows
 
 
 def evaluate(
-    formula: Formula, operands: Sequence[Array], table: Any = None, out: Array | None = None
+    formula: Formula,
+    operands: Sequence[Array],
+    table: Any = None,
+    out: Array | None = None,
+    host: Host = NOW,
 ) -> tuple[Any, Any]:
     """The formula's values, in the first operand's type and layout, and its float64 sums.
 
@@ -120,27 +142,27 @@ def evaluate(
     shape, dtype, order = x.shape, x.dtype, order_of(x)
     if len(operands) != formula.operands or {a.shape for a in operands} != {shape}:
         raise ValueError(f"the operands' shapes differ: {[a.shape for a in operands]}")
-    table = None if table is None else np.ascontiguousarray(table, dtype)
     lines, last = (0,) if table is None else table.shape, x.ndim > 2 and order[-1] == 1
     plan, rows = _plan(formula, dtype, shape, last, lines)
     if formula.stores and out is None:
-        out = empty_in(shape, dtype, order)
+        out = new_in(host, shape, dtype, order)
     elif out is not None and (
         (out.shape, out.dtype) != (shape, dtype) or not out.transpose(order).flags.c_contiguous
     ):
         raise ValueError("the result must have the first operand's shape, type and layout")
-    if rows.across and (space := rows.sheets * rows.width // prod(lines[1:])) > 1:
-        table = table.repeat(space, -1)
+    space = rows.sheets * rows.width // prod(lines[1:]) if rows.across else 1
+    if not formula.coefficients:
+        table = None
+    elif space > 1 or table.dtype != dtype or not table.flags.c_contiguous:
+        table = assign(host, host.new((*lines, space), dtype), table[..., None])
     cells = [np.ascontiguousarray(a.transpose(order), dtype) for a in operands]
     if not formula.sums:
-        plan.run(out, None, table, *cells)
+        host.run(plan, out, None, table, *cells)
         return out, None
     if rows.across:
-        form = pieces(rows.rows, rows.rows_a_chunk), rows.sheets, formula.sums, -1, space
-        parts = empty((prod(form[:3]) * rows.width,), _NATIVE[1]).reshape(form)
+        parts = host.new((rows.parts, rows.sheets, formula.sums, rows.width), float)
     else:
-        count = pieces(rows.width, CELLS_A_CHUNK) * rows.rows // rows.channels
-        parts = empty((count, rows.channels, formula.sums), _NATIVE[1])
-    plan.run(out, parts, table, *cells)
-    sums = np.add.reduce(parts, (0, 4) if rows.across else 0).swapaxes(0, 1)
-    return out, sums.reshape(formula.sums, *lines[1:])
+        parts = host.new((rows.parts, rows.channels, formula.sums, 1), float)
+    host.run(plan, out, parts, table, *cells)
+    sums = parts[0].swapaxes(0, 1).reshape(formula.sums, *lines[1:], space)
+    return out, sums[..., 0] if space == 1 else assign(host, host.new(sums.shape[:-1], float), sums)

@@ -29,7 +29,7 @@ _FOLLOWED = (entry.IN_DOUBT, entry.SEPARABLE, entry.SPARSE)
 
 _BOARD = Record(f"run allocate release chosen* seats cycles slots:{_SLOTS}")
 _SEAT = Record("taken address size gap:13")
-_POST = Record(f"key threads places:{native.MOST_ARGUMENTS} first")
+_POST = Record(f"key threads places:{entry.MOST_ARGUMENTS} first")
 """`threads` is the setting that it was posted under, and `places` are those of the arrays given."""
 _LINK = Record(f"program pool* threads cycles next:{entry.STATUSES}")
 
@@ -44,14 +44,14 @@ def run_posted(address: Pointer, key: Value, arrays: Pointer, count: Value) -> N
             found.set(select(_POST.read(Pointer.at(posted)).key.equals(key), posted, found))
     with when(found.equals(0)):
         finish(0)
-    post, arguments = _POST.read(Pointer.at(found)), stack(I64, native.MOST_ARGUMENTS)
+    post, arguments = _POST.read(Pointer.at(found)), stack(I64, entry.MOST_ARGUMENTS)
     with when(post.threads.differs(board.chosen[0])):
         finish(0)
     cycles = board.cycles + _LINK.read(Pointer.at(post.first)).cycles  # a race only miscounts
     _BOARD.write(address, cycles=select(cycles > _MOST_CYCLES, 0, cycles))
     with when(cycles > _MOST_CYCLES):
         finish(0)
-    for i in loop(native.MOST_ARGUMENTS):
+    for i in loop(entry.MOST_ARGUMENTS):
         arguments[i] = 0
     for i in loop(count):
         arguments[post.places[i]] = arrays[i]
@@ -145,7 +145,7 @@ class Board:
             slot = self._slots.get(key) or next((at for at in probes if not self._words[at]), 0)
             is_new = slot and state not in self._posts and self._bytes < _MOST_BYTES
             if is_new and (link := self._link(plan)):
-                places = [*places, *[0] * (native.MOST_ARGUMENTS - len(places))]
+                places = [*places, *[0] * (entry.MOST_ARGUMENTS - len(places))]
                 self._posts[state] = self._keep(
                     _POST.pack(key=key, threads=count, places=places, first=link)
                 )

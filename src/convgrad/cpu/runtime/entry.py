@@ -19,9 +19,16 @@ again. `NOISY` tells of one whose weight gradient is small beside its rounding e
 ALIGNMENT = 128
 """Buffers take whole pairs of cache lines, since some processors fetch those together."""
 
+MOST_ARGUMENTS = 8
+
 PROGRAM = Record("drive arguments sections* count")
 SECTION = Record("buffers* buffer_count threads rounds stages* count")
 """A buffer is two words: its bytes, and whether each thread has its own."""
+
+SEQUENCE = Record("run arguments calls*")
+CALL = Record(f"program places:{2 * MOST_ARGUMENTS}")
+"""An argument's place is the number of a base, and an offset from that."""
+NO_BASE, ARENA_BASE = 2, 3
 
 
 def _reserve(program: Fields, section: Fields, arguments: Pointer, state: Pointer) -> None:
@@ -90,3 +97,22 @@ def run(description: Pointer, arguments: Pointer, runtime: Pointer) -> None:
         call(RUNTIME.read(runtime).release, RUNTIME.read(runtime).memory)
     status = select(noise[0] > noise[1], NOISY, select(doubt[2].differs(0), MENDED, DONE))
     finish(select(doubt[1].differs(0), NOT_FINITE, status))
+
+
+@kernel
+def run_each(description: Pointer, arguments: Pointer, runtime: Pointer) -> None:
+    """The entry of a `SEQUENCE` of programs. Its arguments are the bases and an arena.
+
+    The first two bases are the range of calls to make. If one leaves work undone, its number is
+    left in the first.
+    """
+    sequence, bases = SEQUENCE.read(description), Pointer.at(arguments[0])
+    bases[ARENA_BASE], own = arguments[1], stack(I64, MOST_ARGUMENTS)
+    for number in loop(bases[1], bases[0]):
+        each = CALL.read(sequence.calls + number * (8 * CALL.words))
+        for i in loop(MOST_ARGUMENTS):
+            own[i] = bases[each.places[2 * i]] + each.places[2 * i + 1]
+        status = call(sequence.run, each.program, own, runtime)
+        with when(status.differs(DONE) & status.differs(MENDED)):
+            bases[0] = number
+            finish(status)

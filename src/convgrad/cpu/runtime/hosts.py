@@ -16,6 +16,7 @@ from convgrad.cpu.model.machine import Machine, this_machine
 from convgrad.cpu.runtime import entry, memory, native
 from convgrad.cpu.runtime.driver import RUNTIME
 from convgrad.geometry import Array
+from convgrad.jit import Kernel
 from convgrad.jit.pool import POOL, address_of, ready
 
 _WORD = ctypes.c_int64
@@ -78,12 +79,12 @@ class Runtime:
             else:
                 return status, [block]
 
-    def run(self, program: Ready, arrays: tuple[Any, ...]) -> int:
+    def run(self, program: Ready, arrays: tuple[Any, ...], start: Kernel = entry.run) -> int:
         address, size, threads, cycles, _, _ = program
         pool, threads = ready(threads) if threads > 1 else (0, 1)
         polls = cycles > _LONG_CYCLES and threading.current_thread() is threading.main_thread()
         scratch = memory.take_scratch(size)
-        status = native.runner(polls)(address, arrays, pool, threads, scratch.address, size)
+        status = native.runner(polls, start)(address, arrays, pool, threads, scratch.address, size)
         memory.give_scratch(scratch, program.threads)
         return status
 
@@ -150,7 +151,7 @@ class Guest(Runtime):
         with self._allocator(blocks) as allocate:
             return set_up(allocate, 0), blocks
 
-    def run(self, program: Ready, arrays: tuple[Any, ...]) -> int:
+    def run(self, program: Ready, arrays: tuple[Any, ...], start: Kernel = entry.run) -> int:
         def loop(_team: int, threads: int, work: int, job: int, count: int) -> int:
             assert self._parallel_for
             self._parallel_for(threads, functools.partial(_function(3)(work), job), count)
@@ -169,7 +170,7 @@ class Guest(Runtime):
             at = fields["team"] + 8 * POOL.fields["parallel_for"][0]
             fields["parallel_for"] = _WORD.from_address(at).value
         arguments = np.array([0 if a is None else a.ctypes.data for a in arrays], np.int64)
-        run = _function(3)(entry.run.address())
+        run = _function(3)(start.address())
         with self._allocator(blocks) as allocate:
             runtime = np.array(RUNTIME.pack(allocate=allocate, **fields), np.int64)
             status = int(run(program.address, arguments.ctypes.data, runtime.ctypes.data))

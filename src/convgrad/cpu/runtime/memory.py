@@ -18,7 +18,7 @@ LINE = 64
 IDLE_LIMIT_BYTES = 128 << 20
 _SLOT_BYTES = 2 << 20
 _KEPT_BYTES = 16 << 20
-_SMALL_BYTES = 64 << 10
+SMALL_BYTES = 64 << 10
 _IDLE_SCRATCH, _SCRATCH_BYTES, _THREAD_BYTES = 4, 16 << 20, 2 << 20
 
 
@@ -106,7 +106,7 @@ class _Lease:
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An uninitialised C-contiguous result."""
     size = prod(shape) * dtype.itemsize
-    if size <= _SMALL_BYTES:
+    if size <= SMALL_BYTES:
         return np.empty(shape, dtype)
     try:
         lease = _Lease(size)

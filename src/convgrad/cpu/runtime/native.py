@@ -8,13 +8,11 @@ import numpy as np
 
 from convgrad.cpu.runtime import entry
 from convgrad.cpu.runtime.driver import RUNTIME
-from convgrad.jit import kernel
+from convgrad.jit import Kernel, kernel
 from convgrad.jit.control import call, finish, loop, when
 from convgrad.jit.pool import POOL, address_of
 from convgrad.jit.record import Record
 from convgrad.jit.values import I32, I64, Pointer, Value, stack
-
-MOST_ARGUMENTS = 8
 
 ARENA = Record("start used size alignment")
 _SERVICES = Record("run allocate release poll save restore check")
@@ -64,7 +62,7 @@ def _enter(
     data_at: int,
     items_at: int,
 ) -> None:
-    services, arguments = _SERVICES.read(table), stack(I64, MOST_ARGUMENTS)
+    services, arguments = _SERVICES.read(table), stack(I64, entry.MOST_ARGUMENTS)
     for i in loop(entry.PROGRAM.read(program).arguments):
         arguments[i] = Pointer.at((arrays + items_at)[i] + data_at)[0]
     memory, runtime = stack(I64, ARENA.words), stack(I64, _POLLING.words)
@@ -82,7 +80,7 @@ def _enter(
 
 
 @functools.cache
-def runner(polls: bool) -> Callable[..., int]:
+def runner(polls: bool, start: Kernel = entry.run) -> Callable[..., int]:
     """`run(program, arrays, pool, threads, scratch, size)`, for a tuple of arrays.
 
     Either kind runs without the GIL. One that `polls` takes it now and then, for signal handlers.
@@ -95,7 +93,7 @@ def runner(polls: bool) -> Callable[..., int]:
             "this Python or NumPy lays objects out in a way that convgrad can't read"
         )
     words = _SERVICES.pack(
-        run=entry.run.address(),
+        run=start.address(),
         allocate=allocate.address(),
         release=release.address(),
         poll=_poll.address() if polls else 0,

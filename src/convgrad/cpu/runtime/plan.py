@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.runtime import entry, hosts, native
+from convgrad.cpu.runtime import entry, hosts
 from convgrad.cpu.runtime.hosts import PROCESS, Ready, Runtime
 from convgrad.cpu.runtime.program import Packing, Program, argument
 from convgrad.cpu.runtime.setup import set_up
@@ -25,6 +25,7 @@ Sizes = Sequence[Sequence[int]]
 Write = Callable[[Program, Any], Any]
 """`write(program, layer)` adds the stages. It may know only the layer and `program.sizes`."""
 
+_ENDED = (entry.DONE, entry.MENDED)
 _LAYER_BYTES = 16 << 20  # past this, a layer's programs are dropped and begun again
 
 
@@ -97,7 +98,7 @@ class Plan:
         redo: Callable[[int, Sequence[Any]], list[Plan]] | None = None,
         kept: PackedWeight | None = None,
     ) -> None:
-        assert arguments <= native.MOST_ARGUMENTS
+        assert arguments <= entry.MOST_ARGUMENTS
         self._write, self._layer, self._sizes = write, layer, sizes
         self._arguments, self._kept, self._redo = arguments, kept, redo
         self.seconds: dict[int, list[Plan]] = {}
@@ -117,8 +118,10 @@ class Plan:
         if len(arrays) != self._arguments:
             raise TypeError(f"the plan takes {self._arguments} arrays, not {len(arrays)}")
         status = runtime.run(ready or self._get(runtime, threads), arrays)
-        if not status or status == entry.MENDED:
-            return False
+        return status not in _ENDED and self.finish(status, arrays)
+
+    def finish(self, status: int, arrays: Sequence[Array | None]) -> bool:
+        """Go on from a run that left work undone."""
         if status in (entry.CANCELLED, entry.NO_MEMORY):
             raise MemoryError("the runtime has no memory for the program's scratch")
         if self._redo is None:
@@ -166,19 +169,19 @@ class Estimate(Plan):
 
     def __init__(self, write: Write, layer: Hashable, sizes: Sizes) -> None:
         self._write, self._layer, self._sizes = write, layer, sizes
-        self._arguments, self._kept = native.MOST_ARGUMENTS, None
+        self._arguments, self._kept = entry.MOST_ARGUMENTS, None
         self.cycles = self._set_up(hosts.current.get(), 1).cycles
 
 
 def outline(write: Write, layer: Hashable, sizes: Sizes) -> tuple[Program, Any]:
     """The program that a plan would run, and what `write` returned. Nothing is compiled."""
-    machine, arguments = hosts.current.get().machine, native.MOST_ARGUMENTS
+    machine, arguments = hosts.current.get().machine, entry.MOST_ARGUMENTS
     program = Program(machine, get_num_threads(), sizes, arguments, None)
     return program, write(program, layer)
 
 
 def _fill(program: Program, form: Packing) -> None:
-    form.fill(program, argument(native.MOST_ARGUMENTS - 1))
+    form.fill(program, argument(entry.MOST_ARGUMENTS - 1))
 
 
 class PackedWeight:
@@ -189,7 +192,7 @@ class PackedWeight:
     """
 
     def __init__(self, *arrays: Array | None) -> None:
-        self._arrays = (*arrays, *[None] * (native.MOST_ARGUMENTS - 1 - len(arrays)))
+        self._arrays = (*arrays, *[None] * (entry.MOST_ARGUMENTS - 1 - len(arrays)))
         self.forms: dict[Packing, Array] = {}
 
     def make(self, forms: Sequence[Packing]) -> None:
@@ -204,4 +207,4 @@ class PackedWeight:
             self._pack(form, packed)
 
     def _pack(self, form: Packing, packed: Array) -> None:
-        Plan(_fill, form, (), native.MOST_ARGUMENTS).run(*self._arrays, packed)
+        Plan(_fill, form, (), entry.MOST_ARGUMENTS).run(*self._arrays, packed)

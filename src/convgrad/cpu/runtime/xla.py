@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from convgrad.cpu.runtime.board import Board, run_posted
-from convgrad.cpu.runtime.native import MOST_ARGUMENTS
+from convgrad.cpu.runtime.entry import MOST_ARGUMENTS
 from convgrad.geometry import Array
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, loop, when

@@ -5,7 +5,8 @@ It rewrites the graph that PyTorch has captured, and runs the result eagerly:
     calls, effects    what each node computes, and what it reads and writes
     chains            which nodes become one step
     layouts           where channels-last values have to get eager PyTorch's layout back
-    steps, hosts      what a step computes, on arrays
+    steps             what a step computes, on arrays; `products` and `finishes` have more
+    recordings        such work, replayed on tensors
     training          a step under autograd
     regions, weights  consecutive steps without gradients, planned together on packed weights
 """

@@ -10,7 +10,9 @@ from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.sweep import inverse
 from convgrad.torch.compiler import effects, steps
 from convgrad.torch.compiler.calls import Call, Left, Node, example, hint, name_of, read, same
-from convgrad.torch.compiler.steps import Affine, Step
+from convgrad.torch.compiler.finishes import Affine, Finish
+from convgrad.torch.compiler.products import Conv, Linear
+from convgrad.torch.compiler.steps import Step
 
 
 def unattached(*operands: Any) -> None:
@@ -160,7 +162,7 @@ class _Fusion:
                 break
         residual, name = chain.residual(), chain.activation(needs_result=True)
         options = () if is_linear else (*call.options.items(), ("algorithm", self.algorithm))
-        kind = steps.Linear if is_linear else steps.Conv
+        kind = Linear if is_linear else Conv
         step = kind(options, name, inverse(order), tuple(folded) if keeps else None)
         return step, [x, residual, weight, bias, *constants]
 
@@ -173,7 +175,7 @@ class _Fusion:
             lines[1] = shift and shift.tensors[1]
         residual = chain.residual()
         name = chain.activation(needs_result=residual is not None)
-        return steps.Finish(affine, name, residual is not None), [call.tensors[0], residual, *lines]
+        return Finish(affine, name, residual is not None), [call.tensors[0], residual, *lines]
 
     def _check_input(self, chain: _Chain, call: Call) -> None:
         """A step never overwrites its input. It may also save one that PyTorch would not."""
@@ -205,11 +207,11 @@ class _Fusion:
         if not _is_residual(call):
             raise Left("the shapes differ")
         call = self._elementwise(chain, call)
-        return steps.Finish(None, chain.activation(needs_result=True), True), list(call.tensors)
+        return Finish(None, chain.activation(needs_result=True), True), list(call.tensors)
 
     def _activation(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         (x,) = self._elementwise(chain, call).tensors
-        return steps.Finish(None, call.options["name"], self.gates(chain.nodes[0], call)), [x, None]
+        return Finish(None, call.options["name"], self.gates(chain.nodes[0], call)), [x, None]
 
     def _permute(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         if chain.has_gradient or call.tensors[0] not in self._ours:
@@ -250,7 +252,7 @@ def _title(nodes: list[Node], step: Step, operands: list[Node | None]) -> str:
     names = [
         name_of(node).replace("iadd", "add").replace("imul", "mul").strip("_") for node in nodes
     ]
-    weight = f" * {shape(operands[2])}" if isinstance(step, steps.Conv) else ""
+    weight = f" * {shape(operands[2])}" if isinstance(step, Conv) else ""
     return " + ".join([f"{names[0]} {shape(operands[0])}{weight}", *names[1:]])
 
 

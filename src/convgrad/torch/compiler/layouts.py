@@ -9,13 +9,14 @@ import torch
 
 from convgrad.torch.compiler import effects
 from convgrad.torch.compiler.calls import Node, example, hint, name_of
-from convgrad.torch.compiler.hosts import dense_strides
 from convgrad.torch.host import Tensor
 
 
 def restored(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
-    strides = dense_strides(tensor.shape, order)
-    if tensor.stride() == strides:
+    strides, step = [0] * len(order), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(tensor.shape[axis], 1)
+    if list(tensor.stride()) == strides:
         return tensor
     # Even the stride of an axis of one cell counts: PyTorch chooses its results' layouts by it.
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -1,7 +1,7 @@
 """Consecutive steps that need no gradient, run as one.
 
 A region is planned once for each form of its inputs. Its intermediate results then share one arena,
-and a call does little more than start one native program after another.
+and native code goes from one program to the next.
 """
 
 import operator
@@ -10,19 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from convgrad.cpu.runtime import memory
+from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler.calls import Node, example
-from convgrad.torch.compiler.hosts import Place, Tape
-from convgrad.torch.compiler.steps import Conv, Permute, Step
+from convgrad.torch.compiler.products import Conv
+from convgrad.torch.compiler.steps import Permute, Step
 from convgrad.torch.compiler.weights import Weights
-from convgrad.torch.host import Tensor, array_at, threads, to_array, view_of
-
-_BYTE = np.dtype(np.uint8)
-_LEAST_ARENA = 128 << 10  # large enough to be reused, and so to keep its address
+from convgrad.torch.host import Tensor, evaluated, threads
 
 
 class _Line(NamedTuple):
@@ -30,67 +26,6 @@ class _Line(NamedTuple):
 
     step: Step
     operands: list[int | None]
-
-
-class _Replay:
-    """A region's work for inputs of certain forms."""
-
-    def __init__(self, tape: Tape, inputs: Sequence[Tensor], results: Sequence[Array]) -> None:
-        self._work, self._views = tape.work, list(map(view_of, inputs))
-        self._results = [(tape.place(array), array.itemsize) for array in results]
-        self._offsets, size = tape.share(
-            {*range(len(inputs)), *(p.buffer for p, _ in self._results)}
-        )
-        self._size, self._bound = max(size, _LEAST_ARENA), (0, list[Any]())
-        self._outer = [
-            (turn, [(i, a) for i, a in enumerate(arrays) if self._is_outer(a)])
-            for turn, (_, arrays) in enumerate(tape.work)
-            if any(map(self._is_outer, arrays))
-        ]
-        self.nbytes = tape.nbytes + 2048 * len(tape.work)
-
-    def _is_outer(self, argument: Any) -> bool:
-        return type(argument) is Place and argument.buffer not in self._offsets
-
-    def _bind(self, address: int) -> list[Any]:
-        """The work, with arrays over an arena. They do not keep that alive."""
-
-        def bound(a: Any) -> Any:
-            if type(a) is not Place or self._is_outer(a):
-                return a
-            return array_at(address + self._offsets[a.buffer] + a.offset, a.form)
-
-        work = [(function, list(map(bound, arrays))) for function, arrays in self._work]
-        self._bound = address, work
-        return work
-
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        addresses = {
-            n: view.locate(t) for n, (view, t) in enumerate(zip(self._views, inputs, strict=True))
-        }
-        results, made = [], dict[int, Tensor]()
-        for (buffer, _, form), item in self._results:
-            shape, strides = form["shape"], [step // item for step in form["strides"]]
-            if buffer in made:  # a permutation of another result
-                results.append(made[buffer].as_strided(shape, strides))
-                continue
-            dtype = torch.float32 if item == 4 else torch.float64
-            made[buffer] = new = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            addresses[buffer] = new.data_ptr()
-            results.append(new)
-        arena = memory.empty((self._size,), _BYTE)
-        address, work = self._bound
-        if address != (now := arena.__array_interface__["data"][0]):
-            work = self._bind(now)
-        work = work.copy()
-        for turn, places in self._outer:
-            function, arrays = work[turn]
-            work[turn] = function, (arrays := arrays.copy())
-            for i, (buffer, offset, form) in places:
-                arrays[i] = array_at(addresses[buffer] + offset, form)
-        for function, arrays in work:
-            function(*arrays)
-        return results
 
 
 class _Region:
@@ -108,25 +43,23 @@ class _Region:
             self._weights[key] = weights
         return weights
 
-    def _record(self, weights: Weights, inputs: Sequence[Tensor]) -> _Replay:
-        tape = Tape(weights.arrays)
-        values = [tape.stand_in(a.shape, a.dtype, a.strides) for a in map(to_array, inputs)]
+    def _work(self, weights: Weights, host: Host, *inputs: Array) -> list[Array]:
+        values = list(inputs)
+        for array in weights.arrays:
+            host.constant(array)
         for step, places in self._lines:
             operands: list[Any] = [None if place is None else values[place] for place in places]
             if layer := weights.layers.get(step):  # type: ignore[call-overload]
                 operands += [layer.weight, layer.bias, layer.scale, layer.packed]
-            values.append(step.forward(tape, *operands)[0])
-        return _Replay(tape, inputs, [values[place] for place in self._results])
+            values.append(step.forward(host, *operands)[0])
+        return [values[place] for place in self._results]
 
     def function(self) -> Callable[..., list[Tensor]]:
         def region(*tensors: Tensor) -> list[Tensor]:
-            inputs = tensors[: self._inputs]
-            key = tuple([(t.shape, t.stride(), t.dtype) for t in inputs])
             with threads():
                 weights = self._weights_of(tensors[self._inputs :])
-                replays = weights.replays
-                replay = replays.get(key) or replays.add(key, self._record(weights, inputs))
-                return replay(inputs)  # type: ignore[no-any-return]
+            inputs = list(map(evaluated, tensors[: self._inputs]))
+            return weights.recordings.play(partial(self._work, weights), inputs)
 
         return region
 

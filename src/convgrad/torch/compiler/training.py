@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
-from convgrad.torch.compiler.hosts import NOW
-from convgrad.torch.compiler.steps import Step
-from convgrad.torch.host import Tensor, threads, to_array, untraced
+from convgrad.cpu.runtime.tapes import Host
+from convgrad.torch.compiler.recordings import Recordings, Work
+from convgrad.torch.compiler.steps import Needs, Step
+from convgrad.torch.host import Tensor, evaluated, untraced
 from convgrad.torch.override import tally
 
 
@@ -22,50 +23,49 @@ def is_watched() -> bool:
     )
 
 
-def _arrays(tensors: Sequence[Tensor]) -> list[Any]:
-    return [None if tensor is None else to_array(tensor) for tensor in tensors]
+class _Trained:
+    def __init__(self, step: Step, operands: int) -> None:
+        self.step, self._recordings = step, Recordings(reuses=True)
+        self.saves = list(map(step.saves, range(operands)))
+
+    def _play(self, work: Work, tensors: Sequence[Tensor], *terms: Any) -> list[Tensor]:
+        given = [None if tensor is None else evaluated(tensor) for tensor in tensors]
+        return self._recordings.play(work, given, *terms)
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        for place in self.step.changes:
+            if tensors[place] is not None:
+                tensors[place].data_ptr()  # A lazy copy gets its own memory.
+        return self._play(self.step.forward, tensors)
+
+    def backward(self, needs: Needs, tensors: Sequence[Tensor]) -> list[Tensor]:
+        def work(host: Host, *arrays: Any) -> list[Any]:
+            found = self.step.backward(host, needs, *arrays)
+            return [array if need else None for array, need in zip(found, needs, strict=True)]
+
+        return self._play(work, tensors, needs)
 
 
 class Fused(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, step: Step, *tensors: Tensor) -> Tensor:
-        for place in step.changes:
-            if tensors[place] is not None:
-                tensors[place].data_ptr()  # A lazy copy gets its own memory.
-        with threads():
-            y, context.memo = step.forward(NOW, *_arrays(tensors))
-        result = torch.from_numpy(y)
-        saved = [t if step.saves(place) else None for place, t in enumerate(tensors)]
-        context.save_for_backward(result if step.gates else None, *saved)
-        context.step, context.shape = step, tensors[0].shape
+    def forward(context: Any, trained: _Trained, *tensors: Tensor) -> Tensor:
+        result, *context.kept = trained.forward(tensors)
+        saved = [t if saves else None for t, saves in zip(tensors, trained.saves, strict=True)]
+        context.save_for_backward(result if trained.step.gates else None, *saved)
+        context.trained, context.shape = trained, tensors[0].shape
         return result
 
     @staticmethod
     @untraced
     def backward(context: Any, grad: Tensor) -> Any:
-        step, needs, saved = context.step, context.needs_input_grad[1:], context.saved_tensors
-        is_plain = type(grad) is torch.Tensor and not torch._C._functorch.is_legacy_batchedtensor(
-            grad
-        )
-        if torch.is_grad_enabled() or is_watched() or not is_plain:
-            tally().add("backward", step.title, "the gradient is differentiated or transformed")
-            return None, *_plain_backward(step, context.shape, grad, needs, *saved)
-        tally().add("backward", step.title, "")
-        with threads():
-            given = to_array(grad)
-            found = step.backward(given, context.memo, needs, *_arrays(saved))
-        # Autograd adds in place to a gradient that it takes to be nobody else's.
-        tensors = {id(given): grad}
-        for array, need in zip(found, needs, strict=False):
-            if need and id(array) not in tensors:
-                is_view = array.ctypes.data == given.ctypes.data
-                shared = [step // array.itemsize for step in array.strides]
-                tensors[id(array)] = (
-                    grad.as_strided(array.shape, shared) if is_view else torch.from_numpy(array)
-                )
-        return None, *(
-            tensors[id(a)] if need else None for a, need in zip(found, needs, strict=False)
-        )
+        trained, needs, saved = context.trained, context.needs_input_grad[1:], context.saved_tensors
+        is_batched = torch._C._functorch.is_legacy_batchedtensor(grad)
+        if torch.is_grad_enabled() or is_watched() or is_batched or type(grad) is not torch.Tensor:
+            reason = "the gradient is differentiated or transformed"
+            tally().add("backward", trained.step.title, reason)
+            return None, *_plain_backward(trained.step, context.shape, grad, needs, *saved)
+        tally().add("backward", trained.step.title, "")
+        return None, *trained.backward(needs, [grad, *saved, *context.kept])
 
 
 def _activated(x: Tensor, activation: str) -> Tensor:
@@ -101,9 +101,9 @@ def _plain_backward(
     return [(grad if t is None else next(found)) if need else None for t, need in pairs]
 
 
-def _applier(step: Step) -> Callable[..., Tensor]:
+def _applier(trained: _Trained) -> Callable[..., Tensor]:
     def fused(*tensors: Tensor) -> Tensor:
-        return Fused.apply(step, *tensors)
+        return Fused.apply(trained, *tensors)
 
     return fused
 
@@ -112,4 +112,4 @@ def attach(graph: Any) -> None:
     """Give autograd the steps that no region has taken."""
     for node in graph.nodes:
         if step := node.meta.get("step"):
-            node.target = _applier(step)
+            node.target = _applier(_Trained(step, len(node.args)))

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from convgrad.cache import Cache
 from convgrad.cpu import PackedWeight
 from convgrad.cpu.pointwise.fingerprint import Fingerprint
 from convgrad.geometry import Array
-from convgrad.torch.compiler.steps import Conv
+from convgrad.torch.compiler.products import Conv
+from convgrad.torch.compiler.recordings import Recordings
 from convgrad.torch.host import Tensor, address_of, to_array
 
 
@@ -68,7 +68,7 @@ class Weights:
         }
         folded = (a for layer in self.layers.values() for a in (layer.bias, layer.scale))
         self.arrays = [*arrays, *(array for array in folded if array is not None)]
-        self.replays: Cache[Any] = Cache(max_entries=64, max_bytes=64 << 20)
+        self.recordings = Recordings(reuses=False)
         self.endings: object = None
 
     def _look(self, tensors: Sequence[Tensor]) -> object:

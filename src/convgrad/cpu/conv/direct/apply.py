@@ -83,7 +83,8 @@ class Apply:
         tables = [*starmap(program.progression, lines[:-1]), self._last_axis(walk.counts[-1])]
         x, y, out = grid.source.ref, self.panels.plus(row * self.row_bytes), target.ref.plus(start)
         steps = 0, self.panel_bytes, grid.scheme.width * target.channel_stride
-        fields = {"biased": int(self.ending.bias is not None), "channels": -row * self.row_bytes}
+        fields: dict[str, Any] = {"channels": -row * self.row_bytes}
+        fields["biased"] = int(self.ending.bias is not None)
         if a:
             taps, pace = grid.tap_counts(walk.phase)[a], grid.scheme.patterns[a].advance
             sliding = Results.of(grid.work, taps, pace, self.shape)
@@ -93,6 +94,11 @@ class Apply:
             )
             fields |= grid.levels(units, (count, *steps))
             return [sliding.step(program, (x, y, out), along, depth, tap_bytes, **fields)]
+        if (residual := self.ending.residual) and isinstance(target, InPlace):
+            fields["addend"] = (
+                residual.ref.slot,
+                residual.ref.offset - target.side.operand.ref.offset,
+            )
         rows = Rows(program, self.shape, tables)
         # One step sweeps only as many panels as stay in the core's cache.
         swept = max(min(depth.length, DEPTH), 1) * self.row_bytes
@@ -125,8 +131,7 @@ class Apply:
             script += self.unpacked.pack(
                 grid.program, self.panels, scheme.panels_in(targets), self.moves
             )
-        if self.ending.residual:
-            assert isinstance(target, Packed)
+        if self.ending.residual and isinstance(target, Packed):
             script += target.gather(sizes, groups, targets, operand=self.ending.residual)
         for walk, depth in zip(grid.walks(box), self.depths, strict=True):
             script += self._multiply(walk, depth, row, units, scheme.panels_in(targets))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import reduce
 from itertools import product
 from math import gcd
+from operator import and_, eq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,14 @@ class Walk(NamedTuple):
 
     phase: tuple[int, ...]  # its number along each axis
     counts: list[Size]  # of positions, which may be none
+
+
+def _lie_alike(target: Operand, residual: Operand | None) -> Size:
+    if residual is None:
+        return True
+    if residual.format != target.format or not residual.ref.slot:
+        return False
+    return reduce(and_, map(eq, residual.strides, target.strides))
 
 
 class Grid:
@@ -119,8 +128,9 @@ class Grid:
     def place_target(self, operands: Operands) -> Box:
         assert operands.target
         side = self._side(operands.target, operands.fold)
-        moved = operands.fold or operands.ending.residual or self._adds_twice
-        if not moved and self._has_vectors(box := InPlace(side), False):
+        moved, box = operands.fold or self._adds_twice, InPlace(side)
+        alike = _lie_alike(operands.target, operands.ending.residual)
+        if not moved and alike & self._has_vectors(box, False):
             return box
         return self._packed("target box", side)
 

@@ -1,0 +1,142 @@
+"""The steps that begin with a convolution or a linear layer."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.nn.functional as F
+
+from convgrad.cpu import pointwise
+from convgrad.cpu.pointwise.columns import assign
+from convgrad.cpu.pointwise.sweep import Order, channels_last, inverse, new_in, order_of
+from convgrad.cpu.runtime.tapes import Host
+from convgrad.geometry import Array, Epilogue, Kind, Op
+from convgrad.geometry.algebra import related
+from convgrad.geometry.parsing import interned, parse
+from convgrad.ops.dense import plan
+from convgrad.torch.compiler.finishes import Affine
+from convgrad.torch.compiler.steps import Needs, Options, Step, dense, letters, perform
+from convgrad.torch.host import Tensor
+
+_NARROW = 8  # With fewer channels than this on both sides, vectors are better laid along rows.
+
+
+@functools.lru_cache(maxsize=2048)
+def _convolution(options: Options, order: Order, x: Order, weight: Order, ending: Epilogue) -> Op:
+    given = dict(options)
+    kind = Kind.TRANSPOSE if "output_padding" in given else Kind.CONV
+    return interned(parse(kind, (x, weight, None), **given, **letters(order)).but(epilogue=ending))
+
+
+@dataclass(eq=False)
+class Conv(Step):
+    """Its operands are the input, a residual, the weight and the bias.
+
+    If the weight is kept packed, the four lines of each `folded` layer follow.
+    """
+
+    options: Options
+    activation: str = field()  # not the default that `Step` has
+    axes: Order
+    """Takes the result, which may have been permuted since, back to the layer's own."""
+    folded: tuple[Affine, ...] | None
+
+    has_residual = True
+
+    def __post_init__(self) -> None:
+        self.gates = bool(self.activation)
+
+    def _order(self, x: Array, weight: Array) -> Order:
+        is_narrow = max(x.shape[1], *weight.shape[:2]) < _NARROW
+        return order_of(x) if is_narrow else channels_last(x.ndim)
+
+    def _enter(self, host: Host, data: Array) -> Array:
+        return data
+
+    def _leave(self, data: Array, like: Array) -> Array:
+        return data
+
+    def _filters(self, weight: Array) -> Array:
+        return weight
+
+    def forward(
+        self, host: Host, x: Array, residual: Any, weight: Array, bias: Any, *kept: Any
+    ) -> list[Array]:
+        """`kept` is the scale, and a function from the weight's view to its packed forms."""
+        scale, packed = kept or (None, None)
+        source, weight = self._enter(host, x), self._filters(weight)
+        order = self._order(source, weight)
+        source, weight = source.transpose(order), weight.transpose(order)
+        arrays = [source, weight, bias] + ([] if scale is None else [scale])
+        if residual is not None:
+            arrays.append(self._enter(host, residual.transpose(self.axes)).transpose(order))
+        ending = Epilogue(
+            bias is not None, scale is not None, residual is not None, self.activation
+        )
+        op = _convolution(self.options, order, source.shape, weight.shape, ending)
+        arrays.append(y := host.new(op.shapes[0] or (), x.dtype))
+        if packed:
+            host.run(plan(op, *arrays, kept=packed(weight)), *arrays)
+        else:
+            perform(host, op, *arrays)
+        return [self._leave(y.transpose(inverse(order)), x).transpose(inverse(self.axes))]
+
+    def backward(self, host: Host, needs: Needs, grad: Array, y: Any, *saved: Any) -> list[Any]:
+        (x, _, weight, _), dx, dw, db = saved, None, None, None
+        g, source, filters = self._enter(host, grad), self._enter(host, x), self._filters(weight)
+        g = dense(host, g, order := self._order(source, filters))
+        if self.activation:
+            y = dense(host, self._enter(host, y), order)
+            g, db = pointwise.activation_grad(g, y, self.activation, needs[3], host)
+        elif needs[3]:
+            db = pointwise.totals(g, host=host)
+        if needs[0]:
+            dx = new_in(host, source.shape, x.dtype, order_of(source))
+        if needs[2]:  # In the weight's layout, or autograd would copy it.
+            dw = new_in(host, weight.shape, x.dtype, order_of(weight))
+        arrays = g, source, filters, dx, None if dw is None else self._filters(dw)
+        views: list[Any] = [None if a is None else a.transpose(order) for a in arrays]
+        g_, x_, w_, dx_, dw_ = views
+        op = _convolution(self.options, order, x_.shape, w_.shape, Epilogue())
+        wrt = frozenset(["input"] * needs[0] + ["weight"] * needs[2])
+        if op.kind is Kind.CONV and wrt:
+            perform(host, related(op, Kind.GRADIENTS, wrt=wrt), *views, None)
+        elif op.kind is Kind.TRANSPOSE:  # The input and the gradient exchange their roles.
+            if needs[0]:
+                perform(host, related(op, Kind.CONV), g_, w_, None, dx_)
+            if needs[2]:
+                perform(host, related(op, Kind.GRAD_WEIGHT), x_, g_, dw_)
+        if db is not None:
+            db = assign(host, host.new([db.size], x.dtype), db.reshape(-1))
+        return [None if dx is None else self._leave(dx, x), self._leave(g, x), dw, db]
+
+    def plain(self, x: Tensor, _: None, weight: Tensor, bias: Tensor) -> Tensor:
+        options = {name: value for name, value in self.options if name != "algorithm"}
+        name = "conv_transpose" if "output_padding" in options else "conv"
+        return getattr(F, f"{name}{x.ndim - 2}d")(x, weight, bias, **options)
+
+    def channels(self, weight: Array) -> int:
+        """How many the result has."""
+        options = dict(self.options)
+        return int(
+            weight.shape[1] * options["groups"] if "output_padding" in options else len(weight)
+        )
+
+
+class Linear(Conv):
+    """A convolution of one tap along the rows."""
+
+    def _order(self, x: Array, weight: Array) -> Order:
+        return channels_last(3)
+
+    def _enter(self, host: Host, data: Array) -> Array:
+        return dense(host, data).reshape(1, -1, data.shape[-1]).transpose(0, 2, 1)
+
+    def _leave(self, data: Array, like: Array) -> Array:
+        return data.transpose(0, 2, 1).reshape(*like.shape[:-1], -1)
+
+    def _filters(self, weight: Array) -> Array:
+        return weight[..., None]
+
+    def plain(self, x: Tensor, _: None, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.linear(x, weight, bias)

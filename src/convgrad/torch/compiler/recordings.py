@@ -1,0 +1,82 @@
+"""Work on arrays, recorded for tensors of certain forms and then replayed on any such tensors."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from convgrad.cache import Cache
+from convgrad.cpu.runtime import memory
+from convgrad.cpu.runtime.tapes import Place, Replay, Tape
+from convgrad.geometry import Array
+from convgrad.torch.host import Tensor, threads, to_array, view_of
+
+Work = Callable[..., Sequence[Array | None]]
+"""Takes a host, and an array or None for each tensor. Its results begin where their memory does."""
+
+_BYTE = np.dtype(np.uint8)
+_TYPES = {4: torch.float32, 8: torch.float64}
+
+
+def _in_cells(place: Place) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return place.shape, tuple(step // place.dtype.itemsize for step in place.strides)
+
+
+def _maker(place: Place, size: int, reuses: bool) -> Callable[[], Tensor]:
+    if place.offset or place.span != size:
+        raise RuntimeError(f"internal error: a result is only a part of its memory: {place}")
+    if reuses and size > memory.SMALL_BYTES:
+        return lambda: torch.from_numpy(place.over(memory.empty((size,), _BYTE)))
+    form, dtype = _in_cells(place), _TYPES[place.dtype.itemsize]
+    return lambda: torch.empty_strided(*form, dtype=dtype, device="cpu")
+
+
+class _Recording:
+    def __init__(self, work: Work, tensors: Sequence[Tensor], reuses: bool) -> None:
+        tape = Tape()
+        self._views = [(n, view_of(t)) for n, t in enumerate(tensors) if t is not None]
+        given: list[Any] = [None] * len(tensors)
+        for n, _ in self._views:
+            array = to_array(tensors[n])
+            given[n] = tape.stand_in(array.shape, array.dtype, array.strides)
+        # The inputs are followed by the new tensors, and those by the views of either.
+        owners = {tape.place(given[n]).buffer: n for n, _ in self._views}
+        known = {tape.place(given[n]): n for n, _ in self._views}
+        places = [None if a is None else tape.place(a) for a in work(tape, *given)]
+        self._makers: list[Callable[[], Tensor]] = []
+        self._aliases: list[tuple[int, Any]] = []
+        for place in filter(None, places):
+            if place.buffer not in owners:
+                owners[place.buffer] = known[place] = len(tensors) + len(self._makers)
+                self._makers.append(_maker(place, tape.buffers[place.buffer].nbytes, reuses))
+        for place in filter(None, places):
+            if place not in known:
+                known[place] = len(tensors) + len(self._makers) + len(self._aliases)
+                self._aliases.append((owners[place.buffer], _in_cells(place)))
+        self._results = [known[place] if place else -1 for place in places]
+        self._replay = Replay(tape, list(owners))
+        self.nbytes = self._replay.nbytes
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        made = [make() for make in self._makers]
+        addresses = [view.locate(tensors[n]) for n, view in self._views]
+        self._replay.run(addresses + [tensor.data_ptr() for tensor in made])
+        made = [*tensors, *made]
+        made += [made[n].as_strided(*form) for n, form in self._aliases]
+        made.append(None)
+        return [made[n] for n in self._results]
+
+
+class Recordings:
+    """If it `reuses` memory, large results lie in convgrad's blocks, and cannot be resized."""
+
+    def __init__(self, reuses: bool) -> None:
+        self._reuses, self._kept = reuses, Cache[_Recording](max_entries=64, max_bytes=32 << 20)
+
+    def play(self, work: Work, tensors: Sequence[Tensor], *terms: Hashable) -> list[Tensor]:
+        """`terms` stand for all that the work depends on, besides the tensors' forms."""
+        key = terms, *[t is None or (t.shape, t.stride(), t.dtype) for t in tensors]
+        with threads():
+            found = self._kept.get(key)
+            return (found or self._kept.add(key, _Recording(work, tensors, self._reuses)))(tensors)
