@@ -7,7 +7,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -96,9 +95,7 @@ def run_inside(path, flags, monkeypatch):
     torch = pytest.importorskip("torch")
     threads = torch.get_num_threads()
     monkeypatch.setattr(sys, "argv", [str(path), *flags])
-    for name in ("common", "networks"):
-        module = SimpleNamespace(**runpy.run_path(str(path.with_stem(name))))
-        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.syspath_prepend(path.parent)
     try:
         runpy.run_path(str(path), run_name="__main__")
     finally:

@@ -1,5 +1,6 @@
 """Reuse of result and scratch memory must never be visible to the caller."""
 
+import gc
 import pickle
 import sys
 import tracemalloc
@@ -100,6 +101,7 @@ def test_large_results_are_reused_in_turn():
 def test_dropping_results_runs_no_python_that_could_swallow_an_interrupt(megabytes):
     results, entered = [memory.empty((megabytes << 18,), FLOAT) for _ in range(4)], []
     before = sys.getprofile()
+    gc.collect()  # If one came due below, other libraries' callbacks would run.
     sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code))
     results.clear()
     sys.setprofile(before)

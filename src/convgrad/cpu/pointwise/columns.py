@@ -79,15 +79,16 @@ def _plan(body: Body, axes: str, forms: tuple[Any, ...], numbers: tuple[Any, ...
         if len(letters) != len(shape) or shape != tuple(map(sizes.setdefault, letters, shape)):
             raise ValueError(f"the shapes {[f and f[1] for f in forms]} do not fit {axes!r}")
         words += [*shape, *strides]
-    words += [n if kind is int else int(np.float64(n).view(np.int64)) for kind, n in numbers]
+    words += [int(np.float64(n).view(np.int64)) if is_float else n for is_float, n in numbers]
     kinds = tuple(form and (scalar_of(form[0]), len(form[1])) for form in forms)
-    return Plan(_write, (body, kinds, tuple(k is not int for k, _ in numbers)), [words], len(forms))
+    return Plan(_write, (body, kinds, tuple(each for each, _ in numbers)), [words], len(forms))
 
 
 def compute(host: Host, body: Body, axes: str, arrays: Sequence[Any], *numbers: float) -> None:
     """`axes` has a word for each array, in which a letter names a size and a digit gives one."""
     forms = tuple([None if a is None else (a.dtype, a.shape, a.strides) for a in arrays])
-    host.run(_plan(body, axes, forms, tuple([(type(n), n) for n in numbers])), *arrays)
+    typed = tuple([(isinstance(number, float), number) for number in numbers])
+    host.run(_plan(body, axes, forms, typed), *arrays)
 
 
 def _assign(target: Cells, source: Cells, factor: Value) -> None:
