@@ -69,11 +69,12 @@ def numpy_type(dtype: Any) -> np.dtype[Any]:
         raise TypeError(f"tensors of {dtype} are not supported; convert with .float()") from None
 
 
-def address_of(tensor: Tensor) -> Any:
-    """Locate a tensor. `data_ptr` counts as a write, so it would copy a copy-on-write tensor."""
-    if hasattr(tensor, "const_data_ptr"):
-        return tensor.const_data_ptr()
+def _address_of(tensor: Tensor) -> Any:
     return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size()
+
+
+address_of = getattr(torch.Tensor, "const_data_ptr", _address_of)
+"""Locate a tensor. `data_ptr` counts as a write, so it would copy a copy-on-write tensor."""
 
 
 class _Memory:

@@ -16,6 +16,12 @@ _TAIL = (
     *(-0.05877304, 0.21207127, -0.16062914, 0.036522236),
 )
 _LN2_HEAD, _LN2_TAIL = 355 / 512, -2.1219444005469058e-4  # a multiple of the head is exact
+_FORMATS = {32: (23, 127), 64: (52, 1023)}  # the fraction's bits, and the exponent's bias
+# exp(x) for |x| <= ln(2) / 2. The first is a minimax fit, within 1e-7 of itself.
+_EXPONENTIAL = {
+    32: (1, 0.9999997, 0.4999915, 0.16667637, 0.041897967, 0.0082903085),
+    64: tuple(1 / math.factorial(k) for k in range(13)),
+}
 _CUBIC, _STEEPNESS = 0.044715, math.sqrt(8 / math.pi)
 
 
@@ -34,17 +40,29 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _decay(x: Value) -> Value:
-    """`exp(-x)` for x >= 0. It is zero where it would be denormal, since those are slow."""
-    fraction, bias, degree = (23, 127, 6) if x.type.bits == 32 else (52, 1023, 12)
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """`exp(-x)` as a factor near 1 and a power of two, whose exponent has to fit its type."""
+    fraction, bias = _FORMATS[x.type.bits]
     # Adding this leaves the nearest whole number, plus the exponent's bias, in the lowest bits.
     magic = 1.5 * 2.0**fraction + bias
     shifted = x * -math.log2(math.e) + magic
     whole = shifted - magic
     rest = (whole * -_LN2_HEAD - x) - whole * _LN2_TAIL
     power = (shifted.view(Type(False, x.type.bits)) << fraction).view(x.type.times(1))
-    series = _polynomial(rest, [1 / math.factorial(k) for k in range(degree + 1)])
-    return select(x > (bias - 7) * math.log(2), 0, series * power)
+    return _polynomial(rest, _EXPONENTIAL[x.type.bits]), power
+
+
+def _decay(x: Value) -> Value:
+    """`exp(-x)` for x >= 0. It is zero where it would be denormal, since those are slow."""
+    factor, power = _reduced(x)
+    return select(x > (_FORMATS[x.type.bits][1] - 7) * math.log(2), 0, factor * power)
+
+
+def _odds(x: Value) -> Value:
+    """`1 + exp(-x)`, which is one over the sigmoid. It is infinite a little early."""
+    fraction, bias = _FORMATS[x.type.bits]
+    factor, power = _reduced(_clamped(x, -(bias + 1) * math.log(2), fraction))
+    return factor * power + 1
 
 
 def _logistic(x: Value) -> tuple[Value, Value]:
@@ -71,12 +89,12 @@ def _near(x: Value) -> Value:
     return _clamped(x, -40, 40)
 
 
-def _tanh_gate(near: Value) -> tuple[Value, Value]:
-    return _logistic(near * (near * near * (_CUBIC * _STEEPNESS) + _STEEPNESS))
+def _steep(near: Value) -> Value:
+    return near * (near * near * (_CUBIC * _STEEPNESS) + _STEEPNESS)
 
 
 def _gelu_tanh_backward(x: Value, grad: Value) -> Value:
-    share, slope = _tanh_gate(near := _near(x))
+    share, slope = _logistic(_steep(near := _near(x)))
     return grad * (near * slope * (near * near * (3 * _CUBIC * _STEEPNESS) + _STEEPNESS) + share)
 
 
@@ -122,10 +140,10 @@ _PLAIN = {
     "": Activation(lambda x: x, lambda x, grad: grad, gates=True),
     "relu": Activation(lambda x: _rectified(x, x), _rectified, gates=True),
     "relu6": _clamp(0, 6),
-    "sigmoid": Activation(lambda x: _logistic(x)[0], lambda x, grad: grad * _logistic(x)[1]),
-    "silu": Activation(lambda x: x * _logistic(x)[0], _silu_backward),
+    "sigmoid": Activation(lambda x: x.type(1) / _odds(x), lambda x, grad: grad * _logistic(x)[1]),
+    "silu": Activation(lambda x: x / _odds(x), _silu_backward),
     "gelu": Activation(lambda x: x * _normal(x)[0], _gelu_backward, most_bits=32),
-    "gelu_tanh": Activation(lambda x: x * _tanh_gate(_near(x))[0], _gelu_tanh_backward),
+    "gelu_tanh": Activation(lambda x: x / _odds(_steep(_near(x))), _gelu_tanh_backward),
     "hardsigmoid": Activation(_ramp, lambda x, grad: select(abs(x) < 3, grad / 6, 0)),
     "hardswish": Activation(lambda x: x * _ramp(x), _hardswish_backward),
 }

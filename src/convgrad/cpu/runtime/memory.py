@@ -25,14 +25,14 @@ _IDLE_SCRATCH, _SCRATCH_BYTES, _THREAD_BYTES = 4, 16 << 20, 2 << 20
 class Block:
     """Bytes that start on a cache line."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, allocate: Callable[..., Array] = np.zeros) -> None:
+        """Zeros suit scratch: kernels multiply spare lanes too, and denormals there are slow."""
         self.size = size
-        # Kernels multiply spare lanes too, and stray bytes there could be slow denormals.
         try:
-            self._array = np.zeros(size + LINE, np.uint8)
+            self._array = allocate(size + LINE, np.uint8)
         except MemoryError:  # under a cap, what is kept for reuse may be all that is in the way
             release()
-            self._array = np.zeros(size + LINE, np.uint8)
+            self._array = allocate(size + LINE, np.uint8)
         start = self._array.ctypes.data
         self.address: int = start + -start % LINE
         self.bytes = self._array[-start % LINE :][:size]
@@ -93,7 +93,7 @@ class _Lease:
     __slots__ = ("__array_interface__", "__del__")  # each lease has its own, built-in finaliser
 
     def __init__(self, size: int) -> None:
-        block = _reuse(size) or Block(_roomy(size))
+        block = _reuse(size) or Block(_roomy(size), np.empty)
         self.__del__ = _shelver(block)
         self.__array_interface__ = {
             "shape": (size,),

@@ -7,7 +7,7 @@ It rewrites the graph that PyTorch has captured, and runs the result eagerly:
     layouts           where channels-last values have to get eager PyTorch's layout back
     steps             what a step computes, on arrays; `products` and `finishes` have more
     recordings        such work, replayed on tensors
-    training          a step under autograd
+    training, series  a step under autograd, and several as one
     regions, weights  consecutive steps without gradients, planned together on packed weights
 """
 
@@ -20,7 +20,7 @@ from torch import fx
 
 from convgrad.geometry.options import parse_general_algorithm
 from convgrad.torch import needs
-from convgrad.torch.compiler import chains, effects, layouts, regions, training
+from convgrad.torch.compiler import chains, effects, layouts, regions, series, training
 from convgrad.torch.compiler.calls import name_of
 from convgrad.torch.override import tally
 from convgrad.torch.routes import Rows
@@ -44,6 +44,7 @@ def backend(
         rows += chains.fuse(graph, algorithm)
         layouts.restore(graph)
         regions.gather(graph)
+        series.join(graph)
         training.attach(graph)
         fused = fx.GraphModule(module, graph).forward
 

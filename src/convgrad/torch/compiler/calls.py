@@ -232,7 +232,7 @@ def _adaptive_pool(rank: int) -> Callable[..., Call]:
         _batched(input, rank)
         if _per_axis(output_size, rank) != (1,) * rank:
             raise Left("more than one cell remains")
-        return Call("mean", (input,), {"keeps": True})
+        return Call("mean", (input,), {"keeps_axes": True})
 
     return read
 
@@ -241,7 +241,7 @@ def _mean(input: Node, dim: Any = None, keepdim: Any = False, *, dtype: Any = No
     ndim = example(input).ndim
     if ndim < 3 or dim is None or sorted(a % ndim for a in _per_axis(dim, 1)) != [*range(2, ndim)]:
         raise Left("not over space")
-    return Call("mean", (input,), {"keeps": bool(_literal(keepdim))})
+    return Call("mean", (input,), {"keeps_axes": bool(_literal(keepdim))})
 
 
 def _arithmetic(kind: str) -> Callable[..., Call]:

@@ -33,26 +33,14 @@ class _Chain:
             call = call._replace(tensors=call.tensors[::-1])
         if call.kind != kind or call.tensors[0] is not last or last in call.tensors[1:]:
             return None
-        if example(user).requires_grad != self.has_gradient or not self._can_wait_for(user):
+        if example(user).requires_grad != self.has_gradient or not effects.can_wait(
+            self.nodes, user
+        ):
             return None
         if not fits(call):
             return None
         self.nodes.append(user)
         return call
-
-    def _can_wait_for(self, user: Node) -> bool:
-        """The step runs in the place of its last node, so nothing in between may matter to it."""
-        reads, writes = (
-            set().union(*map(effect, self.nodes)) for effect in (effects.reads, effects.writes)
-        )
-        node = self.nodes[-1].next
-        while node is not user:
-            if not effects.is_known(node) or effects.writes(node) & reads:
-                return False
-            if effects.reads(node) & writes:
-                return False
-            node = node.next
-        return True
 
     def residual(self) -> Node | None:
         call = self.take("add", _is_residual)

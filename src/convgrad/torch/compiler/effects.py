@@ -81,7 +81,9 @@ def reads(node: Node) -> set[int]:
 
 
 def writes(node: Node) -> set[int]:
-    if not node.op.startswith("call") or "step" in node.meta:
+    if step := node.meta.get("step"):
+        return storages([node.args[place] for place in step.changes])
+    if not node.op.startswith("call"):
         return set()
     if not is_known(node) or "out" in node.kwargs:
         return reads(node)
@@ -99,6 +101,17 @@ def writes(node: Node) -> set[int]:
     if getattr(F, name, None) is node.target and storages(first) & storages(node):
         return storages(first)
     return set()
+
+
+def can_wait(nodes: list[Node], user: Node) -> bool:
+    """Whether nodes may run in the place of a later one: nothing in between matters to them."""
+    read, written = (set().union(*map(effect, nodes)) for effect in (reads, writes))
+    node = nodes[-1].next
+    while node is not user:
+        if not is_known(node) or writes(node) & read or reads(node) & written:
+            return False
+        node = node.next
+    return True
 
 
 class Memory:

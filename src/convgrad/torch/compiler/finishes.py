@@ -63,7 +63,7 @@ class Finish(Step):
     activation: str = field()  # not the default that `Step` has
     gates: bool = field()
 
-    has_residual = True
+    has_residual, keeps = True, 2
 
     def __post_init__(self) -> None:
         self.gates &= bool(self.activation)

@@ -36,6 +36,8 @@ class Step:
     has_residual: ClassVar = False
     """Whether the second operand is one."""
     is_contiguous: ClassVar = False
+    keeps: ClassVar = 0
+    """How many arrays follow its result."""
     changes: tuple[int, ...] = ()
     """The operands that it writes."""
     forward: Any
@@ -44,6 +46,13 @@ class Step:
 
     def saves(self, place: int) -> bool:
         return not (self.has_residual and place == 1) and place not in self.changes
+
+
+def activated(x: Tensor, activation: str) -> Tensor:
+    name, *numbers = activation.split(" ")
+    if name == "gelu_tanh":
+        return F.gelu(x, approximate="tanh")
+    return getattr(F, name.replace("clamp", "hardtanh"))(x, *map(float, numbers)) if name else x
 
 
 def _copy(source: Array, target: Array) -> None:
@@ -75,7 +84,7 @@ class LayerNorm(Step):
     shape: tuple[int, ...]
     eps: float
 
-    is_contiguous = True
+    is_contiguous, keeps = True, 1
 
     def _flat(self, host: Host, *arrays: Any) -> list[Any]:
         """Data as a matrix, and a weight or a bias as one row."""
@@ -136,9 +145,9 @@ class Pool(Step):
 class Mean(Step):
     """Over all of space."""
 
-    keeps: bool
+    keeps_axes: bool
 
-    is_contiguous = True
+    is_contiguous, keeps = True, 1
 
     def saves(self, place: int) -> bool:
         return False
@@ -148,7 +157,7 @@ class Mean(Step):
         sums = totals(dense(host, x, order_of(x)), True, host)
         y = assign(host, host.new(sums.shape, x.dtype), sums, sums.size / x.size)
         shape = np.broadcast_to(host.new((), x.dtype), x.shape)
-        return [y.reshape(*y.shape, *[1] * (x.ndim - 2) * self.keeps), shape]
+        return [y.reshape(*y.shape, *[1] * (x.ndim - 2) * self.keeps_axes), shape]
 
     def backward(self, host: Host, needs: Needs, grad: Array, *saved: Any) -> list[Any]:
         shape = saved[-1].shape
@@ -157,7 +166,7 @@ class Mean(Step):
         return [np.broadcast_to(share[:, :, *[None] * len(shape[2:])], shape)]
 
     def plain(self, x: Tensor) -> Tensor:
-        return torch.mean(x, tuple(range(2, x.ndim)), self.keeps)
+        return torch.mean(x, tuple(range(2, x.ndim)), self.keeps_axes)
 
 
 @dataclass(eq=False)

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.torch.compiler.recordings import Recordings, Work
-from convgrad.torch.compiler.steps import Needs, Step
+from convgrad.torch.compiler.steps import Needs, Step, activated
 from convgrad.torch.host import Tensor, evaluated, untraced
 from convgrad.torch.override import tally
 
@@ -49,9 +48,9 @@ class _Trained:
 class Fused(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, trained: _Trained, *tensors: Tensor) -> Tensor:
-        result, *context.kept = trained.forward(tensors)
+        result, *kept = trained.forward(tensors)
         saved = [t if saves else None for t, saves in zip(tensors, trained.saves, strict=True)]
-        context.save_for_backward(result if trained.step.gates else None, *saved)
+        context.save_for_backward(result if trained.step.gates else None, *saved, *kept)
         context.trained, context.shape = trained, tensors[0].shape
         return result
 
@@ -63,16 +62,11 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled() or is_watched() or is_batched or type(grad) is not torch.Tensor:
             reason = "the gradient is differentiated or transformed"
             tally().add("backward", trained.step.title, reason)
-            return None, *_plain_backward(trained.step, context.shape, grad, needs, *saved)
+            return None, *_plain_backward(
+                trained.step, context.shape, grad, needs, *saved[: 1 + len(needs)]
+            )
         tally().add("backward", trained.step.title, "")
-        return None, *trained.backward(needs, [grad, *saved, *context.kept])
-
-
-def _activated(x: Tensor, activation: str) -> Tensor:
-    name, *numbers = activation.split()
-    if name == "gelu_tanh":
-        return F.gelu(x, approximate="tanh")
-    return getattr(F, name.replace("clamp", "hardtanh"))(x, *map(float, numbers))
+        return None, *trained.backward(needs, [grad, *saved])
 
 
 def _plain_backward(
@@ -84,7 +78,7 @@ def _plain_backward(
         if step.gates:
             y = y.detach().requires_grad_()
             (grad,) = torch.autograd.grad(
-                _activated(y, step.activation), y, grad, create_graph=keeps
+                activated(y, step.activation), y, grad, create_graph=keeps
             )
         # Each gets a stand-in, so that one computed from another is not counted twice.
         inputs = [None if t is None else t.view_as(t) for t in saved]
@@ -92,8 +86,8 @@ def _plain_backward(
             inputs[0] = torch.zeros(shape, dtype=grad.dtype, requires_grad=True)
         wanted = [t for t, need in zip(inputs, needs, strict=True) if need and t is not None]
         result = step.plain(*inputs)
-        if step.activation and not step.gates:
-            result = _activated(result, step.activation)
+        if not step.gates:
+            result = activated(result, step.activation)
         found = iter(
             torch.autograd.grad(result, wanted, grad, create_graph=keeps) if wanted else ()
         )
