@@ -78,6 +78,28 @@ def test_every_epilogue(name, kind, algorithm):
         assert_close(result, definition(case, op, operands), tolerance)
 
 
+@pytest.mark.parametrize(
+    ("kind", "weight", "options"),
+    [
+        (Kind.CONV, (96, 96, 3, 3), {"padding": 1}),  # several runs a sum
+        (Kind.CONV, (96, 1, 3, 3), {"groups": 96}),
+        (Kind.TRANSPOSE, (96, 96, 3, 2), {"stride": (2, 3)}),  # phases, and gaps between them
+    ],
+)
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_residual_is_read_where_it_lies(kind, weight, options, is_view):
+    case = layer((2, 96, 13, 11), weight, options, last=True)
+    op = Op(kind, case.conv, "direct", epilogue=Epilogue(True, True, True, "relu"))
+    operands = [fenced_copy(a, True) for a in operands_for(case, op, "float32")]
+    if is_view:  # Its strides are then not the result's.
+        operands[-1] = operands[-1][:, ::-1]
+    with fenced_back_end(True):
+        cpu.plan(op, *operands, result := cpu.empty(op.shapes[0], np.dtype("f4"))).run(
+            *operands, result
+        )
+    assert_close(result, definition(case, op, operands), 1e-5)
+
+
 @every_algorithm
 @pytest.mark.parametrize("activation", ["relu", "relu6"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit, ndtr
 
 import convgrad as cg
-from convgrad.cpu.pointwise import passes, rows
+from convgrad.cpu.pointwise import Statistics, passes, rows
 
 SHAPES = [(3, 2, n) for n in (1, 5, 15, 16, 17, 37, 256, 277, 40_001)] + [
     (2000, 37),
@@ -50,9 +50,9 @@ def test_passes_are_exact_on_small_integers(shape, dtype, relu, layout, each):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-13)])
 def test_moments_survive_an_offset_and_a_misleading_sample(shape, layout, dtype, tolerance):
     x = np.random.default_rng(1).normal(1e4, 1, shape).astype(dtype)
-    x[(slice(32), 0, *(n // 2 for n in shape[2:]))] = 1.03e4
+    x[(slice(32), 0, *[0] * (x.ndim - 2))] = 1.03e4
     exact = np.moveaxis(x, 1, 0).reshape(shape[1], -1).astype(float, order="C") - 1e4
-    pivot, offset, variance = passes.moments(layout(x))
+    pivot, offset, variance, _ = Statistics.of(layout(x), 0).lines
     np.testing.assert_allclose(pivot - 1e4 + offset, exact.mean(1), atol=tolerance, rtol=0)
     np.testing.assert_allclose(variance, exact.var(1), rtol=tolerance)
 
@@ -64,7 +64,7 @@ def test_same_bits_for_any_thread_count(shape):
     try:
         for threads in (1, 3):
             cg.set_num_threads(threads)
-            results.append(passes.moments(x))
+            results.append(Statistics.of(x, 0).lines)
     finally:
         cg.set_num_threads(before)
     np.testing.assert_array_equal(*results)
@@ -113,7 +113,7 @@ def test_nan_gets_through_every_activation(name):
 def test_nan_stays_in_its_cell_or_channel():
     x = np.array([[np.nan, 1.0], [-np.inf, 3.0]])
     np.testing.assert_array_equal(passes.apply(x, activation="relu"), [[np.nan, 1], [0, 3]])
-    np.testing.assert_array_equal(passes.moments(x)[2], [np.nan, 1])
+    np.testing.assert_array_equal(Statistics.of(x, 0).lines[2], [np.nan, 1])
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (7, 5), (9, 16), (700, 101), (3, rows.WIDEST)])
@@ -122,8 +122,7 @@ def test_rows_are_normalised_beside_a_large_offset(shape, dtype, tolerance):
     rng = np.random.default_rng(3)
     x, grad = rng.normal(1e4, 1, shape).astype(dtype), rng.normal(size=shape).astype(dtype)
     weight, bias = rng.normal(size=(2, shape[1])).astype(dtype)
-    y, kept = np.empty_like(x), np.empty((len(x), rows.KEPT), dtype)
-    rows.normalise(x, weight, bias, y, kept, 0.01)
+    y, kept = rows.normalise(x, weight, bias, 0.01)
     exact, g = x.astype(float) - 1e4, grad.astype(float)
     spread = np.sqrt(exact.var(1, keepdims=True) + 0.01)
     z = (exact - exact.mean(1, keepdims=True)) / spread
@@ -151,4 +150,8 @@ def test_mismatches_never_reach_a_kernel():
     with pytest.raises(ValueError, match="not accurate enough for float64"):
         passes.apply(x, activation="gelu")
     with pytest.raises(ValueError, match=r"of shape \(3,\)"):
-        rows.normalise(x, np.ones(2), None, x.copy(), x.copy(), 1)
+        rows.normalise(x, np.ones(2), None, 1)
+    with pytest.raises(ValueError, match="do not fit"):
+        Statistics.of(x, 0).table(np.ones(2), None)
+    with pytest.raises(ValueError, match="do not make 2 groups"):
+        Statistics.of(x, 0, groups=2)

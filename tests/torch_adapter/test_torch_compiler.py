@@ -180,6 +180,11 @@ MODELS = {
         IMAGES,
         "max_pool2d",
     ),
+    "pooling first": (
+        lambda: chain(nn.MaxPool2d(2), conv(), nn.ReLU(), nn.AdaptiveAvgPool2d(1), conv(1)),
+        IMAGES,
+        "conv2d + relu",
+    ),
     "classifier": (
         lambda: ab(
             lambda m, x: m.head(F.dropout(m.a(x), 0.3, m.training).mean((2, 3))),
@@ -363,6 +368,25 @@ def test_threads_get_the_same_bits_and_results_of_their_own():
     expected = list(map(run, inputs))
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(run, inputs), expected))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_layer_that_the_guard_does_again_leaves_its_neighbours_right(training):
+    """Whole numbers stop a Winograd program in the middle of a replay, and NaN a gradient's."""
+    eager = nn.Sequential(*(conv(k, 48, 48, bias=False) for k in (1, 3, 1)))
+    for weight in eager.parameters():
+        weight.data = torch.randint_like(weight, -1, 2)
+    ours, x = copy.deepcopy(eager), torch.randint(-1, 2, (2, 48, 24, 24)).float()
+    compiled = torch.compile(ours, backend="convgrad")
+    with torch.set_grad_enabled(training):
+        assert torch.equal(compiled(x), eager(x))
+    if training:
+        seed = torch.randn_like(x)
+        seed[0, 3, 9, 9] = torch.nan
+        pairs = [torch.autograd.grad(m(x), [*m.parameters()], seed) for m in (compiled, eager)]
+        for found, expected in zip(*pairs, strict=True):
+            assert torch.equal(found.isnan(), expected.isnan())
+            close(found.nan_to_num(), expected.nan_to_num())
 
 
 def test_hooks_see_what_they_see_in_eager():

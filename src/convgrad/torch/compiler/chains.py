@@ -78,6 +78,9 @@ class _Fusion:
         self.calls: dict[Node, Call] = {}
         """Those that no chain has yet."""
         for node in [node for node in graph.nodes if node.op.startswith("call")]:
+            if name_of(node) == "_log_api_usage_once" and not node.users:  # It would cut chains.
+                graph.erase_node(node)
+                continue
             try:
                 self.calls[node] = call = read(node)
             except Left as reason:

@@ -33,8 +33,8 @@ class Series(Step):
     def forward(self, host: Host, *operands: Any) -> list[Any]:
         """For each step it keeps the input, if that is ours and is needed, and what that keeps."""
         x, kept, is_gate = operands[0], [], False
-        for step, own in self._parts:
-            kept.append(x if own.start > 1 and (step.saves(0) or is_gate) else None)
+        for number, (step, own) in enumerate(self._parts):
+            kept.append(x if number and (step.saves(0) or is_gate) else None)
             x, *more = step.forward(host, x, *operands[own])
             kept, is_gate = kept + more, step.gates
         return [x, *kept]
@@ -42,9 +42,9 @@ class Series(Step):
     def backward(self, host: Host, needs: Needs, grad: Array, y: Any, *saved: Any) -> list[Any]:
         found: list[Any] = [None] * len(needs)
         end = len(saved)
-        for step, own in reversed(self._parts):
+        for number, (step, own) in reversed(list(enumerate(self._parts))):
             x, *kept = saved[end - 1 - step.keeps : end]
-            x, end = x if own.start > 1 else saved[0], end - 1 - step.keeps
+            x, end = x if number else saved[0], end - 1 - step.keeps
             if not any(needs[: own.stop]):
                 break
             wanted = any(needs[: own.start]), *needs[own]
