@@ -114,7 +114,7 @@ class _Chunk:
                 constants = self._coefficients(column, kind)
                 blocks = [Variable(self._term.times(kind.lanes)(0)) for _ in sums]
                 # The processor cannot follow a walk down columns, so the next block is asked for.
-                for operand in self._operands:
+                for operand in self._operands + [self._out] * self._formula.stores:
                     for line in range(0, ROWS_A_BLOCK * kind.size, LINE):
                         prefetch(operand + ahead + line)
                 ahead.add(ROWS_A_BLOCK * kind.size)
