@@ -222,15 +222,6 @@ def test_report_says_why():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the rule is for oneDNN")
-def test_forward_and_backward_may_go_different_ways():
-    layer = torch.nn.Conv2d(32, 32, 3, groups=32).to(memory_format=torch.channels_last)
-    x = torch.randn(4, 32, 16, 16)
-    expected = step(layer, x)
-    with enabled():
-        torch.testing.assert_close(step(layer, x), expected, rtol=1e-5, atol=1e-3)
-    assert [route.kernel for route in report()] == ["pytorch", "convgrad"]
-
-
 def test_one_channel_signal_with_ambiguous_strides():
     x, weight = torch.randn(2, 9, 1).transpose(1, 2), torch.randn(4, 1, 3)
     agree(lambda: [functional.conv1d(x, weight)])

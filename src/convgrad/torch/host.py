@@ -17,7 +17,7 @@ from convgrad.jit.threads import borrowing
 Tensor: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_MOST_VIEWS = 4096
+_MOST_VIEWS, _MOST_BORROWED = 4096, 16
 
 
 def untraced(function: Function) -> Function:
@@ -107,12 +107,23 @@ class View:
         }
         last = sum([(size - 1) * step for size, step in zip(shape, strides, strict=True)])
         self._cells = 0 if 0 in shape else last + 1
+        self._borrowed: dict[int, Array] = {}
 
     def __call__(self, tensor: Tensor) -> Array:
         if not self._cells:
             return np.empty(self.shape, self._dtype)
-        interface = {**self._interface, "data": (self.locate(tensor), False)}
-        array = np.asarray(_Memory(tensor, interface))
+        return self._array(self.locate(tensor), tensor)
+
+    def borrow(self, tensor: Tensor) -> Array:
+        """An array that does not keep the tensor alive. Addresses recur, so it is remembered."""
+        if (array := self._borrowed.get(address := self.locate(tensor))) is None:
+            if len(self._borrowed) >= _MOST_BORROWED:
+                self._borrowed.clear()
+            array = self._borrowed[address] = self._array(address, None)
+        return array
+
+    def _array(self, address: int, owner: Tensor) -> Array:
+        array = np.asarray(_Memory(owner, {**self._interface, "data": (address, False)}))
         return array.view(self._dtype) if array.dtype.kind == "V" else array
 
     def locate(self, tensor: Tensor) -> Any:

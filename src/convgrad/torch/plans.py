@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from itertools import compress
 from operator import call, itemgetter
@@ -64,20 +65,16 @@ class _Layer(NamedTuple):
     conv: Convolution
     order: tuple[int, ...]
     algorithm: str
-    onednn: bool
-    """Whether PyTorch would use its fast library."""
 
 
 class _Result:
     """A result in the memory format that PyTorch would give it."""
 
     def __init__(self, shape: Sequence[int], dtype: Any, layer: _Layer) -> None:
-        self._shape, self._dtype = tuple(shape), dtype
-        self._order = layer.order if len(shape) > 1 else (0,)
-        self.view = View(self.new(), self._order)
-
-    def new(self) -> Tensor:
-        return torch.empty_permuted(self._shape, self._order, dtype=self._dtype, device="cpu")
+        order = layer.order if len(shape) > 1 else (0,)
+        like = torch.empty_permuted(tuple(shape), order, dtype=dtype, device="cpu")
+        self.view = View(like, order).borrow
+        self.new = partial(torch.empty_strided, shape, like.stride(), dtype=dtype, device="cpu")
 
 
 def _per_axis(values: Sequence[int]) -> Any:
@@ -117,9 +114,9 @@ def _describe(
         conv, order = _geometry(x, weight, options, _is_channels_last(x, weight, backend))
     except (RuntimeError, ValueError):
         raise _Declined("unusual or invalid shapes") from None
-    layer = _Layer(conv, order, settings.algorithm, backend.name.startswith("Mkldnn"))
+    layer = _Layer(conv, order, settings.algorithm)
     if not settings.always:
-        _check_worthwhile(layer, x.dtype)
+        _check_worthwhile(conv, x.dtype, backend)
     return layer
 
 
@@ -148,28 +145,14 @@ def _geometry(
     return conv, order
 
 
-def _check_worthwhile(layer: _Layer, dtype: Any) -> None:
+def _check_worthwhile(conv: Convolution, dtype: Any, backend: Any) -> None:
     """The rule for speed. It reads no clock, so a call gives the same bits on every run."""
     # PyTorch picks oneDNN for 16-bit types only on processors with instructions for them.
-    if dtype.itemsize == 2 and layer.onednn:
+    if dtype.itemsize == 2 and backend.name.startswith("Mkldnn"):
         raise _Declined("this processor has 16-bit arithmetic")
-    conv = layer.conv
     work = math.prod(conv.output_shape) * math.prod(conv.weight_shape[1:])
     if work < _LEAST_WORK and conv.groups == 1:  # PyTorch may take groups one at a time.
         raise _Declined("too small to gain")
-
-
-def _check_forward_worthwhile(layer: _Layer) -> None:
-    """Two kinds of layer whose forward pass oneDNN wins, though it loses on their gradients."""
-    conv, channels_last = layer.conv, layer.order[-1] == 1
-    if not layer.onednn or len(conv.windows) != 2:
-        return
-    taps = math.prod(window.kernel for window in conv.windows)
-    if channels_last and taps <= 9 and conv.in_channels == conv.out_channels == conv.groups > 1:
-        raise _Declined("small depthwise kernel, channels last")
-    strided = conv.windows[-1].stride > 1
-    if not channels_last and strided and conv.in_channels <= 3 and conv.out_channels >= 16:
-        raise _Declined("strided first layer, channels first")
 
 
 def _title(x: Tensor, weight: Tensor, options: Options) -> str:
@@ -201,7 +184,10 @@ def _served(
     dtype = tensors[0].dtype
     results = [None if shape is None else _Result(shape, dtype, layer) for shape in shapes]
     views: list[Callable[[Tensor], Any]] = [
-        *(_absent if t is None else View(t, layer.order if t.ndim > 1 else None) for t in tensors),
+        *(
+            _absent if t is None else View(t, layer.order if t.ndim > 1 else None).borrow
+            for t in tensors
+        ),
         *(_absent if result is None else result.view for result in (*results, None)),
     ]
     outs = [result and result.new() for result in results]
@@ -226,8 +212,6 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor, options: Options, settings:
     title = _title(x, weight, options)
     try:
         layer = _describe(x, weight, bias, options, settings)
-        if not settings.always and not options.transposed:
-            _check_forward_worthwhile(layer)
     except _Declined as reason:
         return Plan(title, str(reason))
     kind = Kind.TRANSPOSE if options.transposed else Kind.CONV
