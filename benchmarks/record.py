@@ -32,6 +32,7 @@ COMMANDS = {
     "many-cores": "python benchmarks/many_cores.py",
     "startup": "python benchmarks/startup.py",
     "per-example": "python benchmarks/per_example.py",
+    "opacus": "python benchmarks/private_steps.py",
     "sparse": "python benchmarks/sparse_input.py",
     "training": "python benchmarks/training.py",
     "torch-models": "python benchmarks/torch_models.py",

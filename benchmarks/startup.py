@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from common import add_save, count, report
@@ -47,6 +48,14 @@ x = weight = np.ones((1, 1, 3, 3), "float32")
 print(min(timeit.repeat(lambda: cg.conv(x, weight, padding=1), number=2000, repeat=7)) / 2000)
 """
 
+JITTED_CALL = """
+import timeit
+import jax
+import convgrad as cg
+x, function = jax.numpy.ones((1, 1, 3, 3)), jax.jit(lambda x, weight: {})
+print(min(timeit.repeat(lambda: function(x, x).block_until_ready(), number=2000, repeat=7)) / 2000)
+"""
+
 
 def run(program: str, cache: str) -> float:
     environment = os.environ | {"CONVGRAD_CACHE_DIR": cache}
@@ -80,11 +89,15 @@ def main() -> None:
     compileall.compile_dir(Path(convgrad.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as cache:
         seconds = statistics.median(run(IMPORT, cache) for _ in range(args.rounds))
-        call = run(REPEATED_CALL, cache)
+        call, in_jax = run(REPEATED_CALL, cache), ""
+        if find_spec("jax"):
+            bodies = "cg.conv(x, weight, padding=1)", "x + weight"
+            ours, least = (duration(run(JITTED_CALL.format(body), cache)) for body in bodies)
+            in_jax = f" Under `jax.jit` it takes {ours}, where one addition takes {least}."
     report(
         args,
         f"`import convgrad` adds {duration(seconds)} to NumPy's import, "
-        f"and a repeated minimal call takes {duration(call)}.",
+        f"and a repeated minimal call takes {duration(call)}.{in_jax}",
         [first_steps(layers[name], args.rounds) for name in args.layers],
     )
 

@@ -47,6 +47,7 @@ RUNS = {
     ),
     "benchmarks/per_example.py": Run(f"pointwise {ONCE} --seconds 0", MEAN),
     "benchmarks/pooling.py": Run(f"'1-D, 4 stride 4' '13x13 stride 1' {ONCE} --seconds 0", MEAN),
+    "benchmarks/private_steps.py": Run(f"small {ONCE} --seconds 0", f"{MEAN}|skipped: opacus"),
     "benchmarks/sparse_input.py": Run(f"mnist-1 {ONCE}", r"\| mnist-1 +\| +\d"),
     "benchmarks/startup.py": Run("tiny --rounds 1", r"tiny +\| +\d.*s \| +\d"),
     "benchmarks/torch_models.py": Run(
@@ -74,10 +75,7 @@ STAND_INS = {
     "qemu-aarch64-static": "echo 3.11.2 glibc 2.36",
 }
 # Importing PyTorch takes longer than these do, so they share the tests' own process.
-INSIDE = {
-    f"benchmarks/{name}.py"
-    for name in ("changing_sizes", "per_example", "pooling", "torch_models", "training")
-}
+INSIDE = {"changing_sizes", "per_example", "pooling", "private_steps", "torch_models", "training"}
 
 
 @pytest.fixture
@@ -108,7 +106,7 @@ def test_runs(script, offline, tmp_path, monkeypatch, capsys):
     if script == "tools/check_install.py" and not (ROOT / ".git").exists():
         pytest.skip("it installs the last commit")
     flags, output, status = RUNS[script]
-    if script in INSIDE:
+    if Path(script).stem in INSIDE:
         run_inside(ROOT / script, shlex.split(flags), monkeypatch)
         printed = capsys.readouterr().out
     else:

@@ -221,7 +221,6 @@ def test_report_says_why():
     ]
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the rule is for oneDNN")
 def test_one_channel_signal_with_ambiguous_strides():
     x, weight = torch.randn(2, 9, 1).transpose(1, 2), torch.randn(4, 1, 3)
     agree(lambda: [functional.conv1d(x, weight)])
