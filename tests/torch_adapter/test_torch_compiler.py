@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +11,10 @@ import pytest
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import convgrad.torch  # noqa: E402
+from convgrad.cpu.pointwise.fingerprint import Fingerprint  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +117,20 @@ def branches(m, x):
     return m.b(y)
 
 
+class Flat(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(context, grad):
+        return (grad.view(len(grad), -1) * 2).view_as(grad)
+
+
+def frozen(layer):
+    return layer.requires_grad_(False)
+
+
 def ab(body, **more):
     return Net(body, a=conv(), b=conv(1), **more)
 
@@ -144,6 +161,21 @@ MODELS = {
         "mul + add",
     ),
     "dropped paths": (lambda: ab(dropped_paths), IMAGES, "mul + add"),
+    "one gain": (lambda: ab(lambda m, x: m.gain * m.a(x) + x, gain=(1,)), IMAGES, "mul + add"),
+    "one channel": (lambda: chain(conv(3, 8, 1), nn.BatchNorm2d(1)), IMAGES, "batch_norm"),
+    "frozen, in place": (
+        lambda: ab(lambda m, x: (y := m.a(x)).add_(m.c(y)), c=frozen(nn.Linear(10, 10))),
+        IMAGES,
+        "conv2d",
+    ),
+    "checkpoint": (
+        lambda: ab(
+            lambda m, x: checkpoint(m.block, m.a(x), use_reentrant=False),
+            block=nn.Sequential(conv(bias=False), bn(), nn.SiLU(), nn.Dropout(), conv(1)),
+        ),
+        IMAGES,
+        "batch_norm + silu",
+    ),
     "frozen norm": (
         lambda: ab(lambda m, x: (m.a(x) * m.s + m.t).relu_(), s=(1, 8, 1, 1), t=(8, 1, 1)),
         IMAGES,
@@ -255,7 +287,7 @@ def close(found, expected):
 def stepped(call, model, x, twice=False):
     torch.manual_seed(1)
     x = x.clone().requires_grad_()
-    y, inputs = call(x), [x, *model.parameters()]
+    y, inputs = call(x), [x, *(p for p in model.parameters() if p.requires_grad)]
     loss = (y * torch.linspace(-1, 2, y.numel(), dtype=y.dtype).view(y.shape)).sin().sum()
     found = torch.autograd.grad(loss, inputs, create_graph=twice, materialize_grads=True)
     if twice:
@@ -294,6 +326,7 @@ def test_float32_with_frozen_statistics_and_parameters(name):
     eager, ours, compiled, x = pair(name, torch.float32)
     for model in (eager, ours):
         model.eval().a.weight.requires_grad_(False)
+        model.a.bias.requires_grad_(name == "residual")  # Without it, a region comes first.
         (compiled if model is ours else eager)(x).square().sum().backward()
     for found, expected in zip(ours.parameters(), eager.parameters(), strict=True):
         assert (found.grad is None) == (expected.grad is None)
@@ -348,6 +381,69 @@ def test_inference_notices_new_weights():
         change(model)
         assert not torch.allclose(model(x), before), name
         close(compiled(x), model(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(10, 2048), (700, 9), (3, 200, 3, 3), (300, 20, 2, 2), (3, 5)])
+def test_a_write_to_any_one_filter_or_channel_changes_the_fingerprint(shape):
+    weight = torch.randn(shape)
+    for tensor in (weight, weight.transpose(0, 1)[1:]):
+        fingerprint = Fingerprint([tensor.numpy()])
+        for cells in (*tensor.unbind(0), *tensor.unbind(1)):
+            before = fingerprint()
+            cells.add_(1)
+            assert fingerprint() != before
+
+
+def test_a_custom_function_gets_eagers_layout_and_refuses_a_second_derivative():
+    def body(m, x):
+        return (m.b(x) + Flat.apply(m.a(x))).mean((2, 3)) + Flat.apply(m.b(x)).mean((2, 3))
+
+    model, x = ab(body), torch.randn(IMAGES)
+    compiled = torch.compile(model, backend="convgrad")
+    list(map(close, stepped(compiled, model, x), stepped(model, model, x)))
+    with pytest.raises(RuntimeError, match=r"custom autograd\.Function"):
+        stepped(compiled, model, x, twice=True)
+
+
+def test_an_input_that_eager_would_not_save_may_change():
+    scale, x = torch.randn(8, 1, 1), torch.randn(IMAGES, requires_grad=True)
+    z = x * 1
+    z.add_(torch.compile(lambda z: z * scale, backend="convgrad")(z)).sum().backward()
+    close(x.grad, (1 + scale).expand(IMAGES))
+
+
+def random_layer(rng, channels):
+    pick, width = rng.choice, rng.choice([1, 3, 8, channels])
+    activation = pick([nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.LeakyReLU])()
+    line = pick([(1,), (), (channels, 1, 1), (2, channels, 1, 1)])
+    return pick(
+        [
+            conv(pick([1, 3]), channels, width, stride=pick([1, 2]), bias=pick([False, True])),
+            nn.ConvTranspose2d(channels, width, 3, 2, 1),
+            conv(3, channels, channels, groups=channels),
+            nn.BatchNorm2d(channels, eps=0.01, affine=pick([False, True])),
+            nn.GroupNorm(pick([1, channels]), channels, eps=0.01),
+            nn.AvgPool2d(3, 2, 1),
+            activation,
+            Net(lambda m, x: m.f(m.a(x) + x), a=conv(1, channels, channels), f=activation),
+            Net(lambda m, x: x * m.s + m.t, s=line, t=line),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_chains_follow_eager(seed):
+    rng, eager = random.Random(seed), nn.Sequential()
+    y = x = torch.randn(2, rng.choice([1, 3, 9]), rng.choice([1, 6]), 5, dtype=torch.float64)
+    for _ in range(7):
+        eager.append(random_layer(rng, y.shape[1]).double().requires_grad_(rng.random() < 0.8))
+        y = eager[-1](y).detach()
+    ours = copy.deepcopy(eager)
+    compiled = torch.compile(ours, backend="convgrad")
+    list(map(close, stepped(compiled, ours, x), stepped(eager, eager, x)))
+    with torch.no_grad():
+        close(compiled.eval()(x), eager.eval()(x))
 
 
 @torch.no_grad()

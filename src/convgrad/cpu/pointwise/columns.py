@@ -70,7 +70,7 @@ def _write(program: Program, layer: tuple[Body, Any, Any]) -> None:
 def _plan(body: Body, axes: str, forms: tuple[Any, ...], numbers: tuple[Any, ...]) -> Plan:
     sizes: dict[str, int] = {str(n): n for n in range(10)}
     words: list[int] = []
-    for letters, form in zip(axes.split(), forms, strict=True):
+    for letters, form in zip(axes.split(" "), forms, strict=True):
         if not form:
             continue
         dtype, shape, strides = form

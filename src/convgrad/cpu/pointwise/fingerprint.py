@@ -12,14 +12,15 @@ from convgrad.geometry import Array
 from convgrad.jit import kernel
 from convgrad.jit.control import loop
 from convgrad.jit.record import Record
-from convgrad.jit.values import I32, I64, Pointer, Value, Variable
+from convgrad.jit.values import I32, I64, Pointer, Value, Variable, minimum, select
 
 WHOLE_BYTES = 16 << 10
-"""Up to this size every byte is read. Beyond it, 64 from each slice along the slowest axis."""
+"""Up to this size every byte is read. Beyond it, lines along a diagonal meet every index of every
+axis: each slice along the slowest one, and each place within a slice."""
 
 _LINE = I32.times(16)
-_ENTRY = Record("address lines step last words")
-"""So many lines, `step` bytes apart, and then the `words` from `last` on."""
+_ENTRY = Record("address lines slices step last words")
+"""So many lines from `slices` that are `step` bytes apart, and then the `words` from `last` on."""
 
 
 def _mix(state: Variable, cells: Value) -> None:
@@ -32,9 +33,12 @@ def _hash(arguments: Pointer, frame: Pointer) -> None:
     entries, out = arguments_of(frame, I64, 2)
     number = FRAME.read(frame).index[GROUP_BLOCK]
     entry, state = _ENTRY.read(entries + number * (8 * _ENTRY.words)), Variable(_LINE(1))
-    start, step = Pointer.at(entry.address), entry.step
-    for line in loop(entry.lines):
-        _mix(state, (start + line * step).load(_LINE))
+    start, step, last = Pointer.at(entry.address), entry.step, entry.last
+    end, down, along = entry.slices * step, Variable(0), Variable(0)
+    for _ in loop(entry.lines):
+        _mix(state, (start + minimum(down + along, last)).load(_LINE))
+        down.set(select(down + step < end, down + step, 0))
+        along.set(select(along + _LINE.size < step, along + _LINE.size, 0))
     for word in loop(entry.words):
         _mix(state, _LINE((start + entry.last + word * 4).load(I32)))
     (out + number * _LINE.size).store(state)
@@ -51,12 +55,12 @@ def _entry(array: Array) -> list[int]:
         raise ValueError(f"cannot watch {array.dtype} cells with strides {array.strides}")
     axes = [(n, step) for n, step in zip(array.shape, array.strides, strict=True) if n > 1]
     span = sum((n - 1) * step for n, step in axes) + array.itemsize
-    slices = max((step for _, step in axes if step * 2 <= span), default=0)
-    # A step just short of a slice meets every slice, and each at another place.
-    step = max(slices - _LINE.size, _LINE.size) if span > WHOLE_BYTES else _LINE.size
-    lines = (span - _LINE.size) // step + 1 if span >= _LINE.size else 0
+    step, slices = max([(step, n) for n, step in axes], default=(0, 1))
+    if span <= WHOLE_BYTES or step < _LINE.size:
+        step, slices = span, 1
+    lines = max(slices, -(-step // _LINE.size)) if span >= _LINE.size else 0
     last = max(span - _LINE.size, 0)
-    return [array.ctypes.data, lines, step, last, (span - last) // 4]
+    return [array.ctypes.data, lines, slices, step, last, (span - last) // 4]
 
 
 class Fingerprint:

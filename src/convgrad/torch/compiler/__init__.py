@@ -4,6 +4,7 @@ It rewrites the graph that PyTorch has captured, and runs the result eagerly:
 
     calls, effects    what each node computes, and what it reads and writes
     chains            which nodes become one step
+    blocks            checkpoints and custom autograd functions
     layouts           where channels-last values have to get eager PyTorch's layout back
     steps             what a step computes, on arrays; `products` and `finishes` have more
     recordings        such work, replayed on tensors
@@ -20,7 +21,7 @@ from torch import fx
 
 from convgrad.geometry.options import parse_general_algorithm
 from convgrad.torch import needs
-from convgrad.torch.compiler import chains, effects, layouts, regions, series, training
+from convgrad.torch.compiler import blocks, chains, effects, layouts, regions, series, training
 from convgrad.torch.compiler.calls import name_of
 from convgrad.torch.override import tally
 from convgrad.torch.routes import Rows
@@ -34,10 +35,13 @@ def backend(
     algorithm = parse_general_algorithm(options.pop("algorithm", "auto"))
     if options:
         raise ValueError(f"convgrad's one option is 'algorithm', but it got {list(options)}")
-    original = module.forward
-    if not needs.are_met("compiler"):
-        return original  # type: ignore[no-any-return]
-    graph, fused, rows = copy.deepcopy(module.graph), original, Rows()
+    return _compiled(module, algorithm) if needs.are_met("compiler") else module.forward
+
+
+def _compiled(module: Any, algorithm: str) -> Callable[..., Any]:
+    graph, rows = copy.deepcopy(module.graph), Rows()
+    blocks.rewrite(module, graph, lambda body: _compiled(body, algorithm))
+    fused = original = fx.GraphModule(module, copy.deepcopy(graph)).forward
     if obstacle := next(filter(effects.is_obstacle, graph.nodes), None):
         rows.append(("a whole graph", f"it calls {name_of(obstacle)}"))
     else:

@@ -35,6 +35,11 @@ def example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
+def is_ordinary(value: Any) -> bool:
+    """Whether an example stands for a dense tensor of no subclass."""
+    return type(value).__name__ == "FakeTensor" and bool(value.layout == torch.strided)
+
+
 def name_of(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
@@ -350,7 +355,7 @@ def read(node: Node) -> Call:
 
 
 def _check(value: Any, dtype: Any) -> None:
-    if type(value).__name__ != "FakeTensor" or value.layout != torch.strided or value.is_nested:
+    if not is_ordinary(value) or value.is_nested:
         raise Left("not an ordinary tensor")
     if value.device.type != "cpu":
         raise Left("not on the CPU")

@@ -130,6 +130,8 @@ class _Fusion:
         keeps = not chain.has_gradient and _lasts(weight) and self._is_fixed(weight, bias)
         if is_linear and call.options["few"] and not keeps:
             raise Left("too few rows to gain")
+        if is_linear:
+            self._check_input(chain, call)
         order, folded, constants = tuple(range(ndim)), [], []
 
         def axis() -> int:
@@ -174,6 +176,9 @@ class _Fusion:
         is_lost = is_saved and any(each > chain.nodes[0] for each in self.memory.written_by(x))
         if (call.in_place or is_lost) and not self.memory.is_private(x):
             raise Left("its input is shared, and changed in place")
+        is_frozen = call.kind in ("linear", "mul") and not example(call.tensors[1]).requires_grad
+        if is_saved and is_frozen and self.memory.is_outside(x):
+            raise Left("PyTorch need not save its input")
 
     def _elementwise(self, chain: _Chain, call: Call) -> Call:
         """Alone, such a call is only worth taking from a step. That one's value comes first."""

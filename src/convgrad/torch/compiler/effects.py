@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from convgrad.torch.compiler.calls import Node, example, name_of
+from convgrad.torch.compiler.calls import Node, example, is_ordinary, name_of
 
 _HOMES = (torch, F, operator, torch.fft, torch.linalg, torch.special, torch._C._nn)
 
@@ -35,7 +35,7 @@ _SEE_LAYOUT = _words(
 RESHAPES = _words("contiguous flatten ravel reshape reshape_as to unflatten view view_as")
 """Whether these copy, or work at all, depends on the layout."""
 # They change a tensor where it lies, so an example no longer shows what its node gave.
-_RESHAPE_IN_PLACE = _words(
+_REMAKE_IN_PLACE = _words(
     "as_strided_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_ "
     "detach_ requires_grad_"
 )
@@ -45,7 +45,7 @@ _TRANSFORMS = ("_increment_nesting", "_enter_dual_level")
 def is_obstacle(node: Node) -> bool:
     """Whether the node keeps us out of its whole graph."""
     name = name_of(node) if node.op.startswith("call") else ""
-    return name.split(".")[0] in _RESHAPE_IN_PLACE or name.endswith(_TRANSFORMS)
+    return name.split(".")[0] in _REMAKE_IN_PLACE or name.endswith(_TRANSFORMS)
 
 
 def is_known(node: Node) -> bool:
@@ -71,7 +71,7 @@ def storages(value: Any) -> set[int]:
     value = example(value)
     if isinstance(value, (list, tuple)):
         return set().union(*map(storages, value))
-    if type(value).__name__ == "FakeTensor" and value.layout == torch.strided:
+    if is_ordinary(value):
         return {value.untyped_storage()._cdata}
     return {id(value)} if torch.is_tensor(value) else set()
 
@@ -88,7 +88,7 @@ def writes(node: Node) -> set[int]:
     if not is_known(node) or "out" in node.kwargs:
         return reads(node)
     name = name_of(node)
-    if "norm" in name and node.target is not F.layer_norm:  # running statistics
+    if "_norm" in name and node.target is not F.layer_norm:  # running statistics
         given = [*node.args[1:], *node.kwargs.values()]
         is_frozen = node.target is F.batch_norm and node.args[5:6] == (False,)
         return storages([] if is_frozen or node.target is F.group_norm else given)
@@ -132,6 +132,11 @@ class Memory:
 
     def written_by(self, node: Node) -> set[Node]:
         return set().union(*(self.writers[storage] for storage in storages(node)))
+
+    def is_outside(self, node: Node) -> bool:
+        """Whether code outside the graph can reach the node's memory."""
+        own = storages(node)
+        return bool(own & self.exposed) or any(self.makers[s].op == "placeholder" for s in own)
 
     def is_private(self, node: Node) -> bool:
         """Whether only the node's one user could tell if its memory changed."""

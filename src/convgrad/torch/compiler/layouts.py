@@ -22,7 +22,7 @@ def restored(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _order(value: Tensor) -> tuple[int, ...]:
+def order_in_memory(value: Tensor) -> tuple[int, ...]:
     def place(axis: int) -> tuple[int, int]:
         return -hint(value.stride(axis)), -hint(value.shape[axis])
 
@@ -65,6 +65,6 @@ def restore(graph: Any) -> None:
                 loose.add(node)
         elif value.ndim > 1 and value.layout == torch.strided:
             with graph.inserting_after(node):
-                new = graph.call_function(restored, (node, _order(value)))
+                new = graph.call_function(restored, (node, order_in_memory(value)))
             new.meta = {"example_value": value}
             node.replace_all_uses_with(new, lambda user, new=new: user is not new)

@@ -71,8 +71,8 @@ class _Recording:
 class Recordings:
     """If it `reuses` memory, large results lie in convgrad's blocks, and cannot be resized."""
 
-    def __init__(self, reuses: bool) -> None:
-        self._reuses, self._kept = reuses, Cache[_Recording](max_entries=64, max_bytes=32 << 20)
+    def __init__(self, reuses: bool, max_bytes: int) -> None:
+        self._reuses, self._kept = reuses, Cache[_Recording](64, max_bytes)
 
     def play(self, work: Work, tensors: Sequence[Tensor], *terms: Hashable) -> list[Tensor]:
         """`terms` stand for all that the work depends on, besides the tensors' forms."""

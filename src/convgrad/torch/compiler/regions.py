@@ -65,13 +65,14 @@ class _Region:
 
 
 def _runs(graph: Any) -> Iterator[list[Node]]:
+    """A permutation of something from outside its run goes back to PyTorch, to stay a view."""
     run: list[Node] = []
     for node in list(graph.nodes):
         step = node.meta.get("step")
-        if isinstance(step, Permute) and node.args[0] not in run:  # Its result must be a view.
+        if isinstance(step, Permute) and node.args[0] not in run:
             node.target, node.args = torch.permute, (node.args[0], step.order)
-            step = node.meta.pop("step") and None
-        if step and not example(node).requires_grad and not _changes_any(node, step):
+            del node.meta["step"]
+        if "step" in node.meta and not example(node).requires_grad and not _changes_any(node, step):
             run.append(node)
         elif run and node.op.startswith(("call", "output")):
             yield run
@@ -104,6 +105,8 @@ def gather(graph: Any) -> None:
         with graph.inserting_before(run[-1].next):
             whole = graph.call_function(region.function(), (*inputs, *constants))
             for place, node in enumerate(results):
-                node.replace_all_uses_with(graph.call_function(operator.getitem, (whole, place)))
+                item = graph.call_function(operator.getitem, (whole, place))
+                item.meta = {"example_value": example(node)}
+                node.replace_all_uses_with(item)
         for node in reversed(run):
             graph.erase_node(node)

@@ -7,6 +7,8 @@ import torch
 from torch.autograd import forward_ad
 
 from convgrad.cpu.runtime.tapes import Host
+from convgrad.torch.compiler.calls import Node, example
+from convgrad.torch.compiler.layouts import order_in_memory, restored
 from convgrad.torch.compiler.recordings import Recordings, Work
 from convgrad.torch.compiler.steps import Needs, Step, activated
 from convgrad.torch.host import Tensor, evaluated, untraced
@@ -22,10 +24,18 @@ def is_watched() -> bool:
     )
 
 
+def _is_foreign(node: Node) -> bool:
+    value = example(node)
+    is_data = value.requires_grad and value.ndim > 1 and not isinstance(value, torch.nn.Parameter)
+    return is_data and "step" not in node.meta
+
+
 class _Trained:
-    def __init__(self, step: Step, operands: int) -> None:
-        self.step, self._recordings = step, Recordings(reuses=True)
-        self.saves = list(map(step.saves, range(operands)))
+    def __init__(self, step: Step, operands: Sequence[Node | None]) -> None:
+        self.step, self._recordings = step, Recordings(reuses=True, max_bytes=4 << 20)
+        self.saves = list(map(step.saves, range(len(operands))))
+        # Other code may count on a gradient that is laid out like the value that it made.
+        self.foreign = [n for n, node in enumerate(operands) if node and _is_foreign(node)]
 
     def _play(self, work: Work, tensors: Sequence[Tensor], *terms: Any) -> list[Tensor]:
         given = [None if tensor is None else evaluated(tensor) for tensor in tensors]
@@ -52,6 +62,7 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
         saved = [t if saves else None for t, saves in zip(tensors, trained.saves, strict=True)]
         context.save_for_backward(result if trained.step.gates else None, *saved, *kept)
         context.trained, context.shape = trained, tensors[0].shape
+        context.orders = [(n, order_in_memory(tensors[n])) for n in trained.foreign]
         return result
 
     @staticmethod
@@ -66,7 +77,11 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
                 trained.step, context.shape, grad, needs, *saved[: 1 + len(needs)]
             )
         tally().add("backward", trained.step.title, "")
-        return None, *trained.backward(needs, [grad, *saved])
+        found = trained.backward(needs, [grad, *saved])
+        for n, order in context.orders:
+            if needs[n] and not found[n].permute(order).is_contiguous():
+                found[n] = restored(found[n], order)
+        return None, *found
 
 
 def _plain_backward(
@@ -106,4 +121,4 @@ def attach(graph: Any) -> None:
     """Give autograd the steps that no region has taken."""
     for node in graph.nodes:
         if step := node.meta.get("step"):
-            node.target = _applier(_Trained(step, len(node.args)))
+            node.target = _applier(_Trained(step, node.args))

@@ -59,7 +59,7 @@ class Weights:
         self._counted = [not tensor.is_inference() for tensor in tensors]
         # A view of its own keeps the memory, even if the tensor's storage is given another.
         arrays = [to_array(tensor.detach()) for tensor in tensors]
-        self._fingerprint = Fingerprint(arrays) if arrays else bytes
+        self._fingerprint = Fingerprint(arrays) if arrays else None
         self._marks: object = self._look(tensors)
         self._locks: dict[int, threading.Lock] = {}  # by process, so no fork inherits one held
         self.layers = {
@@ -68,13 +68,14 @@ class Weights:
         }
         folded = (a for layer in self.layers.values() for a in (layer.bias, layer.scale))
         self.arrays = [*arrays, *(array for array in folded if array is not None)]
-        self.recordings = Recordings(reuses=False)
+        self.recordings = Recordings(reuses=False, max_bytes=32 << 20)
         self.endings: object = None
+        """Weak references, by which the end of a tensor drops this from its region."""
 
     def _look(self, tensors: Sequence[Tensor]) -> object:
         """PyTorch counts writes, but not those through `.data`, NumPy or its own batch norm."""
         counted = tensors if all(self._counted) else [t for t in tensors if not t.is_inference()]
-        return list(map(_VERSION, counted)), self._fingerprint()
+        return list(map(_VERSION, counted)), self._fingerprint and self._fingerprint()
 
     def follow(self, tensors: Sequence[Tensor]) -> bool:
         """Catch up with the tensors' values. False means that they have moved."""
