@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 
 from convgrad.cpu import pointwise
@@ -127,4 +128,10 @@ class Finish(Step):
             return x * weight if bias is None else x * weight + bias
         if affine.groups:
             return F.group_norm(x.contiguous(), affine.groups, weight, bias, affine.eps)
-        return F.batch_norm(x, mean, variance, weight, bias, affine.measures, 0.0, affine.eps)
+        # PyTorch's batch norm has wrong gradients for some strides of axes of size 1.
+        if affine.measures:
+            variance, mean = torch.var_mean(x, (0, *range(2, x.ndim)), correction=0)
+        column = -1, *[1] * (x.ndim - 2)
+        x = (x - mean.reshape(column)) * (variance.reshape(column) + affine.eps).rsqrt()
+        x = x if weight is None else x * weight.reshape(column)
+        return x if bias is None else x + bias.reshape(column)
