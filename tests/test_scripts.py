@@ -94,6 +94,9 @@ def run_inside(path, flags, monkeypatch):
     threads = torch.get_num_threads()
     monkeypatch.setattr(sys, "argv", [str(path), *flags])
     monkeypatch.syspath_prepend(path.parent)
+    # The examples have a `common` too. This has the end of the test put back what was there.
+    monkeypatch.setitem(sys.modules, "common", None)
+    del sys.modules["common"]
     try:
         runpy.run_path(str(path), run_name="__main__")
     finally:
