@@ -55,7 +55,7 @@ JOB = Record("runtime* stage* buffers* slots first boxes parts doubt:3 noise:6 u
 
 `noise` has the bits of two floats: the size that a weight gradient needs, and the size it has."""
 
-_POLL_CYCLES = 100_000_000
+POLL_CYCLES = 100_000_000
 LONGEST_SUM = 512
 """In boxes. A longer running sum would lose accuracy."""
 
@@ -120,7 +120,7 @@ def _poll(state: Pointer, cycles: Value | int) -> None:
     """Count the caller's work by its estimate, which spares reading a clock."""
     job = JOB.read(state)
     job.unpolled[0] += cycles
-    with when(job.unpolled[0] >= _POLL_CYCLES):
+    with when(job.unpolled[0] >= POLL_CYCLES):
         job.unpolled[0] = 0
         with when(RUNTIME.read(job.runtime).poll.differs(0)):
             call(RUNTIME.read(job.runtime).poll, job.runtime)
@@ -136,7 +136,7 @@ def is_stopped(state: Pointer) -> Value:
 def drive(state: Pointer, chunk: Value, thread: Value) -> None:
     """Run a chunk. The result is not 0 if the run has been stopped, so that no more need follow."""
     with when(chunk < 0):
-        _poll(state, _POLL_CYCLES)
+        _poll(state, POLL_CYCLES)
         finish()
     job = JOB.read(state)
     stage = STAGE.read(job.stage)

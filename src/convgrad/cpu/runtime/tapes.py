@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convgrad.cpu.runtime import entry, hosts
+from convgrad.cpu.runtime.driver import POLL_CYCLES
 from convgrad.cpu.runtime.entry import ARENA_BASE, CALL, MOST_ARGUMENTS, NO_BASE, SEQUENCE
 from convgrad.cpu.runtime.hosts import Ready
 from convgrad.cpu.runtime.memory import LINE
@@ -15,7 +16,6 @@ from convgrad.geometry import Array
 from convgrad.jit import get_num_threads
 
 _BYTE = np.dtype(np.uint8)
-_STRETCH_CYCLES = 100_000_000  # after so much work, Python gets to look for Ctrl-C
 
 Task = Plan | Callable[..., object]
 
@@ -145,7 +145,7 @@ class Replay:
         stretches: list[tuple[int, Ready | None]] = []
         for end, program in enumerate(programs, 1):
             last = stretches[-1][1] if stretches else None
-            if program and last and last.cycles < _STRETCH_CYCLES:
+            if program and last and last.cycles < POLL_CYCLES:  # then Python looks for Ctrl-C
                 stretches[-1] = end, _joined(last, program)
             else:
                 stretches.append((end, program and _joined(empty, program)))

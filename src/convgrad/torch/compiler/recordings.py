@@ -10,7 +10,7 @@ from convgrad.cache import Cache
 from convgrad.cpu.runtime import memory
 from convgrad.cpu.runtime.tapes import Place, Replay, Tape
 from convgrad.geometry import Array
-from convgrad.torch.host import Tensor, threads, to_array, view_of
+from convgrad.torch.host import Tensor, evaluated, threads, to_array, view_of
 
 Work = Callable[..., Sequence[Array | None]]
 """Takes a host, and an array or None for each tensor. Its results begin where their memory does."""
@@ -76,6 +76,7 @@ class Recordings:
 
     def play(self, work: Work, tensors: Sequence[Tensor], *terms: Hashable) -> list[Tensor]:
         """`terms` stand for all that the work depends on, besides the tensors' forms."""
+        tensors = [None if tensor is None else evaluated(tensor) for tensor in tensors]
         key = terms, *[t is None or (t.shape, t.stride(), t.dtype) for t in tensors]
         with threads():
             found = self._kept.get(key)

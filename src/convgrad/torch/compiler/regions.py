@@ -18,7 +18,7 @@ from convgrad.torch.compiler.calls import Node, example
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.steps import Permute, Step
 from convgrad.torch.compiler.weights import Weights
-from convgrad.torch.host import Tensor, evaluated, threads
+from convgrad.torch.host import Tensor, threads
 
 
 class _Line(NamedTuple):
@@ -58,8 +58,7 @@ class _Region:
         def region(*tensors: Tensor) -> list[Tensor]:
             with threads():
                 weights = self._weights_of(tensors[self._inputs :])
-            inputs = list(map(evaluated, tensors[: self._inputs]))
-            return weights.recordings.play(partial(self._work, weights), inputs)
+            return weights.recordings.play(partial(self._work, weights), tensors[: self._inputs])
 
         return region
 

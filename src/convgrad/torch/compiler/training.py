@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.torch.compiler.calls import Node, example
 from convgrad.torch.compiler.layouts import order_in_memory, restored
-from convgrad.torch.compiler.recordings import Recordings, Work
+from convgrad.torch.compiler.recordings import Recordings
 from convgrad.torch.compiler.steps import Needs, Step, activated
-from convgrad.torch.host import Tensor, evaluated, untraced
+from convgrad.torch.host import Tensor, untraced
 from convgrad.torch.override import tally
 
 
@@ -37,22 +37,18 @@ class _Trained:
         # Other code may count on a gradient that is laid out like the value that it made.
         self.foreign = [n for n, node in enumerate(operands) if node and _is_foreign(node)]
 
-    def _play(self, work: Work, tensors: Sequence[Tensor], *terms: Any) -> list[Tensor]:
-        given = [None if tensor is None else evaluated(tensor) for tensor in tensors]
-        return self._recordings.play(work, given, *terms)
-
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         for place in self.step.changes:
             if tensors[place] is not None:
                 tensors[place].data_ptr()  # A lazy copy gets its own memory.
-        return self._play(self.step.forward, tensors)
+        return self._recordings.play(self.step.forward, tensors)
 
     def backward(self, needs: Needs, tensors: Sequence[Tensor]) -> list[Tensor]:
         def work(host: Host, *arrays: Any) -> list[Any]:
             found = self.step.backward(host, needs, *arrays)
             return [array if need else None for array, need in zip(found, needs, strict=True)]
 
-        return self._play(work, tensors, needs)
+        return self._recordings.play(work, tensors, needs)
 
 
 class Fused(torch.autograd.Function):  # type: ignore[misc]
