@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 Axes: TypeAlias = tuple[int, ...]
 
 SPATIAL_LETTERS = "TDHW"
+BARE = "To filter a bare signal, image or volume, use convgrad.signal or convgrad.ndimage"
 
 
 class Layouts(NamedTuple):
@@ -35,7 +36,7 @@ def check_rank(name: str, shape: Sequence[int]) -> None:
         return
     hint = ""
     if len(shape) < 3:
-        hint = "; add the batch and channel axes to a bare signal or image with [None, None]"
+        hint = f"; add the batch and channel axes with [None, None]. {BARE}"
     raise ValueError(
         f"{name} must have 3 to 6 axes (batch, channels and 1 to 4 spatial axes), "
         f"but its shape {tuple(shape)} has {len(shape)}{hint}"

@@ -14,6 +14,10 @@ Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Padding: TypeAlias = str | SupportsIndex | Sequence[str | Ints]
 Modes: TypeAlias = str | Sequence[str]
 
+BY_TAP, BY_LINE = ORDERS = "ordered-by-tap", "ordered-by-line"
+"""Algorithms that sum a filter as `ndimage.correlate` and `correlate1d` do. Any other pass or layer
+takes them for "direct"."""
+
 # Kernels compute byte offsets in signed 64-bit integers; this leaves them room to spare.
 AXIS_LIMIT = 2**48
 

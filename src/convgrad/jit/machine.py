@@ -47,6 +47,11 @@ def add_product_now(total: Variable, a: Value, b: Value) -> None:
     function.do('fence syncscope("singlethread") seq_cst')
 
 
+def rounded_product(a: Value, b: Value) -> Value:
+    """`a * b`, which no sum fuses with."""
+    return emit(a.type, f"fmul {a}, {b.name}")
+
+
 def prefetch(address: Pointer) -> None:
     """Start loading a cache line. It never faults, whatever the address."""
     _intrinsic("prefetch.p0", "ptr, i32, i32, i32", f"{address}, i32 0, i32 3, i32 1")

@@ -36,6 +36,12 @@ class _Entry(NamedTuple):
 # The earliest match wins. Types are looked for only in packages that are already imported.
 _BACK_ENDS = (
     _Entry(
+        "xarray",
+        ("DataArray",),
+        "convgrad.ops.labels",
+        "out= cannot be used with DataArrays; pass their .data instead",
+    ),
+    _Entry(
         "convgrad.autograd.tensor",
         ("Tensor",),
         "convgrad.autograd.operations",

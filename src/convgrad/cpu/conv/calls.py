@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.conv import passes, planner
+from convgrad.cpu.conv import ordered, passes, planner
 from convgrad.cpu.conv.frame import ForWeight, Frame
 from convgrad.cpu.conv.planner import NEVER, Choice, Survey
 from convgrad.cpu.guard.noise import Promise
@@ -28,6 +28,7 @@ from convgrad.cpu.runtime.plan import PackedWeight, Plan
 from convgrad.cpu.runtime.program import Program, argument
 from convgrad.geometry import Array, Axes, Epilogue, Kind, Op, result_type
 from convgrad.geometry.layout import declared_order
+from convgrad.geometry.options import ORDERS
 
 # Arrays in these roles have the same shape in every call of a layer.
 _SIZELESS = ("weight", "bias")
@@ -136,6 +137,8 @@ def write(program: Program, layer: Layer) -> list[Choice]:
     """Add the call's stages, and return what was chosen for them."""
     call = Call(program, layer)
     match layer.kind, call.operands:
+        case Kind.CONV, (source, weight, None, target) if call.is_ordered:
+            return call.in_order(source, weight, target)
         case Kind.CONV | Kind.TRANSPOSE, (source, weight, bias, *rest, target):
             scale = rest[0] if layer.epilogue.scale else None
             residual = rest[-1] if layer.epilogue.residual else None
@@ -190,8 +193,23 @@ class Call:
         sizes = [size for axis in self.problem.all_axes for size in (axis.source, axis.target)]
         return not all((*self.layer.channels, *sizes))
 
+    @property
+    def is_ordered(self) -> bool:
+        """Whether an order was asked for, and this is a real filter on each channel alone."""
+        layer = self.layer
+        is_filter = layer.channels[1:] == (1, 1) and all(w[1:4] == (1, 1, 1) for w in layer.windows)
+        is_real = layer.forms[-1][1].kind != "c"
+        return layer.request in ORDERS and is_filter and is_real and not self.is_empty
+
+    def in_order(self, source: Operand, weight: Operand, target: Operand) -> list[Choice]:
+        frame = self.frame(ordered.arithmetic_type(target.dtype))
+        taps = frame.weight(weight, self.layer.weight_axes)
+        operands = frame.data(source), taps, frame.data(target)
+        ordered.write(self.program, frame.work(frame.problem), self.layer.request, *operands)
+        return []
+
     def frame(self, dtype: np.dtype[Any], problem: Problem | None = None) -> Frame:
-        request = "direct" if problem else self.layer.request
+        request = "direct" if problem or self.layer.request in ORDERS else self.layer.request
         real = arithmetic_type(dtype)
         frame = Frame(self.program, problem or self.problem, real, self.layer.data_axes, request)
         return frame.pinned() if self.layer.attempt.strict else frame

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from convgrad.cpu.conv import direct, fft, spreading, winograd
 from convgrad.cpu.parts.problem import Offer, Work
 from convgrad.cpu.runtime.sizes import Size, cheapest, fixed, shown, smaller, where
+from convgrad.geometry.options import ORDERS
 
 
 class Algorithm(NamedTuple):
@@ -53,7 +54,7 @@ class Choice(NamedTuple):
 
 
 def check_name(request: str) -> None:
-    if request != "auto" and request not in ALGORITHM_NAMES:
+    if request not in ("auto", *ALGORITHM_NAMES, *ORDERS):
         names = ", ".join(map(repr, ("auto", *ALGORITHM_NAMES)))
         raise ValueError(f"algorithm must be one of {names}, not {request!r}")
 

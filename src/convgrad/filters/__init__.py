@@ -1,0 +1,1 @@
+"""What `convgrad.signal` and `convgrad.ndimage` share: bare arrays and kernels as `Op`s."""

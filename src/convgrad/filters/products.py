@@ -1,0 +1,96 @@
+"""A part of the full convolution of two arrays, either of which may serve as the kernel."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from convgrad.filters import arrays, integers, linear, sliding
+from convgrad.filters.arrays import DType, cast, type_of
+from convgrad.filters.borders import Border, Borders, filled
+from convgrad.ops.threads import get_num_threads
+
+Parts = Sequence[range | None]
+"""The cells wanted along each axis of the full result, or None where the arrays broadcast."""
+
+_LONG = 256  # taps, from which a kernel's length is rounded up
+_HUGE = 1 << 17  # taps, from which one transform of everything can beat transforms of pieces
+
+
+def convolve(first: Any, second: Any, parts: Parts, dtype: DType, algorithm: str = "auto") -> Any:
+    """Convolve with zeros past the edges."""
+    axes = [axis for axis, part in enumerate(parts) if part]
+    cells = [prod([each.shape[axis] for axis in axes]) for each in (first, second)]
+    x, kernel = (first, second) if cells[0] >= cells[1] else (second, first)
+    is_plain = type(x) is np.ndarray and type(kernel) is np.ndarray and algorithm == "auto"
+    if is_plain and min(cells) >= _LONG and _is_finite(x) and _is_finite(kernel):
+        wanted = prod(len(part) for part in parts if part)
+        is_alike = max(cells) < 16 * min(cells) and wanted > 1024
+        if min(cells) >= _HUGE and is_alike and dtype.kind not in "biu":
+            return _in_one_transform(x, kernel, parts, dtype)
+        kernel = _lengthened(kernel, axes)
+    return extend_and_convolve(x, kernel, parts, dtype, "zeros", 0, algorithm)
+
+
+def extend_and_convolve(
+    x: Any, kernel: Any, parts: Parts, dtype: DType, mode: str, fill: Any, algorithm: str = "auto"
+) -> Any:
+    """Convolve with what `mode` puts past the edges of `x`."""
+    borders: Borders = tuple(
+        [
+            part and Border(taps - 1 - part.start, part.stop - size, mode)  # type: ignore[misc]
+            for part, size, taps in zip(parts, x.shape, kernel.shape, strict=True)
+        ]
+    )
+    kernel = arrays.flip(kernel, [axis for axis, part in enumerate(parts) if part])
+    if fill:
+        x, borders = filled(cast(x, dtype), borders, fill)
+    if dtype.kind in "biu":
+        return integers.correlate(x, kernel, borders, dtype)
+    return cast(sliding.correlate(*in_precision(x, kernel, dtype), borders, algorithm), dtype)
+
+
+def in_precision(x: Any, kernel: Any, dtype: DType) -> tuple[Any, Any]:
+    """Make the operands give sums as precise as `dtype`. A real one stays real, to save work."""
+    if type(x) is np.ndarray and type(kernel) is np.ndarray and x.dtype == kernel.dtype == dtype:
+        return x, kernel
+    real = linear.sum_type(dtype, dtype)
+    is_read_as_it_is = type(x) is np.ndarray and type(kernel) is np.ndarray
+    return x if is_read_as_it_is else linear.widened(x, real), linear.widened(kernel, real)
+
+
+def _is_finite(array: Any) -> bool:
+    return type_of(array).kind in "biu" or bool(np.isfinite(array).all())
+
+
+def _lengthened(kernel: Any, axes: Sequence[int]) -> Any:
+    """Add zeros up to one of eight lengths in an octave, since each length needs a program."""
+    shape = list(kernel.shape)
+    for axis in axes:
+        if shape[axis] > 32:
+            shape[axis] += -shape[axis] % (1 << shape[axis].bit_length() - 4)
+    if tuple(shape) == kernel.shape:
+        return kernel
+    longer = np.zeros(shape, kernel.dtype)
+    longer[tuple(map(slice, kernel.shape))] = kernel
+    return longer
+
+
+def _in_one_transform(x: Any, kernel: Any, parts: Parts, dtype: DType) -> Any:
+    from scipy import fft
+
+    axes = [axis for axis, part in enumerate(parts) if part]
+    is_real = dtype.kind != "c"
+    forward, backward = (fft.rfftn, fft.irfftn) if is_real else (fft.fftn, fft.ifftn)
+    # What wraps around may land on cells that are not wanted.
+    lengths = [
+        fft.next_fast_len(max(n + k - 1 - part.start, part.stop, n, k), is_real)
+        for part, n, k in zip(parts, x.shape, kernel.shape, strict=True)
+        if part
+    ]
+    work, options = np.promote_types(dtype, np.float32), {"workers": get_num_threads()}
+    first, second = (forward(cast(each, work), lengths, axes, **options) for each in (x, kernel))
+    y = backward(first * second, lengths, axes, overwrite_x=True, **options)
+    crop = tuple([slice(part.start, part.stop) if part else slice(None) for part in parts])
+    return y[crop].astype(dtype, order="C")

@@ -1,0 +1,78 @@
+"""Filters that change a signal's rate."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from convgrad.filters import arrays, linear, sliding
+from convgrad.filters.arrays import DType, along, cast
+from convgrad.filters.borders import LINEAR_MODES, Border, extended
+from convgrad.filters.products import in_precision
+from convgrad.geometry import Array
+from convgrad.geometry.window import NUMPY_MODES
+
+MODES = {
+    "constant": "zeros",
+    **{name: mode for mode, name in NUMPY_MODES.items()},
+    **{mode: mode for mode in LINEAR_MODES},
+}
+LEVELS = ("maximum", "mean", "median", "minimum")
+"""What `resample_poly` can take off a signal, to pad the rest with zeros."""
+
+_MOST_TAPS = 2**22
+
+
+@functools.lru_cache(maxsize=16)
+def low_pass(up: int, down: int, window: Any, dtype: DType) -> Array:
+    """Design `resample_poly`'s filter, which takes longer than applying it to a short clip."""
+    from scipy.signal import firwin
+
+    if (taps := 20 * max(up, down) + 1) > _MOST_TAPS:
+        raise ValueError(
+            f"resampling by {up}/{down} needs {taps} taps, and the limit is 2**22; "
+            f"use a nearby ratio of smaller numbers"
+        )
+    designed: Array = firwin(taps, 1.0 / max(up, down), window=window).astype(dtype) * up
+    return designed
+
+
+def resampled(
+    x: Any, taps: Any, axis: int, rates: tuple[int, int], wanted: range, mode: str, cval: Any
+) -> Any:
+    """Return some cells of the full convolution of the spread `x`. Their step is the second rate."""
+    up, size = rates[0], x.shape[axis]
+    dtype = arrays.promoted(arrays.type_of(x), arrays.type_of(taps), np.dtype(np.float32))
+    if not wanted or 0 in x.shape:
+        shape = (*x.shape[:axis], len(wanted), *x.shape[axis + 1 :])
+        return arrays.zeros(shape, cast(x, dtype))
+    before, after = taps.shape[0] - 1 - wanted[0], wanted[-1] - (size - 1) * up
+    if cval if mode == "zeros" else up > 1 or mode in LINEAR_MODES:
+        cells = max(before, 0) // up, max(after, 0) // up
+        x = extended(cast(x, dtype), axis, *cells, mode, cval)
+        before, after, mode = before - cells[0] * up, after - cells[1] * up, "zeros"
+    border = Border(before, after, mode, rates[1], up)
+    kernel, borders = linear.on_axis(x.ndim, axis, arrays.flip(taps, [0]), border)
+    return sliding.correlate(*in_precision(x, kernel, dtype), borders)
+
+
+def level_of(x: Any, axis: int, name: str) -> Any:
+    """Return one of the `LEVELS` of each signal."""
+    library = arrays.functions(x)
+    if arrays.type_of(x).kind in "biu":
+        x = cast(x, linear.DOUBLE)
+    if name != "median" or type(x) is np.ndarray or arrays.is_dask(x):
+        function = {"maximum": "amax", "minimum": "amin"} if library is not np else {}
+        return getattr(library, function.get(name, name[:3] if "mum" in name else name))(
+            x, axis, keepdims=True
+        )
+    size = x.shape[axis]
+    if library is np:  # a Tensor, which has no sort
+        index = list(np.indices(x.shape, sparse=True))
+        index[axis] = np.argsort(x.numpy(), axis)
+        ordered = x[tuple(index)]
+    else:
+        ordered = library.sort(x, axis).values if arrays.is_torch(x) else library.sort(x, axis)
+    return library.mean(
+        along(ordered, axis, slice((size - 1) // 2, size // 2 + 1)), axis, keepdims=True
+    )

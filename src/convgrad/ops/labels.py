@@ -1,0 +1,51 @@
+"""The back end for xarray: the call runs on the data, lazy or not, and the labels are put back."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from convgrad.geometry import Array, Kind, as_array
+from convgrad.ops import dispatch
+
+_DATA = "input", "output"
+
+
+def is_labelled(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("xarray"), "DataArray", ()))
+
+
+def bare(value: Any) -> Any:
+    return value.data if is_labelled(value) else value
+
+
+def as_numpy(name: str, value: Any) -> Array:
+    return as_array(name, value.to_numpy())
+
+
+def labelled(result: Any, like: Any) -> Any:
+    """Give a result the names of `like`, and the coordinates along axes that kept their length."""
+    if not is_labelled(like) or result is None:
+        return result
+    if result.shape == like.shape:
+        return like.copy(deep=False, data=result)
+    changed = {d for d, n in zip(like.dims, result.shape, strict=True) if n != like.sizes[d]}
+    kept = like.drop_vars([name for name, c in like.coords.items() if changed & set(c.dims)])
+    return type(like)(result, kept.coords, like.dims, like.name, like.attrs)
+
+
+def serve(
+    back_end: Any, kind: Kind, operands: Sequence[Any], shared: Any, out: Any, own: dict[str, Any]
+) -> Any:
+    result = dispatch.call(kind, [bare(each) for each in operands], shared, **own)
+    given = {r: each for r, each in zip(kind.roles, operands, strict=True) if is_labelled(each)}
+
+    def like(role: str) -> Any:
+        """The operand with that role, or else the one with the same axes."""
+        return given.get(
+            role, next(map(given.get, given.keys() & _DATA), None) if role in _DATA else None
+        )
+
+    if not isinstance(result, tuple):
+        return labelled(result, like(kind.results[0]))
+    roles = kind.results * len(result)  # the winners' indices are like the output
+    return tuple([labelled(each, like(role)) for each, role in zip(result, roles, strict=False)])
