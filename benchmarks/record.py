@@ -24,6 +24,7 @@ COMMANDS = {
     "separable": "python benchmarks/separable.py",
     "stencils": "python benchmarks/jax_stencil.py",
     "signals": "python benchmarks/signals.py",
+    "filters": "python benchmarks/filters.py",
     "corners": "convgrad bench benchmarks/corners.csv",
     "changing-sizes": "python benchmarks/changing_sizes.py",
     "guard": "python benchmarks/guard.py",

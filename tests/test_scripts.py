@@ -40,6 +40,9 @@ RUNS = {
     "benchmarks/blurs.py": Run(f"'1024², kernel 15²' {ONCE} --seconds 0", MEAN),
     "benchmarks/separable.py": Run(f"'1024², 5 taps' {ONCE} --seconds 0", MEAN),
     "benchmarks/signals.py": Run(f"'FIR 32' 'resample 1/3' {ONCE} --seconds 0", MEAN),
+    "benchmarks/filters.py": Run(
+        f"'Gaussian 1' 'Gaussian 5x5' 160/147 {ONCE} --seconds 0", "calls"
+    ),
     "benchmarks/record.py": Run("--list", "suite +convgrad bench"),
     "benchmarks/dask_scale.py": Run(f"'32 channels, by space' {ONCE} --workers 1", "tasks per"),
     "benchmarks/jax_stencil.py": Run(

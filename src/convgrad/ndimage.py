@@ -30,8 +30,9 @@ from convgrad.filters.arguments import (
     parse_cval,
     parse_mode,
     per_axis,
+    remembered,
 )
-from convgrad.filters.borders import Border
+from convgrad.filters.borders import Border, Borders
 
 __all__ = [
     "convolve",
@@ -138,15 +139,11 @@ def gaussian_filter(
     """
     x = arrays.adopt("input", input)
     result, axes = Output(output, input, x), parse_axes(axes, x.ndim, input)
-    named = ("sigma", sigma), ("order", order), ("radius", radius), ("mode", mode)
-    columns = [per_axis(name, value, len(axes)) for name, value in named]
-    bells = [
-        gaussian.bell(axis, width, derivative, reach, parse_mode(edge), truncate)
-        for axis, width, derivative, reach, edge in zip(axes, *columns, strict=True)
-    ]
-    live = [each for each in bells if each]
-    cval = _constant(cval, x, [each.mode for each in live])
-    return result.deliver(gaussian.blur(x, live, cval, result.dtype, result.array))
+    form = x.ndim, arrays.type_of(x), result.dtype, axes
+    sweeps = _blurs(*form, cval, truncate, sigma, order, radius, mode)
+    for sweep in sweeps:
+        x = sweep(x, result.array if sweep is sweeps[-1] else None)
+    return result.deliver(x)
 
 
 def uniform_filter(
@@ -219,6 +216,21 @@ def _constant(cval: Any, x: Any, modes: list[str]) -> Any:
     return parse_cval(cval, arrays.type_of(x)) if "zeros" in modes else 0
 
 
+@remembered
+def _blurs(
+    rank: int, given: Any, result: Any, axes: Any, cval: Any, truncate: Any, *options: Any
+) -> list[linear.Sweep]:
+    named = zip(("sigma", "order", "radius", "mode"), options, strict=True)
+    columns = [per_axis(name, value, len(axes)) for name, value in named]
+    bells = [
+        each
+        for axis, sigma, order, radius, mode in zip(axes, *columns, strict=True)
+        if (each := gaussian.bell(axis, sigma, order, radius, parse_mode(mode), truncate))
+    ]
+    cval = parse_cval(cval, given) if any(each.mode == "zeros" for each in bells) else 0
+    return gaussian.sweeps(bells, rank, cval, (given, result))
+
+
 def _spread(name: str, kernel: Any, axes: Any, rank: int) -> Any:
     """Give a kernel the input's rank. As in SciPy, its axes go to `axes` in ascending order."""
     if kernel.ndim != len(axes) or 0 in kernel.shape:
@@ -232,11 +244,13 @@ def _spread(name: str, kernel: Any, axes: Any, rank: int) -> Any:
     return kernel.reshape(tuple([next(sizes) if a in axes else 1 for a in range(rank)]))
 
 
-def _centred(kernel: Any, axes: Any, origin: Any, mode: str, flips: bool) -> dict[int, Border]:
+@remembered
+def _centred(shape: tuple[int, ...], axes: Any, origin: Any, mode: str, flips: bool) -> Borders:
     # With all the axes, SciPy takes the origins in the array's order, whatever that of `axes`.
-    axes = axes if len(axes) < kernel.ndim else range(kernel.ndim)
+    axes = axes if len(axes) < len(shape) else range(len(shape))
     origins = zip(axes, per_axis("origin", origin, len(axes)), strict=True)
-    return {axis: border_of(kernel.shape[axis], shift, mode, flips) for axis, shift in origins}
+    borders = {axis: border_of(shape[axis], shift, mode, flips) for axis, shift in origins}
+    return tuple(map(borders.get, range(len(shape))))
 
 
 def _slide(
@@ -253,18 +267,16 @@ def _slide(
     x, kernel = arrays.adopt("input", input), arrays.adopt("weights", weights)
     is_complex = arrays.type_of(kernel).kind == "c"
     result = Output(output, input, x, is_complex)
-    axes = [parse_axis(axes, x.ndim, input)] if by_line else parse_axes(axes, x.ndim, input)
-    kernel, mode = _spread("weights", kernel, axes, x.ndim), parse_mode(mode)
-    borders = tuple(map(_centred(kernel, axes, origin, mode, flips).get, range(x.ndim)))
-    if flips:
-        kernel = arrays.flip(kernel, axes)
-    elif is_complex:
-        kernel = kernel.conj()
-    cval = _constant(cval, x, [mode])
-    y = linear.correlate(x, kernel, borders, cval, result.dtype, by_line, result.array)
-    return result.deliver(y)
+    axes = (parse_axis(axes, x.ndim, input),) if by_line else parse_axes(axes, x.ndim, input)
+    mode = parse_mode(mode)
+    cval, kernel = _constant(cval, x, [mode]), _spread("weights", kernel, axes, x.ndim)
+    borders = _centred(tuple(kernel.shape), axes, origin, mode, flips)
+    kernel = arrays.flip(kernel, axes) if flips else arrays.conjugate(kernel)
+    sweep = linear.sweep(kernel, borders, cval, (arrays.type_of(x), result.dtype), by_line)
+    return result.deliver(sweep(x, result.array))
 
 
+@remembered
 def _box(size: Any, origin: Any, mode: Any, axes: Any) -> dict[int, Border]:
     named = ("size", size), ("origin", origin), ("mode", mode)
     columns = [per_axis(name, value, len(axes)) for name, value in named]
@@ -306,5 +318,6 @@ def _extreme(
         cval = _constant(cval, x, [border.mode for border in box.values()])
         return result.deliver(windows.extreme(x, box, cval, result.dtype, largest))
     footprint, mode = np.asarray(_spread("footprint", footprint, axes, x.ndim)), parse_mode(mode)
-    box, cval = _centred(footprint, axes, origin, mode, False), _constant(cval, x, [mode])
+    borders, cval = _centred(footprint.shape, axes, origin, mode, False), _constant(cval, x, [mode])
+    box = {axis: border for axis, border in enumerate(borders) if border}
     return result.deliver(windows.extreme_under(x, footprint, box, cval, largest))

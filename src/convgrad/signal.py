@@ -177,7 +177,7 @@ def resample_poly(
     up, down = up // common, down // common
     if up == down:
         return labelled(arrays.copied(signal), x)
-    if isinstance(window, list) or getattr(window, "ndim", 0):
+    if isinstance(window, list) or (hasattr(window, "ndim") and window.ndim > 0):
         taps = adopt("window", window)
         if taps.ndim != 1 or not taps.shape[0]:
             raise ValueError(f"window must be 1-D and not empty, not of shape {tuple(taps.shape)}")
@@ -238,7 +238,7 @@ def _fft_axes(axes: Any, rank: int, given: Any) -> Sequence[int]:
 def _parts(
     mode: str, first: Sequence[int], second: Sequence[int], axes: Sequence[int], late: bool = False
 ) -> list[range | None]:
-    """Return the cells of the full result that a mode wants. An even kernel's middle may be `late`."""
+    """Return what a mode wants of the full result. An even kernel's middle may be `late`."""
     if mode not in ("full", "same", "valid"):
         raise ValueError(f"acceptable mode flags are 'valid', 'same', or 'full', not {mode!r}")
     if 0 in first or 0 in second:
@@ -260,8 +260,8 @@ def _parts(
 
 
 def _reversed(array: Any) -> Any:
-    array = arrays.flip(array, range(array.ndim)) if array.ndim else array
-    return array.conj() if type_of(array).kind == "c" else array
+    array = arrays.flip(array, range(array.ndim))
+    return arrays.conjugate(array)
 
 
 def _convolve(in1: Any, in2: Any, mode: str, method: str, correlates: bool) -> Any:
@@ -299,7 +299,7 @@ def _convolve2d(
     else:
         y = products.extend_and_convolve(a, b, parts, dtype, edge, fill)
     if correlates and mode == "valid" and tuple(a.shape) < tuple(b.shape) and dtype.kind == "c":
-        y = y.conj()  # SciPy exchanges the two, and then conjugates the other one
+        y = arrays.conjugate(y)  # SciPy exchanges the two, and then conjugates the other one
     return _labelled(y, in1, in2)
 
 

@@ -1,9 +1,10 @@
 """The arguments of `scipy.ndimage`, with the types of error that it raises for them."""
 
+import functools
 import operator
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,10 @@ from convgrad.geometry.dtypes import check_dtype
 from convgrad.geometry.operands import OUT_WATCHERS
 from convgrad.ops import labels
 
+Result = TypeVar("Result")
+
+_PLAIN = frozenset({int, float, bool, str, type(None), range})
+
 MODES = {
     "reflect": "symmetric",
     "constant": "zeros",
@@ -26,6 +31,20 @@ MODES = {
     "grid-constant": "zeros",
     "grid-wrap": "circular",
 }
+
+
+def remembered(plan: Callable[..., Result]) -> Callable[..., Result]:
+    """Keep what a function returns for plain arguments. Parsing costs more than a small filter."""
+    kept = functools.lru_cache(maxsize=64, typed=True)(plan)
+
+    def call(*arguments: Any) -> Result:
+        for value in arguments:
+            items = value if type(value) is tuple else (value,)
+            if not (_PLAIN.issuperset(map(type, items)) or isinstance(value, np.dtype)):
+                return plan(*arguments)
+        return kept(*arguments)
+
+    return call
 
 
 def parse_mode(mode: Any) -> str:
@@ -66,7 +85,7 @@ def parse_axes(axes: Any, rank: int, given: Any = None) -> Sequence[int]:
     numbers = [parse_axis(axis, rank, given) for axis in axes]
     if len(set(numbers)) < len(numbers):
         raise ValueError(f"axes must be unique, but they are {tuple(numbers)}")
-    return numbers
+    return tuple(numbers)
 
 
 def border_of(taps: int, origin: Any, mode: str, flipped: bool = False) -> Border:
@@ -124,7 +143,7 @@ class Output:
 
     def deliver(self, y: Any) -> Any:
         if y is not self.array:
-            y = truncated(y, self.dtype)
+            y = y if y.dtype is self.dtype else truncated(y, self.dtype)
             if self.array is None:
                 if y is self._x:  # the caller may write to the result
                     y = arrays.copied(y)

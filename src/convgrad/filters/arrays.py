@@ -106,9 +106,19 @@ def beside(values: Any, array: Any) -> Any:
 
 
 def flip(array: Any, axes: Sequence[int]) -> Any:
+    if not axes:
+        return array
     if is_torch(array):
         return array.flip(tuple(axes))
     return array[tuple([slice(None, None, -1 if a in axes else 1) for a in range(array.ndim)])]
+
+
+def conjugate(array: Any) -> Any:
+    if type_of(array).kind != "c":
+        return array
+    if is_torch(array):
+        return array.conj().resolve_conj()  # or it would only set a flag, which NumPy refuses
+    return np.asarray(array.conj()) if type(array) is np.ndarray else array.conj()
 
 
 def permute(array: Any, axes: Sequence[int]) -> Any:
@@ -138,30 +148,35 @@ def known(array: Any) -> Array | None:
     return np.asarray(array.numpy() if hasattr(array, "numpy") else array.get())
 
 
-def without_gradient(function: Callable[..., Any], shape: Sequence[int], *arrays: Any) -> Any:
-    """Apply a function of NumPy or Dask arrays, whose last argument is its result's type.
+def without_gradient(
+    function: Callable[..., Any], operands: Sequence[Any], shape: Sequence[int], dtype: DType
+) -> Any:
+    """Apply a function of NumPy or Dask arrays to any kind. Its result has this shape and type.
 
     That is an integer type, so no gradient is lost, and NumPy has the 64 bits that JAX may lack.
     """
-    *operands, dtype = arrays
-    back_end = dispatch.find(operands)
     if all(type(each) is np.ndarray or is_dask(each) for each in operands):
-        return function(*arrays)
+        return function(*operands)
     if any(map(is_jax, operands)):
-        jax = sys.modules["jax"]
-        form = jax.ShapeDtypeStruct(tuple(shape), jax.dtypes.canonicalize_dtype(dtype))
-        traced = [each for each in operands if is_jax(each)]
-
-        def on_host(*given: Any) -> Any:
-            rest = map(np.asarray, given)
-            bare = [next(rest) if each is None else each for each in constants]
-            return function(*bare, dtype).astype(form.dtype)
-
-        constants = [None if is_jax(each) else each for each in operands]
-        traced = list(map(jax.lax.stop_gradient, traced))
-        return jax.pure_callback(on_host, form, *traced, vmap_method="sequential")
+        return _called_back(function, operands, shape, dtype)
+    back_end = dispatch.find(operands)
     bare = [back_end.as_numpy("x", each) if is_torch(each) else known(each) for each in operands]
-    result = function(*bare, dtype)
-    if is_from("cupy", "ndarray", operands[0]):
-        return sys.modules["cupy"].asarray(result)
-    return back_end.adopt("the result", result, operands)
+    if any(is_from("cupy", "ndarray", each) for each in operands):
+        return sys.modules["cupy"].asarray(function(*bare))
+    return back_end.adopt("the result", function(*bare), operands)
+
+
+def _called_back(
+    function: Callable[..., Any], operands: Sequence[Any], shape: Sequence[int], dtype: DType
+) -> Any:
+    jax = sys.modules["jax"]
+    form = jax.ShapeDtypeStruct(tuple(shape), jax.dtypes.canonicalize_dtype(dtype))
+    constants = [None if is_jax(each) else each for each in operands]  # JAX would narrow them
+
+    def on_host(*given: Any) -> Any:
+        rest = map(np.asarray, given)
+        y = function(*[next(rest) if each is None else each for each in constants])
+        return y.astype(form.dtype)
+
+    traced = [jax.lax.stop_gradient(each) for each in operands if is_jax(each)]
+    return jax.pure_callback(on_host, form, *traced, vmap_method="sequential")

@@ -1,5 +1,6 @@
 """What lies past the ends of an axis, in a copy, where an `Op` cannot supply it."""
 
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ def _outside(x: Any, axis: int, places: Array, mode: str, value: Any) -> Any:
         shape = (*x.shape[:axis], len(places), *x.shape[axis + 1 :])
         if is_dask(x):
             chunks = (*x.chunks[:axis], -1, *x.chunks[axis + 1 :])
-            return np.full_like(x, value, shape=shape).rechunk(chunks)
+            return sys.modules["dask.array"].full(shape, value, dtype=x.dtype, chunks=chunks)
         return functions(x).broadcast_to(beside(np.array(value), x), shape)
     if mode in NUMPY_MODES:
         return along(x, axis, _copied(places, size, mode))

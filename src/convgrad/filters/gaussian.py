@@ -1,7 +1,6 @@
 """A Gaussian's taps, and a filter with them along each axis."""
 
 import functools
-import numbers
 import operator
 from collections.abc import Sequence
 from math import isfinite, prod
@@ -11,13 +10,13 @@ import numpy as np
 
 from convgrad.filters import arrays, linear
 from convgrad.filters.arrays import DType
-from convgrad.filters.borders import Border, Borders
-from convgrad.geometry import Array
+from convgrad.filters.borders import Border
+from convgrad.filters.linear import SINGLE, Sweep
 
 _LEAST_SIGMA = 1e-15  # SciPy leaves an axis with a smaller one alone
 _MOST_RADIUS = 2**21 - 1
 # Up to here a whole kernel, which the planner finds to be separable, saves trips to memory.
-_MOST_JOINED = 1 << 12
+_MOST_JOINED = 200
 
 
 class Bell(NamedTuple):
@@ -50,7 +49,7 @@ def bell(axis: int, sigma: Any, order: Any, radius: Any, mode: str, truncate: fl
         if width is None:
             raise ValueError("sigma has no value yet, as under jit or vmap, so pass radius= too")
         radius = int(truncate * float(width) + 0.5)
-    if not (type(radius) is int or isinstance(radius, numbers.Integral)) or radius < 0:
+    if not isinstance(radius, int | np.integer) or radius < 0:
         raise ValueError(f"radius must be a nonnegative integer, not {radius!r}")
     if radius > _MOST_RADIUS:
         raise ValueError(f"the radius {radius} is too large: the limit is {_MOST_RADIUS}")
@@ -74,20 +73,18 @@ def taps_of(sigma: Any, order: int, radius: int) -> Any:
     return taps
 
 
-@functools.lru_cache(maxsize=64)
-def _joined(bells: tuple[Bell, ...], rank: int, real: DType) -> tuple[Array, Borders]:
-    kernel, borders = np.ones([1] * rank), dict.fromkeys(range(rank))
-    for each in bells:
-        line, _ = linear.on_axis(rank, each.axis, taps_of(*each[1:4]), each.border)
-        kernel, borders[each.axis] = kernel * line, each.border
-    return kernel.astype(real), tuple(borders.values())
-
-
-def blur(x: Any, bells: Sequence[Bell], cval: Any, dtype: DType, out: Array | None) -> Any:
-    is_fixed = all(type(each.sigma) is float for each in bells)
-    if is_fixed and 0 < len(bells) <= 4 and dtype.kind not in "biu" and not cval and all(x.shape):
-        if prod(2 * each.radius + 1 for each in bells) <= _MOST_JOINED:
-            real = linear.sum_type(arrays.type_of(x), dtype)
-            return linear.weighted(x, *_joined(tuple(bells), x.ndim, real), 0, real, out=out)
-    lines = [(each.axis, taps_of(*each[1:4]), each.border) for each in bells]
-    return linear.along_axes(x, lines, cval, dtype, out)
+def sweeps(bells: Sequence[Bell], rank: int, cval: Any, types: tuple[DType, DType]) -> list[Sweep]:
+    """Plan the passes for an array of this rank. `types` are its own and the result's."""
+    lines = [linear.on_axis(rank, b.axis, taps_of(*b[1:4]), b.border) for b in bells]
+    cancels, taps = any(b.order for b in bells), prod(2 * b.radius + 1 for b in bells)
+    is_fixed = all(type(b.sigma) is float for b in bells)
+    is_single = linear.sum_type(*types) == SINGLE and not cancels
+    if is_fixed and is_single and not cval and len(bells) > 1 and taps <= _MOST_JOINED:
+        kernel = functools.reduce(np.multiply, [line for line, _ in lines]).astype(SINGLE)
+        borders = tuple(map({b.axis: b.border for b in bells}.get, range(rank)))
+        return [Sweep(kernel, borders, 0, SINGLE, types[1])]
+    given = [types[0], *[types[1]] * len(lines)]
+    return [
+        linear.sweep(*line, cval, (dtype, types[1]), True, cancels)
+        for line, dtype in zip(lines, given, strict=False)
+    ]

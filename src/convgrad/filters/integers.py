@@ -16,7 +16,7 @@ _SINGLE_BITS, _DOUBLE_BITS = 24, 53
 
 
 def correlate(x: Any, kernel: Any, borders: Borders, dtype: DType) -> Any:
-    def sums(x: Any, kernel: Any, dtype: DType) -> Any:
+    def sums(x: Any, kernel: Any) -> Any:
         taps = prod(n for n, border in zip(kernel.shape, borders, strict=True) if border)
         room = _DOUBLE_BITS - (taps - 1).bit_length()
         bits = _bits(x), _bits(kernel)
@@ -34,7 +34,7 @@ def correlate(x: Any, kernel: Any, borders: Borders, dtype: DType) -> Any:
         return sum(terms[1:], terms[0]).astype(dtype, copy=False)
 
     shape = sliding.result_shape(tuple(x.shape), tuple(kernel.shape), borders)
-    return arrays.without_gradient(sums, shape, x, kernel, dtype)
+    return arrays.without_gradient(sums, (x, kernel), shape, dtype)
 
 
 def _whole(y: Any, is_small: bool = False) -> Any:

@@ -1,8 +1,8 @@
 """`scipy.ndimage`'s weighted sums, in the arithmetic that the result's type asks for."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from convgrad.filters.borders import Border, Borders, filled
 from convgrad.geometry import Array
 from convgrad.geometry.options import BY_LINE, BY_TAP
 
-DOUBLE = np.dtype(np.float64)
+SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 _LEAST_TAP = 2.0**-52  # SciPy leaves out smaller ones
-_FEW_TAPS = 64  # with more, a fast algorithm may be ahead of leaving out the zeros
+_FEW_TAPS = 96  # with more, a fast algorithm may be ahead of ordered sums
 _SAFE_GAINS = 1e-30, 1e30  # within which float32 holds all the taps that matter
 
 
@@ -24,7 +24,7 @@ def sum_type(given: DType, result: DType) -> DType:
     """Return the real type in which an array is summed to give a result."""
     is_exact = np.can_cast(given, np.complex64) or given.itemsize == 2
     is_narrow = result.kind not in "biu" and result.itemsize < (16 if result.kind == "c" else 8)
-    return np.dtype(np.float32) if is_exact and is_narrow else DOUBLE
+    return SINGLE if is_exact and is_narrow else DOUBLE
 
 
 def widened(array: Any, real: DType) -> Any:
@@ -40,74 +40,71 @@ def on_axis(rank: int, axis: int, taps: Any, border: Border) -> tuple[Any, Borde
     return taps.reshape((*before, -1, *after)), borders
 
 
-def correlate(
-    x: Any,
+class Sweep(NamedTuple):
+    """One kernel's pass over an array. It holds nothing about the array's shape."""
+
+    kernel: Any  # of the type `real`, or the complex one that goes with it
+    borders: Borders
+    cval: Any
+    real: DType
+    result: DType
+    algorithm: str = "auto"
+    is_large: bool = False  # its order is only there to keep NaN from its zero taps
+
+    def __call__(self, x: Any, out: Array | None = None) -> Any:
+        if 0 in x.shape:
+            return x
+        is_plain = type(x) is np.ndarray and type(self.kernel) is np.ndarray
+        if self.result.kind in "biu":
+            return arrays.without_gradient(self._truncated, (x, self.kernel), x.shape, self.result)
+        algorithm, borders = self.algorithm, self.borders
+        if self.cval or not is_plain:
+            x = widened(x, self.real)
+            algorithm = algorithm if arrays.is_on_host(x) else "auto"
+        if self.cval:
+            x, borders = filled(x, borders, self.cval)
+        if self.is_large and is_plain and np.isfinite(x).all():
+            algorithm = "auto"
+        rounds = algorithm == BY_LINE and self.result == SINGLE
+        stored = SINGLE if rounds else None
+        return sliding.correlate(x, self.kernel, borders, algorithm, stored, out)
+
+    def _truncated(self, x: Any, kernel: Any) -> Any:
+        borders, dtype = self.borders, self.result
+        if self.algorithm == BY_TAP:
+            kernel = np.where(abs(kernel) > _LEAST_TAP, kernel, 0.0)
+        if self.cval:
+            x, borders = filled(cast(x, DOUBLE), borders, self.cval)
+        stored = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+        return cast(sliding.correlate(x, kernel, borders, self.algorithm, stored), dtype)
+
+
+def sweep(
     kernel: Any,
     borders: Borders,
     cval: Any,
-    dtype: DType,
-    by_line: bool = False,
-    out: Array | None = None,
-) -> Any:
-    """Do what `ndimage.correlate` does, or `by_line`, what `correlate1d` does."""
-    if 0 in x.shape:
-        return x
-    if dtype.kind in "biu":
-        function = functools.partial(_truncated_sums, borders, cval, by_line)
-        return arrays.without_gradient(function, x.shape, x, kernel, dtype)
-    real, values = sum_type(type_of(x), dtype), arrays.known(kernel)
-    if values is not None and real != DOUBLE and values.dtype.char in "dD":
+    types: tuple[DType, DType],
+    by_line: bool,
+    cancels: bool = False,
+) -> Sweep:
+    """Plan what `ndimage.correlate` does, or `by_line`, what `correlate1d` does.
+
+    `types` are those of the array and the result. A kernel that `cancels` is summed in float64.
+    """
+    given, result = types
+    real, order = DOUBLE if cancels else sum_type(given, result), BY_LINE if by_line else BY_TAP
+    if result.kind in "biu":
+        return Sweep(cast(kernel, DOUBLE), borders, cval, DOUBLE, result, order)
+    values, is_large = arrays.known(kernel), False
+    if real is SINGLE and values is not None and values.dtype.char in "dD":
         gain = abs(values).max()
-        real = real if not gain or _SAFE_GAINS[0] < gain < _SAFE_GAINS[1] else DOUBLE
-    taps = 0 if by_line or values is None else int(np.count_nonzero(values))
-    has_gaps = values is not None and not by_line and taps < values.size
-    return weighted(x, widened(kernel, real), borders, cval, real, taps if has_gaps else None, out)
-
-
-def weighted(
-    x: Any,
-    kernel: Any,
-    borders: Borders,
-    cval: Any,
-    real: DType,
-    taps: int | None = None,
-    out: Array | None = None,
-) -> Any:
-    """Sum in the kernel's precision. If only so many `taps` are not zero, they alone are read."""
-    if cval or type(x) is not np.ndarray or type(kernel) is not np.ndarray:
-        x = widened(x, real)
-    if cval:
-        x, borders = filled(x, borders, cval)
-    if taps is None or type_of(x).kind in "biu" or not arrays.is_on_host(x):
-        return sliding.correlate(x, kernel, borders, out=out)
-    if taps > _FEW_TAPS and type(x) is np.ndarray and np.isfinite(x).all():
-        return sliding.correlate(x, kernel, borders, out=out)
-    return sliding.correlate(x, kernel, borders, BY_TAP, out=out)
-
-
-def _truncated_sums(
-    borders: Borders, cval: Any, by_line: bool, x: Any, kernel: Any, dtype: DType
-) -> Any:
-    kernel = kernel.astype(DOUBLE, copy=False)
-    if not by_line:
-        kernel = np.where(abs(kernel) > _LEAST_TAP, kernel, 0.0)
-    if cval:
-        x, borders = filled(cast(x, DOUBLE), borders, cval)
-    stored = np.dtype(np.uint8) if dtype.kind == "b" else dtype
-    return cast(
-        sliding.correlate(x, kernel, borders, BY_LINE if by_line else BY_TAP, stored), dtype
+        real = SINGLE if not gain or _SAFE_GAINS[0] < gain < _SAFE_GAINS[1] else DOUBLE
+    if by_line:
+        is_ordered = real is DOUBLE and result.kind != "c" and prod(kernel.shape) <= _FEW_TAPS
+    elif is_ordered := values is not None and given.kind not in "biu":
+        taps = np.count_nonzero(values)
+        is_ordered, is_large = bool(taps < np.size(values)), bool(taps > _FEW_TAPS)
+    algorithm = order if is_ordered else "auto"
+    return Sweep(
+        widened(kernel, real), borders, cval, real, result, algorithm, is_ordered and is_large
     )
-
-
-def along_axes(
-    x: Any,
-    lines: Sequence[tuple[int, Any, Border]],
-    cval: Any,
-    dtype: DType,
-    out: Array | None = None,
-) -> Any:
-    """Apply a line of taps along each of some axes, in turn."""
-    for number, (axis, taps, border) in enumerate(lines, 1 - len(lines)):
-        kernel, borders = on_axis(x.ndim, axis, taps, border)
-        x = correlate(x, kernel, borders, cval, dtype, True, None if number else out)
-    return x

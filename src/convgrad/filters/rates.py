@@ -40,7 +40,7 @@ def low_pass(up: int, down: int, window: Any, dtype: DType) -> Array:
 def resampled(
     x: Any, taps: Any, axis: int, rates: tuple[int, int], wanted: range, mode: str, cval: Any
 ) -> Any:
-    """Return some cells of the full convolution of the spread `x`. Their step is the second rate."""
+    """Return the `wanted` cells of the full convolution. `rates` are up and down."""
     up, size = rates[0], x.shape[axis]
     dtype = arrays.promoted(arrays.type_of(x), arrays.type_of(taps), np.dtype(np.float32))
     if not wanted or 0 in x.shape:
@@ -58,21 +58,14 @@ def resampled(
 
 def level_of(x: Any, axis: int, name: str) -> Any:
     """Return one of the `LEVELS` of each signal."""
-    library = arrays.functions(x)
-    if arrays.type_of(x).kind in "biu":
-        x = cast(x, linear.DOUBLE)
-    if name != "median" or type(x) is np.ndarray or arrays.is_dask(x):
-        function = {"maximum": "amax", "minimum": "amin"} if library is not np else {}
-        return getattr(library, function.get(name, name[:3] if "mum" in name else name))(
-            x, axis, keepdims=True
-        )
-    size = x.shape[axis]
-    if library is np:  # a Tensor, which has no sort
+    x = cast(x, linear.DOUBLE) if arrays.type_of(x).kind in "biu" else x
+    library, size = arrays.functions(x), x.shape[axis]
+    if name == "median" and arrays.is_torch(x):  # its own takes the lower of the middle two
+        return x.sort(axis).values.narrow(axis, (size - 1) // 2, 2 - size % 2).mean(axis, True)
+    if name == "median" and arrays.is_from("convgrad.autograd", "Tensor", x):
         index = list(np.indices(x.shape, sparse=True))
-        index[axis] = np.argsort(x.numpy(), axis)
-        ordered = x[tuple(index)]
-    else:
-        ordered = library.sort(x, axis).values if arrays.is_torch(x) else library.sort(x, axis)
-    return library.mean(
-        along(ordered, axis, slice((size - 1) // 2, size // 2 + 1)), axis, keepdims=True
-    )
+        index[axis] = along(np.argsort(x.numpy(), axis), axis, [(size - 1) // 2, size // 2])
+        return np.mean(x[tuple(index)], axis, keepdims=True)
+    names = {"maximum": "max", "minimum": "min"}
+    prefix = "a" * (name in names and arrays.is_torch(x))  # its `max` gives the indices too
+    return getattr(library, prefix + names.get(name, name))(x, axis, keepdims=True)

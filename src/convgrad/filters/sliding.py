@@ -16,8 +16,10 @@ from convgrad.geometry.parsing import parse
 from convgrad.ops import dense, dispatch
 
 Shape = tuple[int, ...]
+Line = tuple[int, Border]  # a spatial axis's taps and border
+Lines = list[Line]
 
-_STILL = Border(0, 0)
+_STILL: Line = 1, Border(0, 0)
 _FEW = 8  # a shorter last axis, such as colour, would leave most of a vector empty
 
 
@@ -28,7 +30,7 @@ class Form(NamedTuple):
     kernel: Shape
     options: tuple[Any, ...]
     op: Op
-    result: Shape
+    result: Shape = ()
     order: Shape | None = None  # the axes are first put in this order, and then back
     copies: int = 1  # of the kernel, one for each group
 
@@ -38,54 +40,64 @@ def result_shape(signal: Shape, kernel: Shape, borders: Borders) -> Shape:
     return tuple([b.outputs(n, k) if b else n if k == 1 else k for n, k, b in sizes])
 
 
-@functools.lru_cache(maxsize=1024)
-def _form(signal: Shape, kernel: Shape, borders: Borders, algorithm: str) -> Form:
-    axes = range(len(signal))
-    space = [a for a in axes if borders[a] and (kernel[a] > 1 or borders[a][:2] != (0, 0))]  # type: ignore[index]
-    space += [a for a in axes if a not in space and borders[a] and borders[a][3:] != (1, 1)]  # type: ignore[index]
-    space = sorted(space) or [a for a in axes if kernel[a] == 1][-1:]
-    if len(space) > len(SPATIAL_LETTERS):
-        raise ValueError(f"a kernel may span at most 4 axes, but its shape is {kernel}")
-    result = result_shape(signal, kernel, borders)
+def _described(lines: Lines, data: Shape, outputs: int, groups: int, last: bool, name: str) -> Form:
+    letters = SPATIAL_LETTERS[-len(lines) :]
+    before, after, mode, stride, spacing = zip(*(border for _, border in lines), strict=True)
+    layout, padding = (
+        f"N{letters}C" if last else f"NC{letters}",
+        tuple(zip(before, after, strict=True)),
+    )
+    options = stride, padding, 1, spacing, mode, groups, layout, f"OI{letters}", name
+    weight = outputs, 1, *(taps for taps, _ in lines)
+    named = dispatch.named_options(Kind.CONV, options, {})
+    return Form(data, weight, options, parse(Kind.CONV, (data, weight, None), **named))
 
-    def form(lines: list[Any], data: Shape, outputs: int, groups: int, last: bool) -> Form:
-        """`lines` has the taps and the border of each spatial axis."""
-        letters = SPATIAL_LETTERS[-len(lines) :]
-        before, after, mode, stride, spacing = zip(*(b or _STILL for _, b in lines), strict=True)
-        layout = f"N{letters}C" if last else f"NC{letters}"
-        padding = tuple(zip(before, after, strict=True))
-        options = stride, padding, 1, spacing, mode, groups, layout, f"OI{letters}", algorithm
-        weight = outputs, 1, *(taps for taps, _ in lines)
-        named = dispatch.named_options(Kind.CONV, options, {})
-        return Form(data, weight, options, parse(Kind.CONV, (data, weight, None), **named), result)
 
-    rest = [a for a in axes if a not in space]
-    if space and all(kernel[a] == 1 for a in rest):
-        # Nothing has to move: each run of other axes is one more axis, with a single tap.
-        sizes, lines, tail = [], [], prod(signal[space[-1] + 1 :])
-        for slides, run in groupby(
-            range(space[0], len(signal) if tail >= _FEW else space[-1] + 1), space.__contains__
-        ):
-            if slides:
-                for a in run:
-                    sizes.append(signal[a])
-                    lines.append((kernel[a], borders[a]))
-            elif (size := prod(signal[a] for a in run)) > 1:
-                sizes.append(size)
-                lines.append((1, None))
-        if len(lines) <= len(SPATIAL_LETTERS):
-            batch = prod(signal[: space[0]])
-            if 1 < tail < _FEW:
-                return form(lines, (batch, *sizes, tail), tail, tail, True)._replace(copies=tail)
-            return form(lines, (batch, 1, *sizes), 1, 1, False)
+def _in_place(signal: Shape, space: dict[int, Line], algorithm: str) -> Form | None:
+    """For one kernel. Each run of other axes is one more axis, with a single tap."""
+    first, tail = min(space), prod(signal[max(space) + 1 :])
+    stop, sizes, lines = len(signal) if tail >= _FEW else max(space) + 1, [], []
+    for slides, run in groupby(range(first, stop), space.__contains__):
+        axes = list(run)
+        if slides:
+            sizes += [signal[a] for a in axes]
+            lines += [space[a] for a in axes]
+        elif (size := prod(signal[a] for a in axes)) > 1:
+            sizes.append(size)
+            lines.append(_STILL)
+    if len(lines) > len(SPATIAL_LETTERS):
+        return None
+    if 1 < tail < _FEW:
+        data = prod(signal[:first]), *sizes, tail
+        return _described(lines, data, tail, tail, True, algorithm)._replace(copies=tail)
+    return _described(lines, (prod(signal[:first]), 1, *sizes), 1, 1, False, algorithm)
+
+
+def _moved(signal: Shape, kernel: Shape, space: dict[int, Line], algorithm: str) -> Form:
+    """For a bank of kernels. An axis that both have gives groups."""
+    rest = [a for a in range(len(signal)) if a not in space]
     plain = [a for a in rest if kernel[a] == 1]
     shared = [a for a in rest if kernel[a] > 1 and signal[a] > 1]
     fans = [a for a in rest if kernel[a] > 1 and signal[a] == 1]
-    order, groups = (*plain, *shared, *fans, *space), prod(kernel[a] for a in shared)
+    groups, outputs = (prod(kernel[a] for a in axes) for axes in (shared, rest))
     data = prod(signal[a] for a in plain), groups, *([signal[a] for a in space] or [1])
-    lines = [(kernel[a], borders[a]) for a in space] or [(1, None)]
-    moved = form(lines, data, prod(kernel[a] for a in rest), groups, False)
-    return moved._replace(result=tuple([result[a] for a in order]), order=order)
+    form = _described(list(space.values()) or [_STILL], data, outputs, groups, False, algorithm)
+    return form._replace(order=(*plain, *shared, *fans, *space))
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(signal: Shape, kernel: Shape, borders: Borders, algorithm: str) -> Form:
+    lines = {a: (kernel[a], border) for a, border in enumerate(borders) if border}
+    space = {a: (n, b) for a, (n, b) in lines.items() if (n, b._replace(mode="zeros")) != _STILL}
+    if len(space) > len(SPATIAL_LETTERS):
+        raise ValueError(f"a kernel may span at most 4 axes, but its shape is {kernel}")
+    is_one = bool(space) and prod(kernel) == prod(kernel[a] for a in space)
+    form = _in_place(signal, space, algorithm) if is_one else None
+    form, result = (
+        form or _moved(signal, kernel, space, algorithm),
+        result_shape(signal, kernel, borders),
+    )
+    return form._replace(result=tuple([result[a] for a in form.order or range(len(result))]))
 
 
 def correlate(
@@ -98,7 +110,7 @@ def correlate(
 ) -> Any:
     """Slide a kernel over an array of the same rank. Neither is empty.
 
-    With an ordered algorithm, `dtype` may be an integer type for the sums to be truncated to.
+    With an ordered algorithm, `dtype` may be a narrower type for the sums to be stored in.
     `out` is used if it suits.
     """
     form = _form(tuple(x.shape), tuple(kernel.shape), borders, algorithm)
@@ -113,9 +125,9 @@ def correlate(
     elif dtype is not None:
         from convgrad.cpu import empty
 
-        dense.fill(form.op, x, kernel, None, y := empty(form.op.shapes[0], dtype))
+        dense.fill(form.op, x, kernel, None, y := empty(form.op.shape_of("output"), dtype))
     elif out is not None and not form.order and _suits(out, x, kernel):
-        dense.run(form.op, x, kernel, None, out=out.reshape(form.op.shapes[0]))
+        dense.run(form.op, x, kernel, None, out=out.reshape(form.op.shape_of("output")))
         return out
     else:
         y = dense.run(form.op, x, kernel, None)
@@ -138,7 +150,7 @@ def truncated(y: Any, dtype: DType) -> Any:
     if dtype.kind not in "biu" or given.kind in "biu":
         return cast(y, dtype)
     if dtype == np.uint64:
-        y = functions(y).where(y < 2.0**63, y, y - 2.0**64)
+        y = functions(y).where(y < 2.0**63, y, (y - 2.0**64) * (y < 2.0**64))
     with np.errstate(invalid="ignore"):
-        y = cast(y, np.dtype(np.int64 if dtype.itemsize > 2 else np.int32))
+        y = cast(y, np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64))
     return cast(cast(y, np.dtype(np.uint8)) if dtype.kind == "b" else y, dtype)

@@ -1,7 +1,7 @@
 """The mean, maximum and minimum of a window at every cell, as pooling."""
 
-import functools
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import groupby
 from math import prod
 from typing import Any
@@ -33,15 +33,15 @@ def _pooled(pool: Callable[..., Any], x: Any, window: Mapping[int, tuple[int, in
     for axis, (cells, before, after) in window.items():
         shape[axis] += before + after + 1 - cells
     x = x.reshape((prod(shape[:first]), 1, *sizes))
-    cells, padding = tuple([line[0] for line in lines]), tuple([line[1:] for line in lines])
-    return pool(x, cells, stride=1, padding=padding).reshape(tuple(shape))
+    taps, padding = tuple([line[0] for line in lines]), tuple([line[1:] for line in lines])
+    return pool(x, taps, stride=1, padding=padding).reshape(tuple(shape))
 
 
 def mean(x: Any, box: Box, cval: Any, dtype: DType) -> Any:
     if not box or 0 in x.shape:
         return x
     if dtype.kind in "biu":
-        return arrays.without_gradient(functools.partial(_whole_mean, box, cval), x.shape, x, dtype)
+        return arrays.without_gradient(partial(_whole_mean, box, cval, dtype), [x], x.shape, dtype)
     return _mean(linear.widened(x, linear.sum_type(type_of(x), dtype)), box, cval)
 
 
@@ -51,7 +51,7 @@ def _mean(x: Any, box: Box, cval: Any) -> Any:
     return _pooled(avg_pool, x, {a: (b.before + b.after + 1, 0, 0) for a, b in box.items()})
 
 
-def _whole_mean(box: Box, cval: Any, x: Any, dtype: DType) -> Any:
+def _whole_mean(box: Box, cval: Any, dtype: DType, x: Any) -> Any:
     """Each axis's mean is truncated, as in SciPy."""
     for axis, border in box.items():
         is_whole = x.dtype.kind in "biu" and not cval % 1
@@ -68,7 +68,8 @@ def extreme(x: Any, box: Box, cval: Any, dtype: DType, largest: bool) -> Any:
         return x
     if not _holds(type_of(x), cval) or not np.can_cast(type_of(x), dtype):
         for axis, border in box.items():  # SciPy converts after each axis, which may wrap around
-            x = truncated(_extreme(_with(x, cval), {axis: border}, cval, largest), dtype)
+            x = x if _holds(type_of(x), cval) else cast(x, linear.DOUBLE)
+            x = truncated(_extreme(x, {axis: border}, cval, largest), dtype)
         return x
     return _extreme(x, box, cval, largest)
 
@@ -78,11 +79,6 @@ def _holds(dtype: DType, cval: Any) -> bool:
         return True
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return bool(low <= cval <= high and not cval % 1)
-
-
-def _with(x: Any, cval: Any) -> Any:
-    """Return `x` in a type that holds `cval` too."""
-    return x if _holds(type_of(x), cval) else cast(x, linear.DOUBLE)
 
 
 def _extreme(x: Any, box: Box, cval: Any, largest: bool) -> Any:
@@ -102,7 +98,8 @@ def extreme_under(x: Any, footprint: Array, box: Box, cval: Any, largest: bool) 
     """A footprint is runs of cells along its last axis. Each length of run is pooled once."""
     if 0 in x.shape:
         return x
-    shape, last, x = tuple(x.shape), max(box), _with(x, cval)
+    shape, last = tuple(x.shape), max(box)
+    cval = truncated(np.array(cval), type_of(x))  # as SciPy does, but only for a footprint
     for axis, border in box.items():
         x = extended(x, axis, *border[:3], cval)
     edges = np.diff(np.moveaxis(footprint, last, -1).astype(np.int8), prepend=0, append=0)

@@ -4,7 +4,7 @@ from typing import NamedTuple, SupportsIndex, Unpack
 
 from convgrad.geometry.convolution import Convolution
 from convgrad.geometry.keys import remembered
-from convgrad.geometry.layout import Axes, Layouts, check_rank, parse_layouts
+from convgrad.geometry.layout import BARE, Axes, Layouts, check_rank, parse_layouts
 from convgrad.geometry.limits import check_limits
 from convgrad.geometry.options import (
     Ints,
@@ -46,7 +46,7 @@ def describe(input_shape: Shape, weight_shape: Shape, **options: Unpack[Options]
         raise ValueError(
             f"the input has {channels} channels, but the weight expects {expected} "
             f"({layer.weight[1]} per group with groups={layer.groups}) "
-            f"{_read_as(layer)}{_channel_hint(layer, data)}"
+            f"{_read_as(layer)}{_channel_hint(layer, data)}{_bare_hint(data)}"
         )
     windows = tuple(map(Sliding.window, layer.axes, sizes))
     return _assemble(layer, batch, windows)
@@ -57,7 +57,8 @@ def describe_layer(weight_shape: tuple[int, ...], options: Options) -> Layer:
     if not 3 <= len(weight_shape) <= 6:
         raise ValueError(
             f"the weight must have 3 to 6 axes (outputs, inputs and 1 to 4 of the kernel), but its "
-            f"shape is {weight_shape}; add the first two to a bare kernel with [None, None]"
+            f"shape is {weight_shape}; add the first two to a bare kernel with [None, None]. "
+            f"{BARE}"
         )
     layer = _layer(*weight_shape, **options)
     _check_groups(layer)
@@ -109,7 +110,7 @@ def _parse(input_shape: Shape, weight_shape: Shape, options: Options) -> tuple[l
     weight = parse_shape("weight_shape", weight_shape)
     check_rank("the input", data)
     if len(weight) != len(data):
-        hint = "; a single example needs a batch axis" if len(weight) == len(data) + 1 else ""
+        hint = "; a single example needs a batch axis" if len(weight) > len(data) else f". {BARE}"
         raise ValueError(
             f"the input and the weight must have the same number of axes, but the input "
             f"{data} has {len(data)} and the weight {weight} has {len(weight)}{hint}"
@@ -179,6 +180,11 @@ def _assemble(layer: Layer, batch: int, windows: tuple[Window, ...]) -> Convolut
 
 def _read_as(layer: Layer) -> str:
     return f"in layout {layer.layouts.data!r} and weight_layout {layer.layouts.weight!r}"
+
+
+def _bare_hint(data: list[int]) -> str:
+    """A volume has as many axes as a batch of signals."""
+    return f". {BARE}" if len(data) == 3 else ""
 
 
 def _layout_hint(layer: Layer, data: list[int], expected: int) -> str:

@@ -30,6 +30,9 @@ def conv(
     >>> conv([[[1.0, 2.0, 4.0, 8.0]]], [[[-1.0, 1.0]]], padding="causal")
     array([[[1., 1., 2., 4.]]])
 
+    The first two axes are the batch and the channels, so three axes are a batch of 1-D signals. To
+    filter a bare signal, image or volume, use `convgrad.signal` or `convgrad.ndimage`.
+
     Args:
         x: The input, (batch, channels, *space) unless `layout` says otherwise.
         weight: The filters, (out, in / groups, *kernel) unless a layout says otherwise.

@@ -202,7 +202,7 @@ class Call:
         return layer.request in ORDERS and is_filter and is_real and not self.is_empty
 
     def in_order(self, source: Operand, weight: Operand, target: Operand) -> list[Choice]:
-        frame = self.frame(ordered.arithmetic_type(target.dtype))
+        frame = self.frame(ordered.arithmetic_type(weight.dtype, target.dtype))
         taps = frame.weight(weight, self.layer.weight_axes)
         operands = frame.data(source), taps, frame.data(target)
         ordered.write(self.program, frame.work(frame.problem), self.layer.request, *operands)

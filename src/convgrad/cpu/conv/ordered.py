@@ -1,7 +1,8 @@
-"""Filters summed as `scipy.ndimage` sums them: in its order, unfused, and without the zero taps.
+"""Filters summed as `scipy.ndimage` sums them: in its order, and with no product fused.
 
 An integer result is a truncated sum, and in a flat region the last bit decides between 100 and 99.
-So only the same roundings give the same image. A NaN under a tap of zero is not read either.
+So only the same roundings give the same image. Tap by tap, those of zero are left out, and
+with them any NaN that they would meet.
 """
 
 from math import prod
@@ -21,11 +22,24 @@ from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
 from convgrad.jit.machine import rounded_product, vector
 from convgrad.jit.record import Record
-from convgrad.jit.values import BOOL, F64, I32, I64, Pointer, Type, Value, Variable, select, stack
+from convgrad.jit.values import (
+    BOOL,
+    F64,
+    I32,
+    I64,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    minimum,
+    select,
+    stack,
+)
 
 _VECTORS = 8  # of running sums
 _HEAD = _TERM = 24  # bytes
 _EPSILON = 2.0**-52  # within which SciPy takes a line to be symmetric
+_NEAR = 1e-12  # but tiny taps are not all alike
 
 TERMS = Record(f"weight:{REF_WORDS} terms:{REF_WORDS} taps* cells* count by_line")
 """`taps` and `cells` are each tap's offset in the weight and in the box. The list of terms starts
@@ -38,22 +52,22 @@ SUMS = Record(f"box:{REF_WORDS} out:{REF_WORDS} terms:{REF_WORDS} rows* row_coun
 def list_terms(arguments: Pointer, frame: Pointer, *, read: Format) -> None:
     args, count = TERMS.read(arguments), Variable(0)
     weight, terms = resolve(args.weight, frame), resolve(args.terms, frame)
-    last, middle = args.count - 1, args.count // 2
+    last, middle, by_line = args.count - 1, args.count // 2, args.by_line.differs(0)
 
     def tap(i: Value) -> Value:
         return read.read(weight + args.taps[i], F64)
 
     def add(i: Value) -> None:
-        with when(tap(i).differs(0)):
+        with when(tap(i).differs(0) | by_line):
             term = terms + (_HEAD + count * _TERM)
             term[0], term[1], term[2] = tap(i).view(I64), args.cells[i], args.cells[last - i]
             count.add(1)
 
-    by_line = args.by_line.differs(0)
     for sign in (1, -1):
         mirrors = Variable(BOOL(1) & by_line & (args.count % 2).equals(1))
         for i in loop(select(mirrors, middle, 0)):
-            mirrors.set(mirrors & (abs(tap(last - i) - tap(i) * sign) <= _EPSILON))
+            gap = abs(tap(last - i) - tap(i) * sign)
+            mirrors.set(mirrors & (gap <= _EPSILON) & (gap <= abs(tap(i)) * _NEAR))
         with when(mirrors):
             add(middle)
             terms[0] = count
@@ -67,12 +81,14 @@ def list_terms(arguments: Pointer, frame: Pointer, *, read: Format) -> None:
 
 
 def _stored(total: Value, write: Format) -> Value:
-    """An integer is truncated, and wraps around as in C."""
+    """An integer is truncated, and wraps around or overflows as C's does on x86."""
     if write.kind not in "iu":
         return write.encode(total)
-    if write.kind == "u" and write.size == 8:
-        total = select(total < 2.0**63, total, total - 2.0**64)
-    return total.to(I32 if write.size < 4 else I64).to(Type(False, 8 * write.size))
+    if write[:2] == ("u", 8):
+        total = select(total < 2.0**63, total, select(total < 2.0**64, total - 2.0**64, 0))
+    word = I64 if write.size == 8 or write[:2] == ("u", 4) else I32
+    limit = 2.0 ** (word.bits - 1)  # past which LLVM's conversion is undefined
+    return select(abs(total) < limit, total, -limit).to(word).to(Type(False, 8 * write.size))
 
 
 @kernel
@@ -100,12 +116,13 @@ def sum_in_order(arguments: Pointer, frame: Pointer, *, scalar: Type, write: For
             first = Pointer.at(select(fits, to.address, spare.address))
             for k, total in enumerate(totals):
                 (first + k * full.lanes * cell.size).store(_stored(total.get(), write))
-            for k in loop(select(fits, 0, select(left < step, left, step))):
-                (to + k * args.pitch).store(spare[k])
+            for j in loop(select(fits, 0, minimum(left, step))):
+                (to + j * args.pitch).store(spare[j])
 
 
-def arithmetic_type(result: DType) -> DType:
-    return np.dtype(np.float32 if result.kind not in "iu" and result.itemsize < 8 else np.float64)
+def arithmetic_type(weight: DType, result: DType) -> DType:
+    is_narrow = result.kind not in "iu" and max(weight.itemsize, result.itemsize) < 8
+    return np.dtype(np.float32 if is_narrow else np.float64)
 
 
 def _list_terms(program: Program, weight: Operand, box: Packed, order: str) -> Ref:
