@@ -1,4 +1,4 @@
-"""`convgrad.signal` and `convgrad.ndimage` beside SciPy and OpenCV, and on clips of changing length.
+"""`convgrad.signal` and `convgrad.ndimage` beside SciPy and OpenCV, and on clips of new lengths.
 
 Each side gets the same arguments and allocates its result. Run: python benchmarks/filters.py
 """

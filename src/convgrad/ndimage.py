@@ -45,6 +45,8 @@ __all__ = [
     "uniform_filter",
 ]
 
+_KEPT_TAPS = 1024  # a kernel up to this size is recognised by its bytes
+
 
 def correlate(
     input: Any,
@@ -166,7 +168,7 @@ def uniform_filter(
     x = arrays.adopt("input", input)
     result = Output(output, input, x)
     box = _box(size, origin, mode, parse_axes(axes, x.ndim, input))
-    cval = _constant(cval, x, [border.mode for border in box.values()])
+    cval = _constant(cval, arrays.type_of(x), [border.mode for border in box.values()])
     return result.deliver(windows.mean(x, box, cval, result.dtype))
 
 
@@ -212,8 +214,8 @@ def minimum_filter(
     return _extreme(input, size, footprint, output, mode, cval, origin, axes, largest=False)
 
 
-def _constant(cval: Any, x: Any, modes: list[str]) -> Any:
-    return parse_cval(cval, arrays.type_of(x)) if "zeros" in modes else 0
+def _constant(cval: Any, given: Any, modes: list[str]) -> Any:
+    return parse_cval(cval, given) if "zeros" in modes else 0
 
 
 @remembered
@@ -227,7 +229,7 @@ def _blurs(
         for axis, sigma, order, radius, mode in zip(axes, *columns, strict=True)
         if (each := gaussian.bell(axis, sigma, order, radius, parse_mode(mode), truncate))
     ]
-    cval = parse_cval(cval, given) if any(each.mode == "zeros" for each in bells) else 0
+    cval = _constant(cval, given, [each.mode for each in bells])
     return gaussian.sweeps(bells, rank, cval, (given, result))
 
 
@@ -244,7 +246,6 @@ def _spread(name: str, kernel: Any, axes: Any, rank: int) -> Any:
     return kernel.reshape(tuple([next(sizes) if a in axes else 1 for a in range(rank)]))
 
 
-@remembered
 def _centred(shape: tuple[int, ...], axes: Any, origin: Any, mode: str, flips: bool) -> Borders:
     # With all the axes, SciPy takes the origins in the array's order, whatever that of `axes`.
     axes = axes if len(axes) < len(shape) else range(len(shape))
@@ -265,15 +266,38 @@ def _slide(
     by_line: bool = False,
 ) -> Any:
     x, kernel = arrays.adopt("input", input), arrays.adopt("weights", weights)
-    is_complex = arrays.type_of(kernel).kind == "c"
-    result = Output(output, input, x, is_complex)
+    result = Output(output, input, x, arrays.type_of(kernel).kind == "c")
     axes = (parse_axis(axes, x.ndim, input),) if by_line else parse_axes(axes, x.ndim, input)
+    options = x.ndim, arrays.type_of(x), result.dtype, axes, mode, cval, origin, flips, by_line
+    if type(kernel) is np.ndarray and kernel.size <= _KEPT_TAPS:
+        sweep = _kept_sweep(kernel.tobytes(), kernel.dtype, kernel.shape, *options)
+    else:
+        sweep = _sweep(kernel, *options)
+    return result.deliver(sweep(x, result.array))
+
+
+def _sweep(
+    kernel: Any,
+    rank: int,
+    given: Any,
+    result: Any,
+    axes: Any,
+    mode: Any,
+    cval: Any,
+    origin: Any,
+    flips: bool,
+    by_line: bool,
+) -> linear.Sweep:
     mode = parse_mode(mode)
-    cval, kernel = _constant(cval, x, [mode]), _spread("weights", kernel, axes, x.ndim)
+    cval, kernel = _constant(cval, given, [mode]), _spread("weights", kernel, axes, rank)
     borders = _centred(tuple(kernel.shape), axes, origin, mode, flips)
     kernel = arrays.flip(kernel, axes) if flips else arrays.conjugate(kernel)
-    sweep = linear.sweep(kernel, borders, cval, (arrays.type_of(x), result.dtype), by_line)
-    return result.deliver(sweep(x, result.array))
+    return linear.sweep(kernel, borders, cval, (given, result), by_line)
+
+
+@remembered
+def _kept_sweep(taps: bytes, dtype: Any, shape: Any, *options: Any) -> linear.Sweep:
+    return _sweep(np.ndarray(shape, dtype, taps), *options)
 
 
 @remembered
@@ -315,9 +339,12 @@ def _extreme(
     result, axes = Output(output, input, x), parse_axes(axes, x.ndim, input)
     if size is not None:
         box = _box(size, origin, mode, axes)
-        cval = _constant(cval, x, [border.mode for border in box.values()])
+        cval = _constant(cval, arrays.type_of(x), [border.mode for border in box.values()])
         return result.deliver(windows.extreme(x, box, cval, result.dtype, largest))
     footprint, mode = np.asarray(_spread("footprint", footprint, axes, x.ndim)), parse_mode(mode)
-    borders, cval = _centred(footprint.shape, axes, origin, mode, False), _constant(cval, x, [mode])
+    borders, cval = (
+        _centred(footprint.shape, axes, origin, mode, False),
+        _constant(cval, arrays.type_of(x), [mode]),
+    )
     box = {axis: border for axis, border in enumerate(borders) if border}
     return result.deliver(windows.extreme_under(x, footprint, box, cval, largest))

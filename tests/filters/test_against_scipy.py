@@ -167,3 +167,20 @@ X = np.ones((4, 4))
 def test_errors_name_the_cause(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "int32", "float32"])
+@pytest.mark.parametrize("size", [3, 39, 49])
+def test_a_flat_mean_is_exact(dtype, size):
+    levels = np.linspace(-32768, 65535, 500).astype(np.int64).astype(dtype)
+    x = levels[:, None].repeat(60, 1)
+    assert_array_equal(ndimage.uniform_filter(x, (1, size)), x)
+    if dtype != "float32":
+        assert_array_equal(ndimage.uniform_filter(x, size), scipy.ndimage.uniform_filter(x, size))
+
+
+def test_a_changed_kernel_is_not_mistaken_for_the_old_one():
+    kernel = np.ones(3)
+    assert ndimage.correlate(np.ones(5), kernel)[0] == 3
+    kernel[0] = 2
+    assert ndimage.correlate(np.ones(5), kernel)[0] == 4

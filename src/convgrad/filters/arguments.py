@@ -19,7 +19,8 @@ from convgrad.ops import labels
 
 Result = TypeVar("Result")
 
-_PLAIN = frozenset({int, float, bool, str, type(None), range})
+_DTYPES = {type(np.dtype(code)) for code in np.typecodes["All"]}
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None), range, *_DTYPES})
 
 MODES = {
     "reflect": "symmetric",
@@ -38,13 +39,17 @@ def remembered(plan: Callable[..., Result]) -> Callable[..., Result]:
     kept = functools.lru_cache(maxsize=64, typed=True)(plan)
 
     def call(*arguments: Any) -> Result:
-        for value in arguments:
-            items = value if type(value) is tuple else (value,)
-            if not (_PLAIN.issuperset(map(type, items)) or isinstance(value, np.dtype)):
-                return plan(*arguments)
+        if not _PLAIN.issuperset(map(type, arguments)):
+            for value in arguments:
+                if type(value) not in _PLAIN and not _is_plain_tuple(value):
+                    return plan(*arguments)
         return kept(*arguments)
 
     return call
+
+
+def _is_plain_tuple(value: Any) -> bool:
+    return type(value) is tuple and _PLAIN.issuperset(map(type, value))
 
 
 def parse_mode(mode: Any) -> str:

@@ -1,6 +1,6 @@
 """The few things that a filter does to an array of any kind, besides running an `Op` on it.
 
-NumPy's functions serve Tensors, Dask and CuPy too. JAX and PyTorch have their own.
+NumPy's functions serve Tensors and Dask too. JAX and PyTorch have their own.
 """
 
 import functools
@@ -15,6 +15,8 @@ from convgrad.geometry.dtypes import check_dtype, result_type
 from convgrad.ops import dispatch, labels
 
 DType = np.dtype[Any]
+
+_ALL, _BACK = slice(None), slice(None, None, -1)
 
 
 def is_from(package: str, name: str, array: Any) -> bool:
@@ -50,15 +52,18 @@ def adopt(name: str, value: Any) -> Any:
         value = labels.bare(value)
         if is_from("scipy.sparse", "sparray", value) or is_from("scipy.sparse", "spmatrix", value):
             raise TypeError(f"{name} is a scipy.sparse array; use .toarray()")
+        if is_from("cupy", "ndarray", value):
+            raise TypeError(f"{name} is a CuPy array; view it with torch.as_tensor({name})")
         value = dispatch.find([value]).adopt(name, value, [value])
-    if (dtype := type_of(value)).char not in "fd":
-        check_dtype(name, dtype)
+    if type(value) is not np.ndarray or value.dtype.char not in "fdBHhil":
+        check_dtype(name, type_of(value))
     return value
 
 
 def type_of(array: Any) -> DType:
     """Return the NumPy type of an array, in the machine's byte order."""
-    return as_type(array.dtype)
+    dtype: DType = array.dtype
+    return dtype if type(array) is np.ndarray and dtype.isnative else as_type(dtype)
 
 
 def as_type(dtype: Any) -> DType:
@@ -91,6 +96,8 @@ def zeros(shape: Sequence[int], like: Any) -> Any:
 
 def cast(array: Any, dtype: DType) -> Any:
     """Convert an array. JAX narrows a type that it has not been told to enable."""
+    if type(array) is np.ndarray:
+        return array.astype(dtype, copy=False)
     if is_torch(array):
         return array.to(getattr(sys.modules["torch"], dtype.name))
     if is_jax(array):
@@ -110,7 +117,7 @@ def flip(array: Any, axes: Sequence[int]) -> Any:
         return array
     if is_torch(array):
         return array.flip(tuple(axes))
-    return array[tuple([slice(None, None, -1 if a in axes else 1) for a in range(array.ndim)])]
+    return array[tuple([_BACK if a in axes else _ALL for a in range(array.ndim)])]
 
 
 def conjugate(array: Any) -> Any:
@@ -127,7 +134,7 @@ def permute(array: Any, axes: Sequence[int]) -> Any:
 
 def along(array: Any, axis: int, index: Any) -> Any:
     """Index one axis."""
-    return array[(slice(None),) * axis + (index,)]
+    return array[(_ALL,) * axis + (index,)]
 
 
 def known(array: Any) -> Array | None:
@@ -145,7 +152,7 @@ def known(array: Any) -> Array | None:
             return np.array(array.tolist(), type_of(array))
         except RuntimeError:  # under vmap, or on the meta device
             return None
-    return np.asarray(array.numpy() if hasattr(array, "numpy") else array.get())
+    return np.asarray(array.numpy())
 
 
 def without_gradient(
@@ -155,14 +162,12 @@ def without_gradient(
 
     That is an integer type, so no gradient is lost, and NumPy has the 64 bits that JAX may lack.
     """
-    if all(type(each) is np.ndarray or is_dask(each) for each in operands):
+    if not [each for each in operands if not (type(each) is np.ndarray or is_dask(each))]:
         return function(*operands)
     if any(map(is_jax, operands)):
         return _called_back(function, operands, shape, dtype)
     back_end = dispatch.find(operands)
     bare = [back_end.as_numpy("x", each) if is_torch(each) else known(each) for each in operands]
-    if any(is_from("cupy", "ndarray", each) for each in operands):
-        return sys.modules["cupy"].asarray(function(*bare))
     return back_end.adopt("the result", function(*bare), operands)
 
 

@@ -1,5 +1,6 @@
 """What lies past the ends of an axis, in a copy, where an `Op` cannot supply it."""
 
+import functools
 import sys
 from typing import Any, NamedTuple
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from convgrad.filters.arrays import along, beside, functions, is_dask
 from convgrad.geometry import Array
-from convgrad.geometry.window import NUMPY_MODES
+from convgrad.geometry.window import NUMPY_MODES, Window
 
 LINEAR_MODES = ("antisymmetric", "antireflect", "smooth", "line")
 """Those of `upfirdn` whose cells are not copies."""
+_MIRRORS = ("symmetric", "reflect", "circular")
 
 
 class Border(NamedTuple):
@@ -33,12 +35,26 @@ Borders = tuple[Border | None, ...]
 
 def extended(x: Any, axis: int, before: int, after: int, mode: str, value: Any = 0) -> Any:
     """Return `x` with cells added along an axis. Mode "zeros" adds cells of `value`."""
-    size = x.shape[axis]
-    if before <= 0 and after <= 0:
+    size, before, after = x.shape[axis], max(before, 0), max(after, 0)
+    if not (before or after):
         return x
-    ends = np.arange(-max(before, 0), 0), np.arange(size, size + max(after, 0))
+    if type(x) is np.ndarray and mode in _MIRRORS and max(before, after) < size:
+        return np.concatenate(
+            [x[index] for index in _slices(axis, size, before, after, mode)], axis
+        )
+    ends = np.arange(-before, 0), np.arange(size, size + after)
     first, last = ([_outside(x, axis, at, mode, value)] if len(at) else [] for at in ends)
     return functions(x).concatenate([*first, x, *last], axis)
+
+
+@functools.lru_cache(maxsize=256)
+def _slices(axis: int, size: int, before: int, after: int, mode: str) -> list[tuple[slice, ...]]:
+    """Slices are copied several times as fast as listed cells."""
+    copies = Window(size, 1, before=before, after=after, mode=mode).copies(
+        range(-before, size + after)
+    )
+    stops = [(first, first + length * step, step) for first, length, step in copies]
+    return [(*[slice(None)] * axis, slice(a, b if b >= 0 else None, step)) for a, b, step in stops]
 
 
 def _outside(x: Any, axis: int, places: Array, mode: str, value: Any) -> Any:
@@ -55,6 +71,8 @@ def _outside(x: Any, axis: int, places: Array, mode: str, value: Any) -> Any:
         if is_dask(x):
             chunks = (*x.chunks[:axis], -1, *x.chunks[axis + 1 :])
             return sys.modules["dask.array"].full(shape, value, dtype=x.dtype, chunks=chunks)
+        if type(x) is np.ndarray:
+            return np.full(shape, value, x.dtype)
         return functions(x).broadcast_to(beside(np.array(value), x), shape)
     if mode in NUMPY_MODES:
         return along(x, axis, _copied(places, size, mode))
@@ -78,7 +96,7 @@ def _outside(x: Any, axis: int, places: Array, mode: str, value: Any) -> Any:
 def _copied(places: Array, size: int, mode: str) -> Array:
     """Return the cell that each place shows."""
     if mode == "replicate" or size == 1:
-        return np.clip(places, 0, size - 1)
+        return np.full(len(places), 0 if places[0] < 0 else size - 1)
     period = {"circular": size, "symmetric": 2 * size, "reflect": 2 * size - 2}[mode]
     phase = places % period
     return np.where(phase < size, phase, period - phase - (mode == "symmetric"))

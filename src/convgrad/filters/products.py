@@ -1,6 +1,7 @@
 """A part of the full convolution of two arrays, either of which may serve as the kernel."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any
 
@@ -90,7 +91,10 @@ def _in_one_transform(x: Any, kernel: Any, parts: Parts, dtype: DType) -> Any:
         if part
     ]
     work, options = np.promote_types(dtype, np.float32), {"workers": get_num_threads()}
-    first, second = (forward(cast(each, work), lengths, axes, **options) for each in (x, kernel))
+    with ThreadPoolExecutor(min(get_num_threads(), 2)) as pool:  # one line takes just one worker
+        first, second = pool.map(
+            lambda a: forward(cast(a, work), lengths, axes, **options), (x, kernel)
+        )
     y = backward(first * second, lengths, axes, overwrite_x=True, **options)
     crop = tuple([slice(part.start, part.stop) if part else slice(None) for part in parts])
     return y[crop].astype(dtype, order="C")

@@ -21,6 +21,8 @@ LEVELS = ("maximum", "mean", "median", "minimum")
 """What `resample_poly` can take off a signal, to pad the rest with zeros."""
 
 _MOST_TAPS = 2**22
+_FEW_TAPS = 32  # in each phase, for each input cell between results; an FFT needs more to gain
+_MOST_PHASES = 1024
 
 
 @functools.lru_cache(maxsize=16)
@@ -53,7 +55,10 @@ def resampled(
         before, after, mode = before - cells[0] * up, after - cells[1] * up, "zeros"
     border = Border(before, after, mode, rates[1], up)
     kernel, borders = linear.on_axis(x.ndim, axis, arrays.flip(taps, [0]), border)
-    return sliding.correlate(*in_precision(x, kernel, dtype), borders)
+    # The planner would change its choice with the length, and each change costs a new program.
+    is_short = taps.shape[0] <= _FEW_TAPS * up * rates[1] and up <= _MOST_PHASES
+    algorithm = "rows" if is_short and arrays.is_on_host(x) else "auto"
+    return sliding.correlate(*in_precision(x, kernel, dtype), borders, algorithm)
 
 
 def level_of(x: Any, axis: int, name: str) -> Any:

@@ -1,7 +1,7 @@
 """The mean, maximum and minimum of a window at every cell, as pooling."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from math import prod
 from typing import Any
@@ -11,55 +11,82 @@ import numpy as np
 from convgrad.filters import arrays, linear
 from convgrad.filters.arrays import DType, cast, type_of
 from convgrad.filters.borders import Border, extended
-from convgrad.filters.sliding import truncated
+from convgrad.filters.linear import Sweep
+from convgrad.filters.sliding import Shape, truncated
 from convgrad.geometry import Array
+from convgrad.geometry.layout import SPATIAL_LETTERS
+from convgrad.geometry.options import AS_MEAN
 from convgrad.ops.pooling import avg_pool, max_pool, min_pool
 
 Box = Mapping[int, Border]
 """The axes along which a window has more than one cell."""
+Line = tuple[int, int, int, int]
+"""An axis, a window's cells along it, and the padding before and after."""
+
+# By the bytes in a sum. With more, pooling's constant time for each cell is ahead of adding them.
+_FEW_CELLS = {4: 40, 8: 28}
 
 
-def _pooled(pool: Callable[..., Any], x: Any, window: Mapping[int, tuple[int, int, int]]) -> Any:
-    """`window` has the cells, and the padding before and after, along some axes."""
-    shape, first = list(x.shape), min(window)
-    sizes, lines = [], []
-    for slides, run in groupby(range(first, x.ndim), window.__contains__):
+@lru_cache(maxsize=256)
+def _described(shape: Shape, window: tuple[Line, ...]) -> tuple[Shape, Shape, Any, Shape]:
+    """Return the view to pool, its window and padding, and the result's shape."""
+    lines, first, result = {axis: rest for axis, *rest in window}, min(window)[0], list(shape)
+    sizes, pooled = [], []
+    for slides, run in groupby(range(first, len(shape)), lines.__contains__):
         axes = list(run)
         sizes += [shape[a] for a in axes] if slides else [prod(shape[a] for a in axes)]
-        lines += [window[a] for a in axes] if slides else [(1, 0, 0)]
-    if len(sizes) > 4:
-        rest = {axis: line for axis, line in window.items() if axis != first}
-        return _pooled(pool, _pooled(pool, x, {first: window[first]}), rest)
-    for axis, (cells, before, after) in window.items():
-        shape[axis] += before + after + 1 - cells
-    x = x.reshape((prod(shape[:first]), 1, *sizes))
-    taps, padding = tuple([line[0] for line in lines]), tuple([line[1:] for line in lines])
-    return pool(x, taps, stride=1, padding=padding).reshape(tuple(shape))
+        pooled += [lines[a] for a in axes] if slides else [[1, 0, 0]]
+    for axis, cells, before, after in window:
+        result[axis] += before + after + 1 - cells
+    taps, padding = zip(*((cells, tuple(pads)) for cells, *pads in pooled), strict=True)
+    return (prod(shape[:first]), 1, *sizes), taps, padding, tuple(result)
+
+
+def _pooled(pool: Callable[..., Any], x: Any, *window: Line) -> Any:
+    view, taps, padding, shape = _described(tuple(x.shape), window)
+    if len(taps) > len(SPATIAL_LETTERS):
+        return _pooled(pool, _pooled(pool, x, window[0]), *window[1:])
+    return pool(x.reshape(view), taps, stride=1, padding=padding).reshape(shape)
 
 
 def mean(x: Any, box: Box, cval: Any, dtype: DType) -> Any:
     if not box or 0 in x.shape:
         return x
+    real, widest = linear.sum_type(type_of(x), dtype), max([b[0] + b[1] for b in box.values()])
+    if _is_short(type_of(x)) and _is_short(dtype) and _holds(type_of(x), cval):
+        real = linear.SINGLE  # which holds their sums, and tells a mean from the next whole number
+    if widest < _FEW_CELLS[real.itemsize] and dtype.kind != "c":
+        for axis, border in box.items():
+            x = _summed(x.ndim, axis, border, cval, real, dtype)(x)
+        return x
     if dtype.kind in "biu":
         return arrays.without_gradient(partial(_whole_mean, box, cval, dtype), [x], x.shape, dtype)
-    return _mean(linear.widened(x, linear.sum_type(type_of(x), dtype)), box, cval)
+    return _pooled_mean(linear.widened(x, real), box, cval)
 
 
-def _mean(x: Any, box: Box, cval: Any) -> Any:
+def _is_short(dtype: DType) -> bool:
+    return dtype.kind in "biu" and dtype.itemsize <= 2
+
+
+@lru_cache(maxsize=64)
+def _summed(rank: int, axis: int, border: Border, cval: Any, real: DType, dtype: DType) -> Sweep:
+    cells = border.before + border.after + 1
+    kernel, borders = linear.on_axis(rank, axis, np.full(cells, 1 / cells, real), border)
+    return Sweep(kernel, borders, cval, real, dtype, AS_MEAN)
+
+
+def _pooled_mean(x: Any, box: Box, cval: Any) -> Any:
     for axis, border in box.items():
         x = extended(x, axis, *border[:3], cval)
-    return _pooled(avg_pool, x, {a: (b.before + b.after + 1, 0, 0) for a, b in box.items()})
+    return _pooled(avg_pool, x, *[(a, b.before + b.after + 1, 0, 0) for a, b in box.items()])
 
 
 def _whole_mean(box: Box, cval: Any, dtype: DType, x: Any) -> Any:
-    """Each axis's mean is truncated, as in SciPy."""
+    """Each axis's mean is truncated, as in SciPy. A nudge keeps a whole one from falling short."""
     for axis, border in box.items():
-        is_whole = x.dtype.kind in "biu" and not cval % 1
-        y = _mean(cast(x, linear.DOUBLE) if cval or not is_whole else x, {axis: border}, cval)
-        if is_whole:  # so the sum is whole too, whatever the division did to it
-            cells = border.before + border.after + 1
-            y = np.rint(y * cells) / cells
-        x = truncated(y, dtype)
+        is_whole = x.dtype.kind in "biu" and _holds(x.dtype, cval)
+        y = _pooled_mean(x if is_whole else cast(x, linear.DOUBLE), {axis: border}, cval)
+        x = truncated(y * (1 + 2.0**-51) if is_whole else y, dtype)
     return x
 
 
@@ -75,23 +102,24 @@ def extreme(x: Any, box: Box, cval: Any, dtype: DType, largest: bool) -> Any:
 
 
 def _holds(dtype: DType, cval: Any) -> bool:
-    if dtype.kind not in "biu":
+    if not cval or dtype.kind not in "biu":
         return True
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return bool(low <= cval <= high and not cval % 1)
 
 
 def _extreme(x: Any, box: Box, cval: Any, largest: bool) -> Any:
-    window = {}
+    window = []
     for axis, (before, after, mode, *_) in box.items():
         # Two lengths away, every mode has shown all that it has.
         before, after = (min(reach, 2 * x.shape[axis]) for reach in (before, after))
-        window[axis] = before + after + 1, before, after
+        cells = before + after + 1
         # Pooling ignores padding, which is right where it copies only cells of the same window.
         slack = {"replicate": before + after, "symmetric": 1, "reflect": 0}.get(mode, -1)
         if abs(before - after) > slack:
-            x, window[axis] = extended(x, axis, before, after, mode, cval), (window[axis][0], 0, 0)
-    return _pooled(max_pool if largest else min_pool, x, window)
+            x, before, after = extended(x, axis, before, after, mode, cval), 0, 0
+        window.append((axis, cells, before, after))
+    return _pooled(max_pool if largest else min_pool, x, *window)
 
 
 def extreme_under(x: Any, footprint: Array, box: Box, cval: Any, largest: bool) -> Any:
@@ -110,7 +138,7 @@ def extreme_under(x: Any, footprint: Array, box: Box, cval: Any, largest: bool) 
     for length in map(int, np.unique(lengths)):
         runs = x
         if length > 1:
-            runs = _pooled(max_pool if largest else min_pool, x, {last: (length, 0, 0)})
+            runs = _pooled(max_pool if largest else min_pool, x, (last, length, 0, 0))
         for *corner, start in starts[lengths == length].tolist():
             corner.insert(last, start)
             part = runs[tuple([slice(at, at + n) for at, n in zip(corner, shape, strict=True)])]

@@ -14,9 +14,9 @@ Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Padding: TypeAlias = str | SupportsIndex | Sequence[str | Ints]
 Modes: TypeAlias = str | Sequence[str]
 
-BY_TAP, BY_LINE = ORDERS = "ordered-by-tap", "ordered-by-line"
-"""Algorithms that sum a filter as `ndimage.correlate` and `correlate1d` do. Any other pass or layer
-takes them for "direct"."""
+BY_TAP, BY_LINE, AS_MEAN = ORDERS = "ordered-by-tap", "ordered-by-line", "ordered-as-mean"
+"""Algorithms that round as `ndimage.correlate`, `correlate1d` and `uniform_filter` do. Any other
+pass or layer takes them for "direct"."""
 
 # Kernels compute byte offsets in signed 64-bit integers; this leaves them room to spare.
 AXIS_LIMIT = 2**48

@@ -41,7 +41,7 @@ def shape_of(conv: Convolution, slot: Slot) -> tuple[int, ...]:
 def choose(conv: Convolution, slot: Slot, request: str) -> str:
     """Return the algorithm for one pass of a plain convolution, or say why there is none."""
     if request == "auto":
-        # A Triton kernel earns a place here only by being measured ahead of cuDNN.
+        # The Triton kernels have measured behind cuDNN in the mean.
         return CUDNN
     check_name(request)
     if reason := _obstacle(conv, slot, request):
@@ -87,7 +87,7 @@ def _passed_over(name: str, request: str) -> str:
         return f"algorithm={request!r} was asked for"
     if name == DIRECT:
         return "it turns cuDNN off; ask for it with algorithm='direct'"
-    return f"it has not been measured ahead of cuDNN; ask for it with algorithm={name!r}"
+    return f"it has measured behind cuDNN in the mean; ask for it with algorithm={name!r}"
 
 
 def _obstacle(conv: Convolution, slot: Slot, name: str) -> str | None:

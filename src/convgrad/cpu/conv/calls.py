@@ -197,9 +197,11 @@ class Call:
     def is_ordered(self) -> bool:
         """Whether an order was asked for, and this is a real filter on each channel alone."""
         layer = self.layer
+        if layer.request not in ORDERS:
+            return False
         is_filter = layer.channels[1:] == (1, 1) and all(w[1:4] == (1, 1, 1) for w in layer.windows)
-        is_real = layer.forms[-1][1].kind != "c"
-        return layer.request in ORDERS and is_filter and is_real and not self.is_empty
+        is_real = layer.forms[1][1].char in "fd" and layer.forms[-1][1].kind != "c"
+        return is_filter and is_real and not self.is_empty
 
     def in_order(self, source: Operand, weight: Operand, target: Operand) -> list[Choice]:
         frame = self.frame(ordered.arithmetic_type(weight.dtype, target.dtype))

@@ -17,13 +17,12 @@ from convgrad.cpu.parts.weights import outer_sum
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, REF_WORDS, resolve
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, larger, real, round_up, smaller, whole
-from convgrad.geometry.options import BY_LINE
+from convgrad.geometry.options import AS_MEAN, BY_TAP, ORDERS
 from convgrad.jit import kernel
-from convgrad.jit.control import finish, loop, when
+from convgrad.jit.control import finish, loop, repeat, when
 from convgrad.jit.machine import rounded_product, vector
 from convgrad.jit.record import Record
 from convgrad.jit.values import (
-    BOOL,
     F64,
     I32,
     I64,
@@ -37,14 +36,14 @@ from convgrad.jit.values import (
 )
 
 _VECTORS = 8  # of running sums
-_HEAD = _TERM = 24  # bytes
+_HEAD, _TERM = 32, 24  # bytes
 _EPSILON = 2.0**-52  # within which SciPy takes a line to be symmetric
 _NEAR = 1e-12  # but tiny taps are not all alike
 
-TERMS = Record(f"weight:{REF_WORDS} terms:{REF_WORDS} taps* cells* count by_line")
+TERMS = Record(f"weight:{REF_WORDS} terms:{REF_WORDS} taps* cells* count order")
 """`taps` and `cells` are each tap's offset in the weight and in the box. The list of terms starts
-with the number of single ones, the number of all, and the sign of the second cell in a pair. Each
-term is its factor, and the offsets of its one or two cells."""
+with the number of single ones, the number of all, the sign of the second cell in a pair, and a
+divisor. Each term is its factor, and the offsets of its one or two cells."""
 SUMS = Record(f"box:{REF_WORDS} out:{REF_WORDS} terms:{REF_WORDS} rows* row_count width pitch")
 
 
@@ -52,19 +51,31 @@ SUMS = Record(f"box:{REF_WORDS} out:{REF_WORDS} terms:{REF_WORDS} rows* row_coun
 def list_terms(arguments: Pointer, frame: Pointer, *, read: Format) -> None:
     args, count = TERMS.read(arguments), Variable(0)
     weight, terms = resolve(args.weight, frame), resolve(args.terms, frame)
-    last, middle, by_line = args.count - 1, args.count // 2, args.by_line.differs(0)
+    last, middle = args.count - 1, args.count // 2
+    by_line = args.order.differs(ORDERS.index(BY_TAP))
 
     def tap(i: Value) -> Value:
         return read.read(weight + args.taps[i], F64)
 
+    # A mean is divided once, and so is exact where it can be. Its cells are first scaled by a power
+    # of two, so that their sum cannot overflow.
+    is_mean, scale = Variable(args.order.equals(ORDERS.index(AS_MEAN))), Variable(F64(1))
+    cells = args.count.to(F64)
+    for i in loop(select(is_mean, args.count, 0)):
+        is_mean.set(is_mean & tap(i).equals((F64(1) / cells).to(read.type).to(F64)))
+    for _ in repeat(lambda: is_mean & (cells * scale > 1)):
+        scale.set(scale * 0.5)
+    terms[3] = select(is_mean, cells * scale, 1).view(I64)
+
     def add(i: Value) -> None:
         with when(tap(i).differs(0) | by_line):
             term = terms + (_HEAD + count * _TERM)
-            term[0], term[1], term[2] = tap(i).view(I64), args.cells[i], args.cells[last - i]
+            term[0] = select(is_mean, scale, tap(i)).view(I64)
+            term[1], term[2] = args.cells[i], args.cells[last - i]
             count.add(1)
 
     for sign in (1, -1):
-        mirrors = Variable(BOOL(1) & by_line & (args.count % 2).equals(1))
+        mirrors = Variable(by_line & (args.count % 2).equals(1))
         for i in loop(select(mirrors, middle, 0)):
             gap = abs(tap(last - i) - tap(i) * sign)
             mirrors.set(mirrors & (gap <= _EPSILON) & (gap <= abs(tap(i)) * _NEAR))
@@ -97,7 +108,8 @@ def sum_in_order(arguments: Pointer, frame: Pointer, *, scalar: Type, write: For
     box, out, terms = (resolve(ref, frame) for ref in (args.box, args.out, args.terms))
     cell, step = Type(False, 8 * write.size), _VECTORS * full.lanes
     singles, end = ((terms + (_HEAD + terms[k] * _TERM)).address for k in (0, 1))
-    sign, spare = full(terms[2].view(F64).to(scalar)), stack(cell, step)
+    sign, divisor = (terms[k].view(F64).to(scalar) for k in (2, 3))
+    spare = stack(cell, step)
     for row in loop(args.row_count):
         for i in loop(args.width, step=step):
             x, to = box + (args.rows[2 * row] + i * scalar.size), out + args.rows[2 * row + 1]
@@ -111,6 +123,9 @@ def sum_in_order(arguments: Pointer, frame: Pointer, *, scalar: Type, write: For
                         if paired:
                             value += (second + k * full.size).load(full) * sign
                         total.add(rounded_product(value, factor))
+            with when(divisor.differs(1)):
+                for total in totals:
+                    total.set(total / divisor)
             to, left = to + i * args.pitch, args.width - i
             fits = (left >= step) & args.pitch.equals(cell.size)
             first = Pointer.at(select(fits, to.address, spare.address))
@@ -121,7 +136,7 @@ def sum_in_order(arguments: Pointer, frame: Pointer, *, scalar: Type, write: For
 
 
 def arithmetic_type(weight: DType, result: DType) -> DType:
-    is_narrow = result.kind not in "iu" and max(weight.itemsize, result.itemsize) < 8
+    is_narrow = max(weight.itemsize, result.itemsize) < 8
     return np.dtype(np.float32 if is_narrow else np.float64)
 
 
@@ -136,7 +151,7 @@ def _list_terms(program: Program, weight: Operand, box: Packed, order: str) -> R
         taps=program.constant(outer_sum(*offsets)).address,
         cells=program.outer(*map(program.progression, counts, box.strides[1:])).address,
         count=prod(counts),
-        by_line=int(order == BY_LINE),
+        order=ORDERS.index(order),
     )
     step = program.step(list_terms, words, read=weight.format)
     cycles = program.machine.cycles({"element": 4 * groups * prod(counts)})
