@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from convgrad import __version__
-from convgrad.cli import bench, info, run
+from convgrad.cli import bench, filtering, info, run
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="convgrad", description="Run, inspect and time convolutions.")
     parser.add_argument("--version", action="version", version=f"convgrad {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    filtering.add_arguments(commands.add_parser("filter", help="filter an image, volume or signal"))
     run.add_arguments(commands.add_parser("run", help="compute a convolution or gradient of files"))
     commands.add_parser("info", help="show the CPU, threads, cache and optional packages")
     bench.add_arguments(commands.add_parser("bench", help="time layers beside other libraries"))
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 sys.stdout.reconfigure(errors="backslashreplace")
             if args.command == "info":
                 return info.run()
-            return run.run(args) if args.command == "run" else bench.run(args)
+            return {"filter": filtering.run, "run": run.run, "bench": bench.run}[args.command](args)
         finally:
             print(end="", flush=True)  # Here, a failure can still be handled.
     except BrokenPipeError:  # The reader has seen enough, as `head` does.

@@ -1,14 +1,16 @@
-"""Arrays in files: .npy and MatrixMarket, read with checks and written all or nothing."""
+"""Files, read with checks and written all or nothing, and the formats of every command."""
 
 import bz2
 import gzip
 import io
 import math
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,25 @@ from convgrad.geometry import Array
 from convgrad.geometry.dtypes import check_dtype
 
 SUFFIXES = (".npy", ".mtx", ".mtx.gz", ".mm", ".mm.gz")
+USE_FILTER = "for a plain image, volume or signal, use `convgrad filter`"
+_STARTS = {
+    "npy": rb"\x93NUMPY",
+    "PNG": rb"\x89PNG",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "WAV": rb"(RIFF|RIFX|RF64)....WAVE",
+    "MATLAB": rb"MATLAB \d\.\d MAT-file",
+}
+_REFUSED = {
+    rb"PK\x03\x04": "a zip archive, such as .npz or .xlsx; save the one array as .npy or CSV",
+    rb"\x80": "a pickle, which is never loaded; save it with numpy.save",
+    rb"\xff\xd8\xff|GIF8[79]a": "a JPEG or GIF image; convert it to PNG or TIFF",
+    rb"(fLaC|OggS|ID3)[\0-\4]": "compressed sound; convert it to WAV",
+    rb"# Created by Octave": "Octave's own text format; save it with -v7",
+}
 
 
 @contextmanager
-def _naming(subject: Path | str) -> Iterator[None]:
+def naming(subject: Path | str) -> Iterator[None]:
     """Put the file's name before any error."""
     try:
         yield
@@ -33,23 +50,32 @@ def _naming(subject: Path | str) -> Iterator[None]:
         raise ValueError(f"{subject}: {error}") from None
 
 
+def warn(path: Path | str, message: str) -> None:
+    print(f"convgrad: warning: {path}: {message}", file=sys.stderr)
+
+
+def load(path: Path) -> tuple[str, bytes]:
+    """The name of the file's format, which its content tells, and that content unpacked."""
+    data = _decompress(path.read_bytes())
+    if not data:
+        raise ValueError("the file is empty")
+    for start, problem in _REFUSED.items():
+        if re.match(start, data):
+            raise ValueError(f"this is {problem}")
+    known = (name for name, start in _STARTS.items() if re.match(start, data, re.DOTALL))
+    return next(known, "text"), data
+
+
 def read(path: Path, allow_short: bool = False) -> Any:
-    """Return a NumPy array, or a COO array for a coordinate file. The content tells the format."""
-
-    def warn(message: str) -> None:
-        print(f"convgrad: warning: {path}: {message}", file=sys.stderr)
-
-    with _naming(path):
-        data = _decompress(path.read_bytes())
-        if not data:
-            raise ValueError("the file is empty")
-        if data.startswith(np.lib.format.MAGIC_PREFIX):
-            return _parse_npy(data)
-        if data.startswith(b"PK\x03\x04"):
-            raise ValueError("this is a zip or .npz archive; save the one array with numpy.save")
-        if data.startswith(b"\x80"):
-            raise ValueError("this is a pickle, which is never loaded; save it with numpy.save")
-        return market.parse(data, allow_short, warn)
+    """Return a NumPy array, or a COO array for a coordinate file."""
+    with naming(path):
+        kind, data = load(path)
+        if kind == "npy":
+            return parse_npy(data)
+        if kind == "text" and market.has_banner(data):
+            return market.parse(data, allow_short, partial(warn, path))
+        found = f"a {kind} file" if kind != "text" else "text with no %%MatrixMarket line"
+        raise ValueError(f"this is {found}, so neither .npy nor MatrixMarket; {USE_FILTER}")
 
 
 def _decompress(data: bytes) -> bytes:
@@ -61,7 +87,7 @@ def _decompress(data: bytes) -> bytes:
         raise ValueError(f"the compressed data is cut off or damaged ({error})") from None
 
 
-def _parse_npy(data: bytes) -> Array:
+def parse_npy(data: bytes) -> Array:
     stream = io.BytesIO(data)
     try:
         array: Array = np.load(stream, allow_pickle=False)
@@ -76,11 +102,11 @@ def _parse_npy(data: bytes) -> Array:
     return array
 
 
-def check_output(path: Path, inputs: Iterable[Path]) -> None:
+def check_output(path: Path, inputs: Iterable[Path], suffixes: tuple[str, ...] = SUFFIXES) -> None:
     """Fail before the work rather than after it."""
-    with _naming(path):
-        if not path.name.lower().endswith(SUFFIXES):
-            raise ValueError(f"the output's name must end in one of {', '.join(SUFFIXES)}")
+    with naming(path):
+        if not path.name.lower().endswith(suffixes):
+            raise ValueError(f"the output's name must end in one of {', '.join(suffixes)}")
         if blocker := next(filter(Path.is_file, path.parents), None):
             raise ValueError(f"{blocker} is a file, not a folder")
         if not path.exists():
@@ -108,5 +134,9 @@ def write(path: Path, array: Array, row_axis: int) -> None:
         # SystemDS reads neither the array form nor skew symmetry.
         mmwrite(stream, coo_array(matrix), symmetry="general")
     content = stream.getvalue()
-    with _naming(f"cannot write {path}"):
-        disk.replace(path, gzip.compress(content, 6, mtime=0) if name.endswith(".gz") else content)
+    save(path, gzip.compress(content, 6, mtime=0) if name.endswith(".gz") else content)
+
+
+def save(path: Path, content: bytes) -> None:
+    with naming(f"cannot write {path}"):
+        disk.replace(path, content)

@@ -21,6 +21,7 @@ from convgrad.geometry.options import AXIS_LIMIT
 _FIELDS = {"real": 1, "double": 1, "integer": 1, "unsigned-integer": 1, "complex": 2, "pattern": 0}
 _MIRRORS = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conjugate}
 _BANNER = (("matrix",), ("coordinate", "array"), tuple(_FIELDS), ("general", *_MIRRORS))
+_START = re.compile(rb"\s*%%?[ \t]*matrixmarket\b(.*)", re.IGNORECASE)
 _SYSTEMDS = re.compile(
     rb"%%MatrixMarket matrix coordinate real general\n\d+ \d+ \d+\n"
     rb"(?:\d+ \d+ (?:-?\d+\.\d+(?:E-?\d+)?|NaN|-?Infinity)\n)++"
@@ -29,6 +30,10 @@ _IF_WHOLE = "if it is whole, pass --allow-short"
 _FOR_R = "put the value that is meant in its place, such as 0, NaN, Inf or 1e+308"
 
 Line = tuple[int, str]
+
+
+def has_banner(data: bytes) -> bool:
+    return bool(_START.match(disk.decode(data[:4096]).encode()))
 
 
 def parse(data: bytes, allow_short: bool, warn: Callable[[str], None]) -> Any:
@@ -84,9 +89,8 @@ def _bad(line: Line, problem: str) -> ValueError:
 
 
 def _banner(text: bytes) -> tuple[bool, str, str]:
-    banner = re.match(rb"\s*%%?[ \t]*matrixmarket\b(.*)", text, re.IGNORECASE)
-    if not banner:
-        raise ValueError("neither a .npy file nor MatrixMarket, which starts with %%MatrixMarket")
+    if not (banner := _START.match(text)):
+        raise ValueError("the first line must start with %%MatrixMarket")
     words = banner[1].decode().lower().split()
     if len(words) != len(_BANNER):
         raise ValueError(

@@ -101,7 +101,7 @@ def _shape(args: argparse.Namespace, name: str, array: Any) -> tuple[int, ...]:
     if array.ndim < 3:
         raise ValueError(
             f"{getattr(args, name)} has shape {array.shape}, without batch or filter, channel "
-            f"and spatial axes; give them with {flag}"
+            f"and spatial axes; give them with {flag}, or, {files.USE_FILTER}"
         )
     return tuple(array.shape)
 
@@ -161,9 +161,10 @@ def _bias(array: Any, channels: int, dtype: np.dtype[Any], path: Path) -> Array:
 
 def run(args: argparse.Namespace) -> int:
     paths = _paths(args)
-    files.check_output(args.output, paths.values())
     arrays = {name: files.read(path, args.allow_short) for name, path in paths.items()}
     input_shape, weight_shape = (_shape(args, name, arrays.get(name)) for name in SHAPE_FORMS)
+    # Not sooner: someone with a plain image should hear of the other command first.
+    files.check_output(args.output, paths.values())
     options = _options(args, len(input_shape) - 2)
     conv = geometry.describe(input_shape, weight_shape, **options)
     batch_axis, filter_axis = conv.data_axes[0], conv.weight_axes[0]
