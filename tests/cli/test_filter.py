@@ -15,7 +15,7 @@ from PIL import Image
 from scipy import ndimage, signal
 from scipy.io import loadmat, mmread, savemat, wavfile
 
-from convgrad.cli import main, slabs
+from convgrad.cli import main, progress, slabs
 
 RNG = np.random.default_rng(0)
 GREY = RNG.integers(0, 256, (9, 11), np.uint8)
@@ -128,8 +128,11 @@ def test_white_at_zero_and_colour_planes():
     for metadata, expected in ((None, DEEP[..., :3]), ({}, planes)):
         options = {"photometric": "rgb", "planarconfig": "separate", "metadata": metadata}
         tifffile.imwrite("x.tif", planes, **options)
-        assert run(f"x.tif {COPY} -o y.tif") == 0
+        assert run("x.tif --maximum 1,1 -o y.tif") == 0
         assert_array_equal(tifffile.imread("y.tif"), expected)
+    # These planes may as well be pages.
+    assert run("x.tif --maximum 3 -o y.tif") == 2
+    assert_array_equal(result("x.tif --maximum 3,3,3"), ndimage.maximum_filter(planes, 3))
 
 
 def test_an_opaque_image_stays_opaque():
@@ -318,7 +321,7 @@ def test_progress_and_an_interruption(monkeypatch, capsys):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(slabs, "DELAY", 0)
+    monkeypatch.setattr(progress, "DELAY", 0)
     monkeypatch.setattr(slabs, "_gather", interrupt)
     Path("y.png").write_text("old")
     assert run(f"x.png {COPY} -o y.png") == 130

@@ -133,7 +133,8 @@ def test_warnings(text, warning):
     assert len(said) == 1 and warning in said[0]
 
 
-def test_written_text_stays_text_and_numbers_stay_exact():
+def test_written_text_stays_text_and_numbers_stay_exact(monkeypatch):
+    monkeypatch.setattr(tables, "_CELLS", 1)
     values = np.array([[0.1 + 0.2, -5e-324], [np.nan, -np.inf]])
     header, copied = [["=1+1", "@a", "x;=2"]], {1: ["-cmd", "-3"]}
     data = tables.write(Contents(values, header=header, copied=copied), ",")

@@ -5,8 +5,8 @@ from collections.abc import Generator
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
+from convgrad.cli import progress
 from convgrad.cli.windows import Window
 from convgrad.geometry import Array
 
@@ -20,7 +20,6 @@ MODES: dict[str, Any] = {
 }
 SIZES = ("same", "full", "valid")
 CELLS = 2**21  # in a slab, unless its halo calls for more
-DELAY = 1.0  # seconds before progress is shown
 
 Slab = tuple[tuple[slice, ...], Array]
 
@@ -69,8 +68,7 @@ def filtered(
     length = len(whole[cut])
     # A halo is read twice, so it should be a small part of a slab.
     step = max(CELLS * length // math.prod(map(len, whole)), 4 * sum(reach[cut]), 1)
-    form = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(total=length, desc="filtering", delay=DELAY, bar_format=form) as bar:
+    with progress.bar("filtering", total=length) as bar:
         for start in range(0, length, step):
             part = [*whole[:cut], whole[cut][start : start + step], *whole[cut + 1 :]]
             wanted, crop = [], []

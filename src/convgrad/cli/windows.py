@@ -68,12 +68,18 @@ def choose_axes(data: Contents, given: list[int] | None, shape: Sequence[int] | 
     is_line = shape is not None and len(_long(shape)) < 2
     if len(axes) == 1 and (shape is None or is_line):
         return axes
+    # tifffile saves any three or four pages as planes of colour, so these may be a volume.
+    planes = data.axes == "SYX"
     if shape is None:
         ends = [lengths[axes[0]], lengths[axes[-1]]]
         thin = min(ends) <= _MOST_CHANNELS < max(lengths)
-        if ("T" not in data.axes) if data.axes else (data.kind == "array" and not thin):
+        if data.kind == "image" and "T" not in data.axes and not planes:
+            return axes
+        if data.kind == "array" and not thin:
             return axes
     elif data.kind == "image":
+        if planes and len(shape) == 3:
+            return [0, 1, 2]
         if len(shape) == len(axes):
             return axes
         if len(shape) == 2:  # each page

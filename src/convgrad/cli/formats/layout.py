@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import chain
 
+from convgrad.cli import progress
 from convgrad.cli.formats import numerals
 from convgrad.cli.formats.contents import Choices
 
@@ -135,12 +136,13 @@ def find(text: str, choices: Choices, separator: str | None = None) -> Layout:
     lines = {n: line for n, line in numbered if n not in comments and line[:4] != "sep="}
     skipped = choices.header_rows or 0
     separator = separator or _separator([line for n, line in lines.items() if n > skipped])
-    rows = [(n, row) for n, line in lines.items() if any(row := _split(line, separator))]
+    with progress.bar("reading rows", lines.items()) as items:
+        rows = [(n, row) for n, line in items if any(row := _split(line, separator))]
     start = _start(rows, choices)
     above, rows = rows[:start], rows[start:]
     if not rows:
         raise ValueError("it holds no numbers")
-    width = max(_filled(row) for _, row in rows)
+    width = max(len(row) if row[-1] else _filled(row) for _, row in rows)
 
     if above and width > 1:  # A column with a title counts, even with no values.
         width = max(width, min(_filled(above[-1][1]), len(rows[0][1])))

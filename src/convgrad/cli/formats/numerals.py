@@ -20,6 +20,7 @@ _FORMS = {
 _TO_PLAIN = {
     name: str.maketrans(mark + _MINUS, ".-", groups) for name, (mark, groups) in _MARKS.items()
 }
+_PLAIN = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 DECIMALS = tuple(_MARKS)
 
 
@@ -29,11 +30,13 @@ def plain(cell: str, decimal: str) -> str | None:
     >>> plain("1.234,5", "comma"), plain("1.234,5", "point")
     ('1234.5', None)
     """
+    if decimal == "point" and _PLAIN.fullmatch(cell):  # nearly always, and far quicker
+        return cell
     return cell.translate(_TO_PLAIN[decimal]) if _FORMS[decimal].fullmatch(cell) else None
 
 
 def is_number(cell: str) -> bool:
-    return any(form.fullmatch(cell) for form in _FORMS.values())
+    return bool(_PLAIN.fullmatch(cell)) or any(form.fullmatch(cell) for form in _FORMS.values())
 
 
 def find_decimal(cells: list[tuple[int, str]], fallback: str | None) -> str:

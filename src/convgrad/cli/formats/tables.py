@@ -2,17 +2,20 @@
 
 import csv
 import io
+import math
 import re
 from itertools import compress
 
 import numpy as np
 
 from convgrad import disk
+from convgrad.cli import progress
 from convgrad.cli.formats import layout, numerals
 from convgrad.cli.formats.contents import Choices, Contents
 from convgrad.cli.formats.layout import Layout
 from convgrad.geometry import Array
 
+_CELLS = 2**16  # written at a time
 # A word, a date or a time of day.
 _LABEL = re.compile(r"\W*[^\W\d]|\d+([-/.])\w+\1\d|\d+:\d\d|\d{4}-\d\d$|\d+ [^\W\d]+\.? \d")
 _CLOCK = re.compile(
@@ -108,7 +111,7 @@ def _numeric(table: Layout) -> list[int]:
 
 
 def _numbers(cells: list[tuple[int, str]], decimal: str, choices: Choices) -> Array:
-    words = [numerals.plain(cell, decimal) for _, cell in cells]
+    words = [numerals.plain(cell, decimal) for _, cell in progress.bar("reading numbers", cells)]
     if None in words:
         line, cell = cells[words.index(None)]
         if not cell or layout.MISSING.fullmatch(cell):
@@ -145,13 +148,14 @@ def _as_text(cell: str) -> str:
 
 
 def write(contents: Contents, separator: str) -> bytes:
-    values = contents.values.astype(np.uint8) if contents.type == "bool" else contents.values
-    columns = values.reshape(len(values), -1).T.astype(str).tolist()
-    for index, cells in sorted(contents.copied.items()):
-        columns.insert(index, [_as_text(cell) for cell in cells])
-    stream = io.StringIO()
+    values, stream = contents.values.reshape(len(contents.values), -1), io.StringIO()
     writer = csv.writer(stream, delimiter=separator, lineterminator="\n")
-    if all(len(row) == len(columns) for row in contents.header):
+    if all(len(row) == values.shape[1] + len(contents.copied) for row in contents.header):
         writer.writerows([_as_text(cell) for cell in row] for row in contents.header)
-    writer.writerows(zip(*columns, strict=True))
+    step = math.ceil(_CELLS / values.shape[1])
+    for start in progress.bar("writing", range(0, len(values), step)):
+        columns = values[start : start + step].T.astype(str).tolist()
+        for index, cells in sorted(contents.copied.items()):
+            columns.insert(index, [_as_text(cell) for cell in cells[start : start + step]])
+        writer.writerows(zip(*columns, strict=True))
     return stream.getvalue().encode()
