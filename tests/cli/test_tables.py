@@ -125,6 +125,7 @@ def test_doubtful_tables_are_refused(text, message):
         ("v\n\n2\n3", "line 2 holds no data"),
         ("a,b\n1,2\n,\n0,4", "line 3 holds no data"),
         ("Channel 1\n2\n3", "taken as a title"),
+        ("0\n0.5\n2.0", "title that pandas writes"),
         ("depth,v\n1,5\n2,3\n4,8\n9,0", "'depth' only rises"),
     ],
 )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.ndimage
 import scipy.signal
+import scipy.sparse
 from filter_cases import NAMES, compare, draw
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -160,6 +161,7 @@ X = np.ones((4, 4))
         (lambda: signal.resample_poly(X, 1.5, 1), ValueError, "up must be an integer"),
         (lambda: signal.resample_poly(X, 10**9, 7), ValueError, "nearby ratio"),
         (lambda: signal.upfirdn([1, 1], [1.0], mode="line"), ValueError, "two samples"),
+        (lambda: cg.conv(scipy.sparse.eye_array(4), cg.Tensor(X)), TypeError, "x.toarray"),
         (lambda: cg.conv(X, X), ValueError, "convgrad.ndimage"),
         (lambda: cg.conv(np.ones((5, 6, 7)), np.ones((3, 3, 3))), ValueError, "convgrad.ndimage"),
     ],

@@ -84,6 +84,13 @@ def test_jax_gradients(name):
         assert_allclose(ours, theirs.numpy(), atol=1e-4 * np.abs(theirs.numpy()).max())
 
 
+def test_a_fitted_sigma_may_pass_zero():
+    sigma = cg.Tensor(-0.1, requires_grad=True)
+    y = ndimage.gaussian_filter(IMAGE, sigma)
+    assert_array_equal(y.numpy(), IMAGE)
+    assert cg.grad(y.sum(), sigma)[0].item() == 0
+
+
 def test_a_traced_sigma_needs_a_radius():
     jax = pytest.importorskip("jax")
     with pytest.raises(ValueError, match="radius="):

@@ -12,11 +12,17 @@ from convgrad.autograd.rules import Call, define
 from convgrad.autograd.shapes import broadcast_to, moveaxis
 from convgrad.autograd.tensor import Tensor, beside, is_tracked, wrap
 from convgrad.geometry import Kind, Op, algebra
+from convgrad.geometry.operands import is_sparse
 
 
 def adopt(name: str, value: Any, operands: Sequence[Any]) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if is_sparse(value):
+        raise TypeError(
+            f"{name} is a scipy.sparse array, which cannot join a Tensor; use {name}.toarray(), or "
+            f"pass the Tensor's .data and take the gradients with conv_backward"
+        )
     return beside(value, next(other for other in operands if isinstance(other, Tensor)))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from convgrad.geometry import Array
 from convgrad.geometry.dtypes import check_dtype, result_type
+from convgrad.geometry.operands import is_sparse
 from convgrad.ops import dispatch, labels
 
 DType = np.dtype[Any]
@@ -50,7 +51,7 @@ def adopt(name: str, value: Any) -> Any:
     """Return an operand as an array of its own kind, without labels."""
     if type(value) is not np.ndarray:
         value = labels.bare(value)
-        if is_from("scipy.sparse", "sparray", value) or is_from("scipy.sparse", "spmatrix", value):
+        if is_sparse(value):
             raise TypeError(f"{name} is a scipy.sparse array; use .toarray()")
         if is_from("cupy", "ndarray", value):
             raise TypeError(f"{name} is a CuPy array; view it with torch.as_tensor({name})")

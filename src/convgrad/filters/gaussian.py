@@ -44,7 +44,8 @@ def bell(axis: int, sigma: Any, order: Any, radius: Any, mode: str, truncate: fl
     if width is not None and not isfinite(width):
         raise ValueError(f"sigma must be finite, not {width}")
     if width is not None and width <= _LEAST_SIGMA:
-        return None
+        # A single tap keeps the result of sigma's kind, with a gradient of zero.
+        return None if type(sigma) is float else Bell(axis, sigma * 0 + 1, 0, 0, mode)
     if radius is None:
         if width is None:
             raise ValueError("sigma has no value yet, as under jit or vmap, so pass radius= too")

@@ -34,8 +34,7 @@ def as_array(name: str, value: object) -> Array:
         raise TypeError(f"{name} must be an array, not None")
     if _is_masked(value):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; use .filled(0)")
-    sparse = sys.modules.get("scipy.sparse")
-    if sparse is not None and sparse.issparse(value):
+    if is_sparse(value):
         raise TypeError(f"{name} is a scipy.sparse array, which is not supported; use .toarray()")
     try:
         return np.asarray(value)
@@ -83,6 +82,11 @@ def parse_wrt(wrt: object) -> frozenset[str]:
         if name.lower() not in GRADIENT_NAMES:
             raise ValueError(f"wrt takes names from {GRADIENT_NAMES}, not {name!r}")
     return frozenset(name.lower() for name in names)
+
+
+def is_sparse(value: object) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(value))
 
 
 def _is_masked(value: object) -> bool:

@@ -101,6 +101,12 @@ def _start(rows: list[Row], choices: Choices) -> int:
                 f"line {line}: 0, 1, 2 and so on could be the titles that pandas writes; "
                 f"pass --header-rows {line} if so, and --header-rows 0 if they are data"
             )
+        # pandas writes a zero among floats as 0.0, but a spreadsheet does not.
+        if row == ["0"] and not choices.is_kernel and not any(r[0].isdigit() for _, r in rows[1:]):
+            choices.warn(
+                f"line {line}: 0 is taken as a value; if it is the title that pandas writes, "
+                f"pass --header-rows {line}"
+            )
     return start
 
 
