@@ -18,6 +18,7 @@ Tensor: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MOST_VIEWS, _MOST_BORROWED = 4096, 16
+LARGE_CELLS = 1 << 16
 
 
 def untraced(function: Function) -> Function:
@@ -117,6 +118,9 @@ class View:
     def borrow(self, tensor: Tensor) -> Array:
         """An array that does not keep the tensor alive. Addresses recur, so it is remembered."""
         if (array := self._borrowed.get(address := self.locate(tensor))) is None:
+            # A small object that outlives a large tensor beside it keeps the heap from closing up.
+            if self._borrowed and self._cells >= LARGE_CELLS:
+                return self._array(address, None)
             if len(self._borrowed) >= _MOST_BORROWED:
                 self._borrowed.clear()
             array = self._borrowed[address] = self._array(address, None)

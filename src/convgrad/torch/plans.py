@@ -15,12 +15,13 @@ from convgrad import geometry
 from convgrad.geometry import Convolution, Epilogue, Kind, Op
 from convgrad.geometry.algebra import related
 from convgrad.ops import dense
-from convgrad.torch.host import Tensor, View, threads
+from convgrad.torch.host import LARGE_CELLS, Tensor, View, threads
 
 _TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 # Below this many multiply-adds, PyTorch has finished before a call from Python is under way.
 _LEAST_WORK = 1 << 16
+_SLACK = 128
 
 
 # An op, and the places of its arrays among a call's tensors and then its results. -1 is None.
@@ -72,9 +73,14 @@ class _Result:
 
     def __init__(self, shape: Sequence[int], dtype: Any, layer: _Layer) -> None:
         order = layer.order if len(shape) > 1 else (0,)
-        like = torch.empty_permuted(tuple(shape), order, dtype=dtype, device="cpu")
+        like = torch.empty_permuted(tuple(shape), order, dtype=dtype, device="meta")
         self.view = View(like, order).borrow
-        self.new = partial(torch.empty_strided, shape, like.stride(), dtype=dtype, device="cpu")
+        cells, strides, options = like.numel(), like.stride(), {"dtype": dtype, "device": "cpu"}
+        self.new: Callable[[], Tensor] = partial(torch.empty_strided, shape, strides, **options)
+        if cells >= LARGE_CELLS:
+            # glibc puts an aligned block only in a hole that is larger. With a little slack, the
+            # hole that this one leaves serves PyTorch's next tensor of the same size.
+            self.new = lambda: torch.empty(cells + _SLACK, **options).as_strided_(shape, strides)
 
 
 def _per_axis(values: Sequence[int]) -> Any:
