@@ -67,7 +67,8 @@ def test_ways_to_save_one_table(text, encoding):
         ("0,1,2\n5,6,7", {"header_rows": 1}, [[5, 6, 7]], "TC"),
         ("0,1,2\n5,6,7", {"header_rows": 0}, [[0, 1, 2], [5, 6, 7]], ""),
         ("rate,100\na,b\n" + BODY, {"header_rows": 2}, VALUES, "TC"),
-        (",0,1\n0,5,6\n1,7,8", {}, [[5, 6], [7, 8]], "TC"),
+        (",0,1\n0,5,6\n1,7,8", {}, [[5, 6], [7, 8]], ""),
+        (",0,1\n0,5,6\n1,7,8", {"columns": "0,1"}, [[5, 6], [7, 8]], "TC"),
         ('"","x"\n"1",5\n"2",7', {}, [5, 7], "T"),
         ("Time (s),v\n0,5\n0.5,3", {}, [5, 3], "T"),
         ("t,v\n20,5\n18,3", {}, [[20, 5], [18, 3]], "TC"),
@@ -126,12 +127,23 @@ def test_doubtful_tables_are_refused(text, message):
         ("a,b\n1,2\n,\n0,4", "line 3 holds no data"),
         ("Channel 1\n2\n3", "taken as a title"),
         ("0\n0.5\n2.0", "title that pandas writes"),
+        ("0,1\n0.5,1.5\n2.0,0.0", "title that pandas writes"),
+        ("0,1,2\n0.5,1.5,3.0\n2.0,0.0,1.0", "title that pandas writes"),
         ("depth,v\n1,5\n2,3\n4,8\n9,0", "'depth' only rises"),
     ],
 )
 def test_warnings(text, warning):
     read(text, said := [])
     assert len(said) == 1 and warning in said[0]
+
+
+def test_the_titles_of_pandas_do_not_become_taps():
+    with pytest.raises(ValueError, match=r"pandas.*header=False"):
+        read("0,1,2\n1,2,1\n2,4,2\n1,2,1", is_kernel=True)
+    read("0\n0.25\n0.5\n0.25", said := [], is_kernel=True)
+    assert "header=False" in said.pop()
+    sobel = read("0,1,2\n-1,0,1\n-2,-1,0", said, is_kernel=True)
+    assert sobel.values.tolist() == [[0, 1, 2], [-1, 0, 1], [-2, -1, 0]] and not said
 
 
 def test_written_text_stays_text_and_numbers_stay_exact(monkeypatch):

@@ -96,16 +96,19 @@ def _start(rows: list[Row], choices: Choices) -> int:
         counting = [str(number) for number in range(len(row))]
         if len(row) > 1 and row == ["", *counting[:-1]]:  # pandas, with its index
             return 1
-        if 2 < len(row) != len(rows) and row == counting and not choices.is_kernel:
+        if row != counting:
+            return 0
+        fix = "save it with header=False" if choices.is_kernel else f"pass --header-rows {line}"
+        if 2 < len(row) != len(rows):
+            other = "write 0.0 for 0" if choices.is_kernel else "--header-rows 0"
             raise ValueError(
                 f"line {line}: 0, 1, 2 and so on could be the titles that pandas writes; "
-                f"pass --header-rows {line} if so, and --header-rows 0 if they are data"
+                f"{fix} if so, and {other} if they are data"
             )
         # pandas writes a zero among floats as 0.0, but a spreadsheet does not.
-        if row == ["0"] and not choices.is_kernel and not any(r[0].isdigit() for _, r in rows[1:]):
+        if not any(cell.isdigit() for _, cells in rows[1:] for cell in cells):
             choices.warn(
-                f"line {line}: 0 is taken as a value; if it is the title that pandas writes, "
-                f"pass --header-rows {line}"
+                f"line {line} is taken as values; if it is the title that pandas writes, {fix}"
             )
     return start
 

@@ -44,6 +44,9 @@ def read(data: bytes, choices: Choices) -> Contents:
         for index in sorted(set(range(len(table.rows[0][1]))) - set(chosen))
     }
     axes = "TC" if table.header or choices.columns or copied else ""
+    # pandas numbers the columns of any matrix, so such titles do not make them signals.
+    if table.header == [["", *map(str, range(len(chosen)))]] and not choices.columns:
+        axes = ""
     if len(chosen) == 1 and not choices.is_kernel:
         values, axes = values[:, 0], "T"
     return Contents(values, "table", axes, header=table.header, copied=copied)
