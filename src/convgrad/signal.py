@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from convgrad.filters import arrays, products, rates
-from convgrad.filters.arguments import parse_axis, parse_cval
+from convgrad.filters.arguments import check_constant, parse_axis, parse_cval
 from convgrad.filters.arrays import adopt, cast, promoted, type_of
 from convgrad.ops.labels import is_labelled, labelled
 
@@ -306,7 +306,8 @@ def _convolve2d(
 def _fill(value: Any, dtype: np.dtype[Any]) -> Any:
     if type(value) is int and not value:
         return 0
-    if np.size(value) != 1:
+    check_constant("fillvalue", value)
+    if np.asarray(value).size != 1:
         raise ValueError(f"`fillvalue` must be scalar or an array with one element, not {value!r}")
     if np.iscomplexobj(value) and dtype.kind != "c":
         raise ValueError(f"could not cast `fillvalue` directly to the output type {dtype}")

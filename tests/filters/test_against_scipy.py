@@ -2,6 +2,7 @@
 
 import inspect
 import platform
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -132,7 +133,7 @@ def test_any_rank_for_filters_along_axes():
         assert_allclose(getattr(ndimage, name)(x, size), expected, 1e-5)
 
 
-X = np.ones((4, 4))
+X, FITTED = np.ones((4, 4)), cg.Tensor(1.0, requires_grad=True)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +151,11 @@ X = np.ones((4, 4))
         (lambda: ndimage.gaussian_filter(X, np.nan), ValueError, "sigma must be finite"),
         (lambda: ndimage.gaussian_filter(X, 1e12), ValueError, "radius .* too large"),
         (lambda: ndimage.gaussian_filter(X, 1, axes=(0, -2)), ValueError, "unique"),
+        (lambda: ndimage.gaussian_filter(X, {0: 2, 1: 3}), TypeError, "mapping"),
+        (lambda: ndimage.convolve1d(X, X), RuntimeError, "weights must be 1-D"),
+        (lambda: ndimage.convolve(X, [[FITTED, 1]]), TypeError, "weights is a list of tensors"),
+        (lambda: signal.convolve2d(X, X, fillvalue=FITTED), TypeError, "fillvalue is a constant"),
+        (lambda: ndimage.maximum_filter(X, footprint=[1, 1]), RuntimeError, "footprint.ndim"),
         (lambda: ndimage.maximum_filter(X), RuntimeError, "size= or footprint="),
         (lambda: ndimage.maximum_filter(X * 1j, 2), TypeError, "no order"),
         (lambda: signal.convolve(X, [1]), ValueError, "same dimensionality"),
@@ -186,3 +192,16 @@ def test_a_changed_kernel_is_not_mistaken_for_the_old_one():
     assert ndimage.correlate(np.ones(5), kernel)[0] == 3
     kernel[0] = 2
     assert ndimage.correlate(np.ones(5), kernel)[0] == 4
+
+
+@pytest.mark.parametrize("name", ["uniform_filter", "maximum_filter"])
+@pytest.mark.parametrize("mode", ["wrap", "constant"])
+def test_a_box_wider_than_the_array_takes_little_memory(name, mode):
+    x, options = RNG.random((9, 10, 11, 12)), {"size": 41, "mode": mode, "cval": 0.5}
+    found = getattr(ndimage, name)(x, **options)
+    assert_allclose(found, getattr(scipy.ndimage, name)(x, **options))
+    tracemalloc.start()
+    getattr(ndimage, name)(x, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30 * x.nbytes

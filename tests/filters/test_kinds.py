@@ -1,5 +1,7 @@
 """The filters on Tensors and on PyTorch's, JAX's, Dask's and xarray's arrays."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -102,6 +104,38 @@ def test_integers_under_jit_and_vmap():
     images = np.arange(4, dtype=np.uint8).repeat(36).reshape(4, 6, 6) * 50
     found = jax.jit(jax.vmap(lambda x: ndimage.gaussian_filter(x, 1)))(images)
     assert_array_equal(found, scipy.ndimage.gaussian_filter(images, 1, axes=(1, 2)), strict=True)
+
+
+COUNTS = RNG.integers(0, 256, (6, 7), np.uint8)
+
+
+@pytest.mark.parametrize("kinds", list(permutations(["tensor", "torch", "jax", "dask"], 2)))
+def test_integers_of_two_kinds(kinds):
+    x, kernel = converter(kinds[0])(COUNTS), converter(kinds[1])(DISK.astype(np.uint8))
+    found = ndimage.convolve(x, kernel)
+    assert type(found) is type(ndimage.convolve(x, kernel, "float32"))
+    assert_array_equal(np.asarray(found), scipy.ndimage.convolve(COUNTS, DISK), strict=True)
+
+
+def test_integers_in_pytorch():
+    torch = pytest.importorskip("torch")
+    deep = COUNTS.astype(np.uint16) * 257
+    found = ndimage.maximum_filter(torch.tensor(deep), footprint=DISK)
+    assert_array_equal(found.numpy(), scipy.ndimage.maximum_filter(deep, None, DISK), strict=True)
+    with pytest.raises(TypeError, match="convert them to floats"):
+        torch.vmap(lambda x: ndimage.gaussian_filter(x, 1))(torch.tensor(COUNTS))
+
+
+@pytest.mark.parametrize("kind", ["tensor", "torch"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_the_type_of_sigma_does_not_limit_the_result(kind, dtype):
+    found = ndimage.gaussian_filter(IMAGE, converter(kind)(np.full(2, 1.5, dtype)))
+    assert_allclose(np.asarray(found), scipy.ndimage.gaussian_filter(IMAGE, 1.5), atol=1e-14)
+
+
+def test_a_file_packing_is_not_handed_on(field):
+    field[0].encoding = {"dtype": "int16", "scale_factor": 1e-4}
+    assert not ndimage.convolve1d(field[0], [9, 9]).encoding
 
 
 @pytest.fixture

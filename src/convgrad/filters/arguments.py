@@ -3,7 +3,7 @@
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +20,9 @@ from convgrad.ops import labels
 Result = TypeVar("Result")
 
 _DTYPES = {type(np.dtype(code)) for code in np.typecodes["All"]}
-_PLAIN = frozenset({int, float, bool, str, bytes, type(None), range, *_DTYPES})
+_PLAIN = frozenset(
+    {int, float, np.int64, np.float64, bool, str, bytes, type(None), range, *_DTYPES}
+)
 
 MODES = {
     "reflect": "symmetric",
@@ -40,6 +42,7 @@ def remembered(plan: Callable[..., Result]) -> Callable[..., Result]:
 
     def call(*arguments: Any) -> Result:
         if not _PLAIN.issuperset(map(type, arguments)):
+            arguments = tuple([tuple(each) if type(each) is list else each for each in arguments])
             for value in arguments:
                 if type(value) not in _PLAIN and not _is_plain_tuple(value):
                     return plan(*arguments)
@@ -63,6 +66,8 @@ def parse_mode(mode: Any) -> str:
 def per_axis(name: str, value: Any, count: int) -> list[Any]:
     if type(value) in (int, float, str) or not getattr(value, "ndim", np.iterable(value)):
         return [value] * count
+    if isinstance(value, Mapping):  # whose keys would be taken for the values
+        raise TypeError(f"{name} cannot be a mapping; give its values, and its keys as axes=")
     if len(items := list(value)) != count:
         raise RuntimeError(
             f"sequence argument must have length equal to input rank: {name} has {len(items)} "
@@ -105,14 +110,18 @@ def border_of(taps: int, origin: Any, mode: str, flipped: bool = False) -> Borde
     return Border(after, before, mode) if flipped else Border(before, after, mode)
 
 
-def parse_cval(cval: Any, dtype: DType, name: str = "cval") -> Any:
+def check_constant(name: str, value: Any) -> None:
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} is a constant, and no gradient would reach it; pass a number")
+
+
+def parse_cval(cval: Any, dtype: DType) -> Any:
     """Return the constant past the edges of an array of this type, as a Python number."""
     if type(cval) is float or type(cval) is int:
         return cval
-    if getattr(cval, "requires_grad", False):
-        raise TypeError(f"{name} is a constant, and no gradient would reach it; pass a number")
+    check_constant("cval", cval)
     if np.iscomplexobj(cval) and dtype.kind != "c":
-        raise ValueError(f"cannot provide a complex-valued {name} when the input is real")
+        raise ValueError("cannot provide a complex-valued cval when the input is real")
     return complex(cval) if np.iscomplexobj(cval) else float(cval)
 
 

@@ -55,10 +55,18 @@ def adopt(name: str, value: Any) -> Any:
             raise TypeError(f"{name} is a scipy.sparse array; use .toarray()")
         if is_from("cupy", "ndarray", value):
             raise TypeError(f"{name} is a CuPy array; view it with torch.as_tensor({name})")
+        if isinstance(value, list | tuple) and _wants_gradient(value):
+            raise TypeError(f"{name} is a list of tensors, which would get no gradient; stack them")
         value = dispatch.find([value]).adopt(name, value, [value])
     if type(value) is not np.ndarray or value.dtype.char not in "fdBHhil":
         check_dtype(name, type_of(value))
     return value
+
+
+def _wants_gradient(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not {int, float}.issuperset(map(type, value)) and any(map(_wants_gradient, value))
+    return bool(getattr(value, "requires_grad", False))
 
 
 def type_of(array: Any) -> DType:
@@ -165,11 +173,22 @@ def without_gradient(
     """
     if not [each for each in operands if not (type(each) is np.ndarray or is_dask(each))]:
         return function(*operands)
-    if any(map(is_jax, operands)):
-        return _called_back(function, operands, shape, dtype)
     back_end = dispatch.find(operands)
-    bare = [back_end.as_numpy("x", each) if is_torch(each) else known(each) for each in operands]
-    return back_end.adopt("the result", function(*bare), operands)
+    if any(is_jax(each) and dispatch.find([each]) is back_end for each in operands):
+        return _called_back(function, operands, shape, dtype)
+    return back_end.adopt("the result", function(*map(_in_memory, operands)), operands)
+
+
+def _in_memory(array: Any) -> Array:
+    if not is_torch(array):
+        return np.asarray(array if (values := known(array)) is None else values)
+    try:
+        return np.asarray(dispatch.find([array]).as_numpy("x", array))
+    except RuntimeError as error:
+        raise TypeError(
+            "an integer result needs the tensors' values, which they lack under torch.func or on "
+            "the meta device; convert them to floats, or filter the batch with axes="
+        ) from error
 
 
 def _called_back(
@@ -177,7 +196,7 @@ def _called_back(
 ) -> Any:
     jax = sys.modules["jax"]
     form = jax.ShapeDtypeStruct(tuple(shape), jax.dtypes.canonicalize_dtype(dtype))
-    constants = [None if is_jax(each) else each for each in operands]  # JAX would narrow them
+    constants = [None if is_jax(each) else np.asarray(each) for each in operands]  # not narrowed
 
     def on_host(*given: Any) -> Any:
         rest = map(np.asarray, given)

@@ -63,7 +63,7 @@ def taps_of(sigma: Any, order: int, radius: int) -> Any:
     """Sample the derivative of a bell whose samples add up to one, as taps to correlate with."""
     places = np.arange(radius, -radius - 1, -1.0)
     if type(sigma) is not float:
-        sigma = sigma * 1.0
+        sigma = arrays.cast(sigma, linear.DOUBLE)  # its type must not limit the result's digits
         places = arrays.beside(places, sigma)
     variance = sigma * sigma
     taps = -0.5 / variance * places**2

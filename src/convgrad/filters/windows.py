@@ -25,6 +25,7 @@ Line = tuple[int, int, int, int]
 
 # By the bytes in a sum. With more, pooling's constant time for each cell is ahead of adding them.
 _FEW_CELLS = {4: 40, 8: 28}
+_MOST_GROWTH = 4
 
 
 @lru_cache(maxsize=256)
@@ -61,7 +62,9 @@ def mean(x: Any, box: Box, cval: Any, dtype: DType) -> Any:
         return x
     if dtype.kind in "biu":
         return arrays.without_gradient(partial(_whole_mean, box, cval, dtype), [x], x.shape, dtype)
-    return _pooled_mean(linear.widened(x, real), box, cval)
+    for part in _in_parts(x.shape, box):
+        x = _pooled_mean(linear.widened(x, real), part, cval)
+    return x
 
 
 def _is_short(dtype: DType) -> bool:
@@ -73,6 +76,12 @@ def _summed(rank: int, axis: int, border: Border, cval: Any, real: DType, dtype:
     cells = border.before + border.after + 1
     kernel, borders = linear.on_axis(rank, axis, np.full(cells, 1 / cells, real), border)
     return Sweep(kernel, borders, cval, real, dtype, AS_MEAN)
+
+
+def _in_parts(shape: Shape, box: Box) -> list[Box]:
+    """Split a box into its axes if the margins of all of them at once would swell the array."""
+    growth = prod(1 + (border.before + border.after) / shape[a] for a, border in box.items())
+    return [box] if growth <= _MOST_GROWTH else [{axis: border} for axis, border in box.items()]
 
 
 def _pooled_mean(x: Any, box: Box, cval: Any) -> Any:
@@ -98,7 +107,9 @@ def extreme(x: Any, box: Box, cval: Any, dtype: DType, largest: bool) -> Any:
             x = x if _holds(type_of(x), cval) else cast(x, linear.DOUBLE)
             x = truncated(_extreme(x, {axis: border}, cval, largest), dtype)
         return x
-    return _extreme(x, box, cval, largest)
+    for part in _in_parts(x.shape, box):
+        x = _extreme(x, part, cval, largest)
+    return x
 
 
 def _holds(dtype: DType, cval: Any) -> bool:
@@ -126,8 +137,12 @@ def extreme_under(x: Any, footprint: Array, box: Box, cval: Any, largest: bool) 
     """A footprint is runs of cells along its last axis. Each length of run is pooled once."""
     if 0 in x.shape:
         return x
-    shape, last = tuple(x.shape), max(box)
-    cval = truncated(np.array(cval), type_of(x))  # as SciPy does, but only for a footprint
+    shape, last, dtype = tuple(x.shape), max(box), type_of(x)
+    if arrays.is_torch(x) and dtype.kind == "u" and dtype.itemsize > 1:  # which it cannot compare
+        return arrays.without_gradient(
+            lambda a: extreme_under(a, footprint, box, cval, largest), [x], shape, dtype
+        )
+    cval = truncated(np.array(cval), dtype)  # as SciPy does, but only for a footprint
     for axis, border in box.items():
         x = extended(x, axis, *border[:3], cval)
     edges = np.diff(np.moveaxis(footprint, last, -1).astype(np.int8), prepend=0, append=0)

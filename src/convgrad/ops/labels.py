@@ -26,10 +26,9 @@ def labelled(result: Any, like: Any) -> Any:
     """Give a result the names of `like`, and the coordinates along axes that kept their length."""
     if not is_labelled(like) or result is None:
         return result
-    if result.shape == like.shape:
-        return like.copy(deep=False, data=result)
     changed = {d for d, n in zip(like.dims, result.shape, strict=True) if n != like.sizes[d]}
     kept = like.drop_vars([name for name, c in like.coords.items() if changed & set(c.dims)])
+    # Not its encoding, whose packing into small integers may not suit the new values.
     return type(like)(result, kept.coords, like.dims, like.name, like.attrs)
 
 
