@@ -75,6 +75,8 @@ def _ndimage(dice, name):
     x = dice.array(dice.shape(rank, 40 // rank), kinds="biuf" if "mum" in name else "biufc")
     axes = [int(a) for a in dice.rng.permutation(rank)[: dice.between(1, rank)]]
     options = {"mode": dice.pick(*MODES), "cval": dice.pick(0.0, 0.0, 3, -2.5)}
+    if x.dtype == np.uint64 and "imum" in name:  # float64 cannot hold a cval that wrapped around
+        options["cval"] = abs(options["cval"])
     count = len(axes)
     if "1d" in name:
         taps = dice.array([dice.between(1, 7)])
