@@ -111,6 +111,16 @@ class Contest(NamedTuple):
     others: Mapping[str, Callable] = {}  # timed and shown, but neither compared nor in the ratio
 
 
+class Step(tuple):
+    """A step's result and gradients. In a comparison each counts the same, whatever its size."""
+
+    def __array__(self, dtype=None, copy=None):
+        parts = [np.asarray(part).ravel() for part in self]
+        norms = [np.linalg.norm(part.astype(float)) for part in parts]
+        scaled = [np.append(part / n, np.log(n) / 10) for part, n in zip(parts, norms, strict=True)]
+        return np.concatenate(scaled).astype(parts[0].dtype)
+
+
 def check(contest: Contest) -> str:
     """Compare all the results, and return their type."""
     ways = [*contest.ours.items(), *contest.rivals.items()]

@@ -12,7 +12,7 @@ array([[[ 5., 10.]]])
 import importlib
 from typing import TYPE_CHECKING
 
-from convgrad import process, reference  # noqa: F401  # `process` guards the lazy imports.
+from convgrad import points, process, reference  # noqa: F401  # `process` guards the lazy imports.
 from convgrad.ops.convolution import (
     conv,
     conv_backward,
@@ -63,6 +63,7 @@ __all__ = [
     "min_pool",
     "min_pool_grad",
     "no_grad",
+    "points",
     "prepare",
     "reference",
     "set_num_threads",

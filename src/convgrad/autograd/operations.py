@@ -21,15 +21,20 @@ def adopt(name: str, value: Any, operands: Sequence[Any]) -> Tensor:
 
 
 def run(op: Op, *tensors: Any) -> Any:
+    if op.kind.gathers and any(t is not None and t.device != "cpu" for t in tensors):
+        raise TypeError(f"{op.name} does not take Tensors on a GPU; use .to('cpu')")
     if recording.get() and algebra.needs_steps(op, tensors) and any(map(is_tracked, tensors)):
         return algebra.in_steps(run, op, *tensors)
     if operation := _OPERATIONS.get(op.name):
         return operation(*tensors, op=op)
-    # Several gradients at once, and none recorded.
-    grad, x, weight = arrays = [tensor._data for tensor in tensors]
-    if not type(grad) is type(x) is type(weight) is np.ndarray:
+    # Several gradients at once.
+    arrays = [None if tensor is None else tensor._data for tensor in tensors]
+    if not type(arrays[0]) is type(arrays[1]) is type(arrays[2]) is np.ndarray:
         shared_device(op.name, arrays)
-    return tuple([None if array is None else wrap(array) for array in compute(op, *arrays)])
+    found = compute(op, *arrays)
+    if op.kind is Kind.DEFORM_GRADIENTS:  # Left unrecorded, they would pass for constants.
+        return tuple([None if a is None else _last_order(*tensors, op=op, found=a) for a in found])
+    return tuple([None if array is None else wrap(array) for array in found])
 
 
 _LIBRARY = algebra.Library(run, moveaxis, broadcast_to)
@@ -44,21 +49,22 @@ def _rule(grad: Tensor, call: Call) -> Any:
 def _operation(kind: Kind, name: str) -> Callable[..., Any]:
     count = len(kind.operands)
 
-    def forward(first: Any, second: Any = None, third: Any = None, *, op: Op) -> Any:
-        return compute(op, *(first, second, third)[:count])
+    def forward(a: Any, b: Any = None, c: Any = None, d: Any = None, e: Any = None, *, op: Op) -> Any:
+        return compute(op, *(a, b, c, d, e)[:count])
 
-    read = " ".join(("first", "second", "third")[place] for place in algebra.reads(kind))
+    read = " ".join("abcde"[place] for place in algebra.reads(kind))
     saves: str | dict[str, str] = read
     if kind is Kind.NORMS:
         saves = f"{read} result"
-    elif read == "first second":
-        saves = {"first": "second", "second": "first"}
+    elif read == "a b":
+        saves = {"a": "b", "b": "a"}
     return define(name, forward, _rule, saves, fresh=kind is not Kind.GRAD_BIAS)
 
 
+_last_order = define(Kind.DEFORM_GRADIENTS.function, lambda *_, op, found: found, _rule)
 _OPERATIONS = {
     name: _operation(kind, name)
     for kind in Kind
-    if kind is not Kind.GRADIENTS
+    if len(kind.results) == 1
     for name in {kind.function, kind.function.replace("max", "min")}
 }

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from convgrad.geometry import gathering
 from convgrad.geometry.convolution import Convolution
 from convgrad.geometry.op import Kind, Op
 from convgrad.geometry.operands import GRADIENT_NAMES
@@ -21,7 +22,7 @@ Arrays = Sequence[Any]
 MappedAxes = Sequence[int | None]
 
 _PASSES = {"output": Kind.CONV, "input": Kind.GRAD_INPUT, "weight": Kind.GRAD_WEIGHT}
-_STEPPED = (Kind.GRADIENTS, Kind.EXTREME, Kind.EXTREME_GRAD)
+_STEPPED = (Kind.GRADIENTS, Kind.POINTS_GRADIENTS, Kind.EXTREME, Kind.EXTREME_GRAD)
 _ADJOINTS = {Kind.AVERAGE: Kind.AVERAGE_GRAD, Kind.IM2COL: Kind.COL2IM, Kind.GATHER: Kind.SCATTER}
 _ADJOINTS |= {second: first for first, second in _ADJOINTS.items()}
 
@@ -69,6 +70,8 @@ def in_steps(run: Callable[..., Any], op: Op, *arrays: Any) -> Any:
     """Compute gradients one by one, and a pooling or its gradient by way of the indices."""
     if op.kind is Kind.GRADIENTS:
         return apart(run, op, *arrays)
+    if op.kind is Kind.POINTS_GRADIENTS:
+        return gathering.apart(run, op, *arrays)
     finding = related(op, Kind.EXTREME, indices=True)
     if op.kind is Kind.EXTREME:
         return run(finding, *arrays)[0]
@@ -77,6 +80,8 @@ def in_steps(run: Callable[..., Any], op: Op, *arrays: Any) -> Any:
 
 def reads(kind: Kind) -> tuple[int, ...]:
     """Return the positions of the operands that the rules read."""
+    if kind.gathers:
+        return tuple(place for place, role in enumerate(kind.roles) if role != "bias")
     if "indices" in kind.operands:
         return (len(kind.operands) - 1,)
     return (0, 1) if len(kind.operands) > 1 else ()
@@ -100,6 +105,8 @@ def adjoint(
     a product reads only the other factor. Complex factors are conjugated.
     """
     kind, run = op.kind, library.run
+    if kind.gathers:
+        return gathering.adjoint(run, op, outer, inputs, needs)
     if kind.pools:
         linear, rest = _linear(op, inputs, kept)
         first = run(related(linear, _ADJOINTS[linear.kind]), outer, *rest) if needs[0] else None
@@ -135,6 +142,8 @@ def _joint(op: Op, *needs: bool) -> Op:
 def tangent(library: Library, op: Op, inputs: Arrays, tangents: Arrays, kept: Any = None) -> Any:
     """Return the first result's change for the operands' changes. None stands for zero."""
     kind, run = op.kind, library.run
+    if kind.gathers:
+        return gathering.tangent(run, library.broadcast_to, op, inputs, tangents)
     if kind.pools or kind is Kind.GRAD_BIAS:
         linear, rest = _linear(op, inputs, kept)
         return None if tangents[0] is None else run(linear, tangents[0], *rest)

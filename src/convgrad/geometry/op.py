@@ -36,9 +36,25 @@ class Kind(Enum):
     GATHER = "gather", "x:input indices:output", "output"
     SCATTER = "scatter", "values:output indices:output", "input"
 
+    # These gather their cells from places that another operand names.
+    POINTS = "points.conv", "features:input weight:weight bias:bias pairs:table", "output"
+    POINTS_WEIGHT = "points.conv_grad_weight", "grad:output features:input pairs:table", "weight"
+    POINTS_GRADIENTS = (
+        "points.conv_backward",
+        "grad:output features:input weight:weight pairs:table",
+        "input weight",
+    )
+    DEFORM = "deform_conv", "x:input offset:offset mask:mask weight:weight bias:bias", "output"
+    DEFORM_GRADIENTS = (
+        "deform_conv_backward",
+        "grad:output x:input offset:offset mask:mask weight:weight",
+        "input offset mask weight",
+    )
+
     def __init__(self, function: str, operands: str, results: str) -> None:
         self.function = function
-        self.pools = not function.startswith("conv")
+        self.pools = "conv" not in function
+        self.gathers = function.startswith(("points", "deform"))
         self.operands = tuple(operand.split(":")[0] for operand in operands.split())
         self.roles = tuple(operand.split(":")[1] for operand in operands.split())
         self.results = tuple(results.split())
@@ -63,15 +79,16 @@ class Epilogue(NamedTuple):
 class Op:
     """A computation on arrays of known shapes. Their types and strides are the back end's affair.
 
-    An absent bias, absent indices and an unwanted gradient keep their places, as None.
+    An absent bias or mask, absent indices and an unwanted gradient keep their places, as None.
     """
 
     kind: Kind
     geometry: Any
-    """A `Convolution` or a `Pooling`. `GRAD_BIAS` reads only its output's shape and axes."""
+    """A `Convolution`, `Pooling`, `PointConvolution` or `Deformable`. `GRAD_BIAS` reads only its
+    output's shape and axes."""
     algorithm: str = "auto"
     wrt: frozenset[str] = frozenset()
-    """Which of "input", "weight" and "bias" `GRADIENTS` computes."""
+    """Which results to compute, for a kind that has several gradients."""
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
     largest: bool = True
     """Whether `EXTREME` and `EXTREME_GRAD` are about the maximum or the minimum."""
@@ -84,7 +101,7 @@ class Op:
 
     def __post_init__(self) -> None:
         shapes: Shapes = tuple(map(self.shape_of, self.kind.results * (1 + self.indices)))
-        if self.kind is Kind.GRADIENTS:
+        if len(self.kind.results) > 1:
             pairs = zip(self.kind.results, shapes, strict=True)
             shapes = tuple([shape if role in self.wrt else None for role, shape in pairs])
         flags = self.algorithm, self.epilogue, self.largest, self.count_padding, shapes

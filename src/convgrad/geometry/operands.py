@@ -72,16 +72,16 @@ def check_form(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         raise ValueError(f"out must be C-contiguous, but its strides are {out.strides}")
 
 
-def parse_wrt(wrt: object) -> frozenset[str]:
+def parse_wrt(wrt: object, known: tuple[str, ...] = GRADIENT_NAMES) -> frozenset[str]:
     """Return the names of the gradients that `wrt` asks for."""
     names = list(wrt) if isinstance(wrt, set | frozenset) else as_items(wrt, "wrt")
     if names is None:
         names = [wrt]
     for name in names:
         if not isinstance(name, str):
-            raise TypeError(f"wrt takes names from {GRADIENT_NAMES}, not {name!r}")
-        if name.lower() not in GRADIENT_NAMES:
-            raise ValueError(f"wrt takes names from {GRADIENT_NAMES}, not {name!r}")
+            raise TypeError(f"wrt takes names from {known}, not {name!r}")
+        if name.lower() not in known:
+            raise ValueError(f"wrt takes names from {known}, not {name!r}")
     return frozenset(name.lower() for name in names)
 
 

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from convgrad.geometry.deformable import describe_deformable
 from convgrad.geometry.dtypes import check_dtype, result_type
 from convgrad.geometry.layout import check_rank, parse_layouts
 from convgrad.geometry.op import Epilogue, Kind, Op, Shapes
 from convgrad.geometry.operands import parse_wrt
 from convgrad.geometry.options import parse_algorithm, parse_flag, parse_shape
+from convgrad.geometry.points import describe_points
 from convgrad.geometry.pooling import describe_pooling, kept_type, ordered_type
 from convgrad.geometry.shapes import describe, describe_transposed, pointwise
 
@@ -25,7 +27,7 @@ def parse(kind: Kind, shapes: Shapes, **options: Any) -> Op:
     ((1, 4, 3),)
     """
     for name, shape in zip(kind.operands, shapes, strict=True):
-        if shape is None and name not in ("bias", "indices"):
+        if shape is None and name not in ("bias", "indices", "mask"):
             raise TypeError(f"{name} must be an array, not None")
     known: dict[str, Any] = dict(zip(kind.roles, shapes, strict=True))
     if kind is Kind.GRAD_BIAS:
@@ -37,7 +39,8 @@ def parse(kind: Kind, shapes: Shapes, **options: Any) -> Op:
         known["input"] = options.pop("input_shape")
     if "weight_shape" in options:
         known["weight"] = options.pop("weight_shape")
-    op = (_pooling if kind.pools else _convolution)(kind, known, options)
+    family = _pooling if kind.pools else _gathering if kind.gathers else _convolution
+    op = family(kind, known, options)
     check_shapes(op, shapes)
     return interned(op)
 
@@ -54,6 +57,12 @@ def _pooling(kind: Kind, shapes: dict[str, Any], options: dict[str, Any]) -> Op:
     padded = parse_flag("count_padding", options.pop("count_padding", False))
     pool = describe_pooling(shapes["input"], **options)
     return Op(kind, pool, largest=largest, indices=indices, count_padding=padded)
+
+
+def _gathering(kind: Kind, shapes: dict[str, Any], options: dict[str, Any]) -> Op:
+    wrt = options.pop("wrt", frozenset())
+    geometry = (describe_points if "table" in shapes else describe_deformable)(shapes, **options)
+    return Op(kind, geometry, wrt=wrt)
 
 
 def _convolution(kind: Kind, shapes: dict[str, Any], options: dict[str, Any]) -> Op:
@@ -99,6 +108,8 @@ def result_types(kind: Kind, *dtypes: DType | None) -> tuple[DType, ...]:
     (dtype('float32'),)
     """
     given = {name: t for name, t in zip(kind.operands, dtypes, strict=True) if t is not None}
+    if kind.gathers:
+        return (_gathered_type(kind, given),) * len(kind.results)
     indices, bias = given.pop("indices", None), given.pop("bias", None)
     if indices is not None and indices.kind not in "iu":
         raise TypeError(f"indices must hold integers, not {indices}")
@@ -123,3 +134,11 @@ def result_types(kind: Kind, *dtypes: DType | None) -> tuple[DType, ...]:
                 f"part; make the input or the weight complex"
             )
     return (np.empty(0, dtype).real.dtype if kind is Kind.NORMS else dtype,)
+
+
+def _gathered_type(kind: Kind, given: dict[str, DType]) -> DType:
+    for name, dtype in given.items():
+        check_dtype(name, dtype)
+        if dtype.kind == "c":
+            raise TypeError(f"{name} is {dtype}, but {kind.function} takes real numbers only")
+    return result_type(**{name: t for name, t in given.items() if name not in ("bias", "pairs")})

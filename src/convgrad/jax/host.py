@@ -40,7 +40,7 @@ def is_left_to_jax(*arrays: Any) -> bool:
 
 
 def call_kernel(op: Op, results: Sequence[Any], *arrays: Any) -> Any:
-    """Have the kernels fill buffers of the shapes and types of `results`. Operands may be None.
+    """Have the kernels fill buffers of the shapes and types of `results`. Both may hold None.
 
     The key follows from the call, so a program from JAX's persistent cache finds its own again.
     """
@@ -49,7 +49,7 @@ def call_kernel(op: Op, results: Sequence[Any], *arrays: Any) -> Any:
     forms = [None if a is None else (a.shape, np.dtype(a.dtype)) for a in (*arrays, *results)]
     key = int.from_bytes(hashlib.sha256(repr((op, forms)).encode()).digest()[:8]) >> 1
     xla.answers.setdefault(key, functools.partial(_fill, key, op, forms))
-    function = jax.ffi.ffi_call(_TARGET, list(results))
+    function = jax.ffi.ffi_call(_TARGET, [result for result in results if result is not None])
     return function(*(array for array in arrays if array is not None), key=np.int64(key))
 
 

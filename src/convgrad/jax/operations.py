@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from convgrad.geometry import Kind, Op, algebra, as_array
 from convgrad.geometry.dtypes import check_dtype
 from convgrad.geometry.parsing import result_types
-from convgrad.jax import primitive, windows
+from convgrad.jax import gathering, primitive, windows
 from convgrad.jax.windows import widened
 from convgrad.ops import dense
 
@@ -28,6 +28,8 @@ def run(op: Op, *arrays: Any) -> Any:
     kind = op.kind
     dense.check_algorithm(op)
     result_types(kind, *[None if array is None else array.dtype for array in arrays])
+    if kind.gathers:
+        return _gathered(op, arrays)
     if kind is Kind.GRADIENTS:
         return algebra.apart(run, op, *arrays)
     if kind is Kind.EXTREME_GRAD:
@@ -49,6 +51,15 @@ def run(op: Op, *arrays: Any) -> Any:
     bias = widened(arrays[2].astype(result.dtype))
     spread = jax.lax.broadcast_in_dim(bias, result.shape, (op.geometry.data_axes[1],))
     return (widened(result) + spread).astype(result.dtype)
+
+
+def _gathered(op: Op, arrays: Sequence[Any]) -> Any:
+    """The kernels of these ops take single or double precision, the same for all operands."""
+    named = list(zip(op.kind.roles, arrays, strict=True))
+    first = _promoted(*[a for role, a in named if a is not None and role not in ("bias", "table")])[0]
+    dtype = widened(first).dtype
+    cast = [a if a is None or role == "table" else a.astype(dtype) for role, a in named]
+    return jax.tree.map(lambda result: result.astype(first.dtype), gathering.run(op, *cast))
 
 
 def _promoted(*arrays: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The one primitive. It runs an `Op` without a bias, and `geometry.algebra` gives its rules."""
+"""The main primitive. It runs an `Op` without a bias, and `geometry.algebra` gives its rules."""
 
 import functools
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from jax import lax
 
 from convgrad.geometry import Kind, Op, algebra
 from convgrad.jax import host, needs, portable
+from convgrad.jax.defining import define
 
 Arrays = Sequence[Any]
 
@@ -57,16 +58,6 @@ def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
     return mlir.lower_fun(function, multiple_results=True)(context, *operands, **parameters)
 
 
-@functools.lru_cache(maxsize=1024)
-def _compiled(**parameters: Any) -> Any:
-    return jax.jit(functools.partial(_primitive.bind, **parameters))
-
-
-def _evaluate(*arrays: Any, **parameters: Any) -> Any:
-    with jax.disable_jit(False):
-        return _compiled(**parameters)(*arrays)
-
-
 def _jvp(arrays: Arrays, tangents: Arrays, *, op: Op, precision: Any) -> tuple[Any, Any]:
     full = algebra.related(op, op.kind, indices=True) if op.kind is Kind.EXTREME else op
     results = _primitive.bind(*arrays, op=full, precision=precision)
@@ -94,14 +85,6 @@ def _batch(arrays: Arrays, axes: Arrays, *, op: Op, precision: Any) -> tuple[Any
 
 
 if needs.ARE_MET:
-    from jax.extend.core import Primitive
-    from jax.interpreters import ad, batching, mlir
+    from jax.interpreters import ad, mlir
 
-    _primitive = Primitive("convgrad")
-    _primitive.multiple_results = True
-    _primitive.def_abstract_eval(_result_types)
-    _primitive.def_impl(_evaluate)
-    mlir.register_lowering(_primitive, _lower)
-    ad.primitive_jvps[_primitive] = _jvp
-    ad.primitive_transposes[_primitive] = _transpose
-    batching.primitive_batchers[_primitive] = _batch
+    _primitive = define("convgrad", _result_types, _lower, _jvp, _transpose, _batch)

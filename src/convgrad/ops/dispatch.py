@@ -75,6 +75,13 @@ _BACK_ENDS = (
     ),
 )
 
+_NO_GATHERS = {
+    "convgrad.autograd.device_array": "arrays on a GPU; move them to the CPU",
+    "convgrad.dask.operations": "Dask arrays; use .compute()",
+    "convgrad.torch.cupy": "CuPy arrays; use .get()",
+    "convgrad.ops.sparse": "scipy.sparse arrays; use .toarray()",
+}
+
 _imported: dict[str, Any] = {}
 
 # The options that most functions share, in the order in which they pack them.
@@ -88,12 +95,14 @@ def call(kind: Kind, operands: Values, shared: Values, out: Any = None, **own: A
         a is None or (type(a) is np.ndarray and (a.shape, a.strides, a.dtype)) for a in operands
     ]
     if False in forms or not (out is None or type(out) is np.ndarray):
-        if out is None and _is_compiled(operands):
+        if out is None and not kind.gathers and _is_compiled(operands):
             # Of all ways to import, `torch.compile` follows only the statement.
             from convgrad.torch.dynamo import record
 
             return record(kind, operands, shared, own)
         back_end = find(operands, out)
+        if kind.gathers and back_end.__name__ in _NO_GATHERS:
+            raise TypeError(f"{kind.function} does not take {_NO_GATHERS[back_end.__name__]}")
         return getattr(back_end, "serve", serve)(back_end, kind, operands, shared, out, own)
     # A small call is mostly Python, so one on NumPy arrays finds its plan without finding its op.
     key = kind, freeze((*shared, *own.values())), *forms

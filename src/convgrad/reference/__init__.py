@@ -3,6 +3,7 @@
 They take the same arguments as the fast ones, sum in double precision, and ignore `algorithm`.
 """
 
+from convgrad.reference import points
 from convgrad.reference.functions import (
     conv,
     conv_backward,
@@ -39,4 +40,5 @@ __all__ = [
     "max_pool_grad",
     "min_pool",
     "min_pool_grad",
+    "points",
 ]

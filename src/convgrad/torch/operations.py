@@ -10,7 +10,8 @@ from convgrad import gpu
 from convgrad.cpu.conv.planner import check_name
 from convgrad.geometry import Array, Kind, Op, algebra, as_array
 from convgrad.geometry.dtypes import check_dtype
-from convgrad.gpu.operands import check_devices, check_tensor, product_type
+from convgrad.geometry.parsing import result_types
+from convgrad.gpu.operands import check_devices, check_tensor, product_type, result_type
 from convgrad.ops import dispatch
 from convgrad.torch import needs, primitive, tracing
 from convgrad.torch.host import Tensor, numpy_type, to_tensor, untraced
@@ -24,6 +25,10 @@ def serve(
     """Run a call on our kernels, unless a tracer is watching."""
     if not tracing.is_traced(operands):
         return dispatch.serve(back_end, kind, operands, shared, out, own)
+    if kind.gathers:
+        raise TypeError(
+            f"{kind.function} needs tensors that hold data, so it cannot be exported or traced"
+        )
     for value in operands:
         if isinstance(value, torch.fx.Proxy):
             return tracing.record(value.tracer, kind, operands, shared, own)
@@ -52,6 +57,8 @@ def adopt(name: str, value: Any, operands: Sequence[Any]) -> Tensor:
     array = as_array(name, value)
     check_dtype(name, array.dtype)
     device = next(other.device for other in operands if isinstance(other, torch.Tensor))
+    if name == "pairs":  # It is ours, and large.
+        return to_tensor(array).to(device)
     # A copy, since PyTorch has no read-only, reversed or byte-swapped tensors.
     return to_tensor(np.array(array, array.dtype.newbyteorder("="), order="C")).to(device)
 
@@ -67,12 +74,27 @@ def as_numpy(name: str, tensor: Tensor) -> Array:
 def run(op: Op, *tensors: Tensor) -> Any:
     _check_devices(op, tensors)
     on_host = primitive.is_on_host(tensors[0])
+    if op.kind.gathers:
+        return _gathered(op, tensors)
     if op.kind is Kind.GRADIENTS and not on_host:  # No work is shared, so each has its own type.
         gpu.check_name(op.algorithm)
         return algebra.apart(run, op, *tensors)
     if on_host and not needs.are_met("functions"):
         return gpu.run(op, *_prepared(op, tensors))
     return primitive.apply(op, *_prepared(op, tensors))
+
+
+def _gathered(op: Op, tensors: Sequence[Tensor]) -> Any:
+    """These have no other kernels to fall back on. Autocast leaves them their types."""
+    if not primitive.is_on_host(tensors[0]):
+        raise TypeError(f"{op.name} does not take tensors on {tensors[0].device}; use .cpu()")
+    if not needs.are_met("functions"):
+        raise RuntimeError(f"{op.name} cannot run on this version of PyTorch")
+    result_types(op.kind, *[None if t is None else numpy_type(t.dtype) for t in tensors])
+    named = list(zip(op.kind.roles, tensors, strict=True))
+    dtype = result_type(*[t for role, t in named if t is not None and role != "bias"])
+    cast = [t if t is None or role == "table" else t.to(dtype) for role, t in named]
+    return primitive.apply(op, *cast)
 
 
 def _check_devices(op: Op, tensors: Sequence[Tensor]) -> None:

@@ -3,7 +3,7 @@
 It is an `autograd.Function`, because a bare custom operator gives silent zeros under `jvp`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,12 +47,10 @@ def _run(op: Op, tensors: Sequence[Tensor]) -> Any:
     arrays = [None if tensor is None else to_array(tensor) for tensor in tensors]
     with threads():
         result = dense.run(op, *arrays)
-    if isinstance(result, tuple):
-        return tuple([None if array is None else to_tensor(array) for array in result])
-    return to_tensor(result)
+    return _each(to_tensor, result)
 
 
-def _vectorized(op: Op, tensors: Sequence[Tensor]) -> Tensor:
+def _vectorized(op: Op, tensors: Sequence[Tensor]) -> Any:
     """Map over the batch of `is_grads_batched` or `vectorize=True`, which `vmap` never sees."""
     axes = [0 if tensor is not None and is_vectorized(tensor) else None for tensor in tensors]
     # PyTorch's count of levels is the calling thread's, and a GPU's backward runs on another.
@@ -65,8 +63,37 @@ def _vectorized(op: Op, tensors: Sequence[Tensor]) -> Tensor:
             break
     else:
         raise NotImplementedError("batched gradients cannot be nested; use torch.func.vmap")
-    result, axis = algebra.mapped(LIBRARY, op, bare, axes)
-    return torch._add_batch_dim(result.movedim(axis, 0).contiguous(), 0, level)
+    result, axis = _mapped(op, bare, axes)
+
+    def hidden(tensor: Tensor) -> Tensor:
+        return torch._add_batch_dim(tensor.movedim(axis, 0).contiguous(), 0, level)
+
+    return _each(hidden, result)
+
+
+def _each(function: Callable[[Tensor], Any], result: Any) -> Any:
+    """Apply a function to an op's result, or to each of its results that was wanted."""
+    if isinstance(result, tuple):
+        return tuple([None if tensor is None else function(tensor) for tensor in result])
+    return function(result)
+
+
+def _mapped(op: Op, tensors: Sequence[Tensor], axes: Sequence[int | None]) -> tuple[Any, int]:
+    """An op that gathers has no wider form, so it is called for each slice."""
+    if not op.kind.gathers:
+        return algebra.mapped(LIBRARY, op, tensors, axes)
+    pairs = list(zip(tensors, axes, strict=True))
+    count = next(tensor.shape[at] for tensor, at in pairs if at is not None)
+    if not count:
+        none = apply(op, *[tensor if at is None else tensor.sum(at) for tensor, at in pairs])
+        return _each(lambda tensor: tensor[None][:0], none), 0
+    calls = [
+        apply(op, *[tensor if at is None else tensor.select(at, n) for tensor, at in pairs])
+        for n in range(count)
+    ]
+    if not isinstance(calls[0], tuple):
+        return torch.stack(calls), 0
+    return tuple([None if e[0] is None else torch.stack(e) for e in zip(*calls, strict=True)]), 0
 
 
 class _Step(torch.autograd.Function):  # type: ignore[misc]
@@ -95,7 +122,7 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
     @untraced
     def backward(context: Any, outer: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
         (*inputs, kept), needs = context.saved_tensors, context.needs_input_grad
-        if outer is None:
+        if outer is None and context.op.kind is not Kind.DEFORM_GRADIENTS:  # That one refuses.
             return (None,) * len(needs)
         return None, *algebra.adjoint(LIBRARY, context.op, outer, inputs, needs[1:], kept)
 
@@ -110,5 +137,5 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], op: Op, *tensors: Tensor) -> tuple[Any, Any]:
-        result, axis = algebra.mapped(LIBRARY, op, tensors, axes[1:])
-        return result, (axis, axis) if op.indices else axis
+        result, axis = _mapped(op, tensors, axes[1:])
+        return result, _each(lambda _: axis, result)

@@ -19,7 +19,7 @@ again. `NOISY` tells of one whose weight gradient is small beside its rounding e
 ALIGNMENT = 128
 """Buffers take whole pairs of cache lines, since some processors fetch those together."""
 
-MOST_ARGUMENTS = 8
+MOST_ARGUMENTS = 9
 
 PROGRAM = Record("drive arguments sections* count")
 SECTION = Record("buffers* buffer_count threads rounds stages* count")
