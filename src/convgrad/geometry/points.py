@@ -6,7 +6,8 @@ its own points, sorted by their coordinates, into *boxes*, and holds:
 
     order     the number of each of its points
     starts    where the pairs of each box and tap begin, and where the last ones end
-    pairs     for each, the number of the other side's point, and its own point's place in the box
+    others    for each pair, the number of the other side's point
+    places    for each pair, a byte with its own point's place in the box
 
 A submanifold's second side would be the first with the taps reversed, so it has only one.
 """
@@ -71,17 +72,18 @@ def describe_search(
 
 
 class Side(NamedTuple):
-    """Where the parts of a side begin in the table, and where it ends. Sizes may be symbols."""
+    """Where the parts of a side begin in the table, and where it ends."""
 
-    order: Any
-    starts: Any
-    pairs: Any
-    end: Any
+    order: int
+    starts: int
+    others: int
+    places: int
+    end: int
 
     @classmethod
-    def at(cls, first: Any, points: Any, taps: int, pairs: Any) -> "Side":
-        listed = first + points + (points + (BOX - 1)) // BOX * taps + 1
-        return cls(first, first + points, listed, listed + 2 * pairs)
+    def at(cls, first: int, points: int, taps: int, pairs: int) -> "Side":
+        others = first + points + (points + BOX - 1) // BOX * taps + 1
+        return cls(first, first + points, others, others + pairs, others + pairs + (pairs + 3) // 4)
 
 
 class Links(NamedTuple):

@@ -13,10 +13,11 @@ from convgrad.geometry.points import BOX
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, repeat, when
 from convgrad.jit.record import Record
-from convgrad.jit.values import BOOL, I32, I64, Pointer, Value, Variable, minimum, select, stack
+from convgrad.jit.values import BOOL, I32, I64, Pointer, Type, Value, Variable, minimum, select, stack
 
 PIECE = 32 * BOX
 DIGIT_BITS = 11
+PLACE = Type(False, 8)
 
 FIELD = Record("word shift mask origin step")
 """A coordinate `c` is held as `c * step - origin`, in some bits of one word."""
@@ -24,7 +25,7 @@ FIELD = Record("word shift mask origin step")
 _CODING = Record("count columns")
 _DIGIT = Record("count word shift")
 _SPREADING = Record(f"count field:{FIELD.words} taps dilation low high")
-_JOINING = Record("count sources taps")
+_JOINING = Record("count sources taps pairs")
 
 
 def _piece(frame: Pointer, count: Value) -> tuple[Value, Value, Value]:
@@ -151,9 +152,9 @@ def spread(arguments: Pointer, frame: Pointer, *, width: int, writes: bool) -> N
 def join(arguments: Pointer, frame: Pointer, *, width: int, writes: bool) -> None:
     """For each box and tap, merge the targets' keys, moved by the tap, with the sources'."""
     args = _JOINING.read(arguments)
-    targets, counts, pairs, sources, moves = (given(frame, place) for place in range(5))
+    targets, counts, table, sources, moves = (given(frame, place) for place in range(5))
     _, end, start = _piece(frame, args.count)
-    spare, limit = stack(I64, 1), args.sources
+    spare, limit, places = stack(I64, 1), args.sources, table + 4 * args.pairs
     for tap in loop(args.taps):
         move = [moves[tap * width + word] for word in range(width)]
 
@@ -175,8 +176,10 @@ def join(arguments: Pointer, frame: Pointer, *, width: int, writes: bool) -> Non
             for _ in repeat(lambda: (i < last) & (j < limit)):  # noqa: B023
                 less, equal = compare(j.get(), i.get())
                 if writes:
-                    to = Pointer.at(select(equal, pairs.address + 8 * cursor, spare.address), I32)
-                    to[0], to[1] = _entry(sources, j.get(), width)[width].to(I32), (i - first).to(I32)
+                    other = _entry(sources, j.get(), width)[width].to(I32)
+                    for array, value in ((table, other), (places, (i - first).to(PLACE))):
+                        to = array.address + cursor * value.type.size
+                        Pointer.at(select(equal, to, spare.address)).store(value)
                 cursor.add(equal.to(I64, signed=False))
                 j.add((less | equal).to(I64, signed=False))
                 i.add((~less).to(I64, signed=False))

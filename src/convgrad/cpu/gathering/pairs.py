@@ -6,7 +6,7 @@ A box of *targets* stays in scratch while the pairs of each tap bring their *sou
     correlate   gradient[tap]       += outer(source[:], held[target, :])
 
 The pairs become a table of offsets, which is the rows of the first product and the depth of the
-second. So `tile` reads each source where it lies, and no absent neighbour is multiplied.
+second. So `tile` can read each source where it lies, and no absent neighbour is multiplied.
 
 The table of pairs is an operand like any other. Each number is brought into range when it is read,
 so a damaged one cannot send the kernel out of bounds.
@@ -15,6 +15,7 @@ so a damaged one cannot send the kernel out of bounds.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from convgrad.cpu.gathering.keys import PLACE
 from convgrad.cpu.kernels.tile import TILE
 from convgrad.cpu.runtime.driver import (
     FRAME,
@@ -38,13 +39,15 @@ ROWS = BOX + 1
 
 MATRIX = Record(f"ref:{REF_WORDS} row_bytes column_bytes")
 SWEEP = Record(
-    f"order:{REF_WORDS} starts:{REF_WORDS} pairs:{REF_WORDS} offsets:{REF_WORDS} "
+    f"order:{REF_WORDS} starts:{REF_WORDS} others:{REF_WORDS} places:{REF_WORDS} "
+    f"offsets:{REF_WORDS} "
     f"sums:{REF_WORDS} held:{REF_WORDS} source:{MATRIX.words} target:{MATRIX.words} "
     f"factor:{MATRIX.words} bias:{MATRIX.words} targets sources pair_count taps channels block "
-    "source_bytes apply:2 correlate:2"
+    f"packed:{REF_WORDS} packed_bytes source_bytes apply:2 correlate:2"
 )
 """`apply` and `correlate` are steps of `tile`, or zeros, in whose grid the block of sources is the
-tap. A `block` has so many of the targets' `channels`. `factor` is where `held` comes from."""
+tap. A `block` has so many of the targets' `channels`. `factor` is where `held` comes from.
+Unless `packed_bytes` is 0, the tiles read copies of the sources that lie so far apart."""
 
 
 class Form(NamedTuple):
@@ -55,7 +58,7 @@ class Form(NamedTuple):
 
 def _within(number: Value, end: Value | int) -> Value:
     """An entry of the table, or 0 if that is not below `end`."""
-    wide = number.to(I64)
+    wide = number.to(I64, signed=False)
     return select(wide.below(end), wide, 0)
 
 
@@ -81,6 +84,18 @@ def _move(form: Form, row: Pointer, step: Value, panels: Pointer, count: Value, 
             move(row + (first + channel) * step, here + channel * size, form.scalar)
 
 
+def _pack(args: Fields, base: Pointer, packed: Pointer, offsets: Pointer, count: Value) -> None:
+    """Copy the listed sources, and make the list lead to the copies."""
+    size, pitch = args.source_bytes, args.packed_bytes
+    for i in loop(count):
+        row, coming = (base + offsets[2 * at] for at in (i, minimum(i + 4, count - 1)))
+        for at in loop(size, step=LINE):
+            at = minimum(at, size - LINE)
+            prefetch(coming + at)
+            (packed + i * pitch + at).store((row + at).load(I64.times(LINE // 8)))
+        offsets[2 * i] = i * pitch
+
+
 def _own(step: Pointer) -> Pointer:
     """A copy of a tile's arguments, to be changed for each tap."""
     own = stack(I64, TILE.words)
@@ -94,9 +109,10 @@ def _own(step: Pointer) -> Pointer:
 def sweep(arguments: Pointer, frame: Pointer, *, form: Form) -> None:
     """One box and one block of the targets' channels."""
     args, index = SWEEP.read(arguments), FRAME.read(frame).index
-    order, starts, pairs = (
-        Pointer(resolve(ref, frame).name, I32) for ref in (args.order, args.starts, args.pairs)
+    order, starts, others = (
+        Pointer(resolve(ref, frame).name, I32) for ref in (args.order, args.starts, args.others)
     )
+    places = Pointer(resolve(args.places, frame).name, PLACE)
     offsets, sums, held = (resolve(ref, frame) for ref in (args.offsets, args.sums, args.held))
     box, channel = index[INDICES - 1], index[TARGET_BLOCK] * args.block
     count = minimum(BOX, args.targets - box * BOX)
@@ -141,9 +157,11 @@ def sweep(arguments: Pointer, frame: Pointer, *, form: Form) -> None:
         with when((begin < end) & (sources > 0)):
             listed = minimum(end - begin, BOX)
             for i in loop(listed):
-                offsets[2 * i] = at = _within(pairs[2 * (begin + i)], sources) * pitch
-                offsets[2 * i + 1] = _within(pairs[2 * (begin + i) + 1], count) * row_bytes
+                offsets[2 * i] = at = _within(others[begin + i], sources) * pitch
+                offsets[2 * i + 1] = _within(places[begin + i], count) * row_bytes
                 prefetch(base + at)
+            with when(args.packed_bytes > 0):
+                _pack(args, base, resolve(args.packed, frame), offsets, listed)
             FRAME.read(own).index[SOURCE_BLOCK] = tap
             with when(applies):
                 for i in loop(listed + 2 * tall, listed):

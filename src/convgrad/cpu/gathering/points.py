@@ -17,6 +17,7 @@ from convgrad.cpu.parts import tiles
 from convgrad.cpu.parts.problem import DType, Operand, scalar_of
 from convgrad.cpu.parts.sums import starves
 from convgrad.cpu.runtime.driver import SOURCE_BLOCK, TARGET_BLOCK
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.plan import Plan
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step, Table, argument
 from convgrad.cpu.runtime.sizes import Size, even, larger, pieces, real, smaller, where
@@ -25,6 +26,7 @@ from convgrad.geometry.points import BOX, PointConvolution
 
 _MOST_PARTS = 64
 _BOXES_A_PART = 4
+_PACKED_BYTES = range(2 * LINE, 4097)
 
 
 class _Weight(NamedTuple):
@@ -114,10 +116,16 @@ def _write(program: Program, layer: _Layer) -> None:
     scratch_bytes = ROWS * panels.row_bytes
     block = even(panels.count, max(machine.room // 2 // halves // scratch_bytes, 1))
     for _ in range(4):
-        block = where(starves(program, parts * pieces(panels.count, block), cycles), pieces(block, 2), block)
+        is_large = starves(program, parts * pieces(panels.count, block), cycles)
+        block = where(is_large, pieces(block, 2), block)
     sums, held = (program.private(name, block * scratch_bytes) for name in ("sums", "held"))
     listed = program.private("offsets", 16 * (BOX + 2 * heights[0]))
     source, step = argument(layer.source), strides[0][1]
+    # A gradient's tile goes down all the rows at once, and scattered ones take a page each.
+    size, pitch = depth * dtype.itemsize, 0
+    if gradient and size in _PACKED_BYTES and step == dtype.itemsize:
+        pitch = (pieces(size, LINE) | 1) * LINE  # an odd one uses all the cache's sets
+        source = program.private("sources", BOX * pitch)
 
     def by_tap(matrix: Ref) -> Ref:
         matrix = matrix.stepping(TARGET_BLOCK, block * panels.panel_bytes)
@@ -150,12 +158,16 @@ def _write(program: Program, layer: _Layer) -> None:
             steps["correlate"] = by_channel.multiply(
                 source, held, summed, Table(0, BOX), BOX, True, outer=across, inner=once
             )
-        order, starts, listing = (argument(layer.table).plus(4 * at).words for at in side[:3])
+        order, starts, others, places = (argument(layer.table).plus(4 * n).words for n in side[:4])
         words = SWEEP.pack(
             order=order,
             starts=starts,
-            pairs=listing,
+            others=others,
+            places=places,
             offsets=listed.words,
+            packed=source.words,
+            packed_bytes=pitch,
+            source_bytes=size,
             sums=sums.words,
             held=held.words,
             source=matrix(layer.source, strides[0]),

@@ -141,8 +141,9 @@ class _Search:
         sides = [(outputs, inputs, moves), (inputs, outputs, -moves)]
         for number, (targets, sources, moves) in enumerate(sides[: 2 - submanifold]):
             count = len(targets)
-            job = keys.join, (count, len(sources), taps), (count + len(sources)) * taps
-            starts = self._starts(*job, pieces(count, BOX) * taps, targets, sources, moves)
+            words, visits = (count, len(sources), taps), (count + len(sources)) * taps
+            slots = pieces(count, BOX) * taps
+            starts = self._starts(keys.join, (*words, 0), visits, slots, targets, sources, moves)
             if table is None:
                 links = Links(len(inputs), len(outputs), int(starts[-1]), kernel, submanifold)
                 if links.pairs > MOST_PAIRS:
@@ -150,8 +151,10 @@ class _Search:
                 table = empty((links.sides[1].end,), _INDEX)
             side = links.sides[number]
             table[side.order : side.starts] = targets[:, -1]
-            table[side.starts : side.pairs] = starts
-            self._run(*job, targets, starts, table[side.pairs :], sources, moves, writes=True)
+            table[side.starts : side.others] = starts
+            table[side.places + links.pairs // 4 : side.end] = 0  # the bytes past the last place
+            arrays = targets, starts, table[side.others :], sources, moves
+            self._run(keys.join, (*words, links.pairs), visits, *arrays, writes=True)
         assert table is not None
         return links, table
 
