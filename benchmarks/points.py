@@ -67,7 +67,9 @@ def by_hand(torch, coordinates, outputs, options, *arrays) -> Callable:
         sources = numbers(coordinates, wanted)
         targets = np.flatnonzero(sources >= 0)
         is_centre = options is SAME and set(tap) == {before}
-        links.append(None if is_centre else list(map(torch.from_numpy, (sources[targets], targets))))
+        links.append(
+            None if is_centre else list(map(torch.from_numpy, (sources[targets], targets)))
+        )
 
     def step():
         matrices = weight.flatten(2).permute(2, 0, 1).contiguous()

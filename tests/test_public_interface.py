@@ -37,13 +37,15 @@ SECTIONS = [
     "convgrad.nn.utils",
     "convgrad.optim",
     "convgrad.optim.lr_scheduler",
+    "convgrad.points",
     "convgrad.reference",
+    "convgrad.reference.points",
     "convgrad.torch",
     "convgrad.train",
     COMMAND,
 ]
 # Only convgrad makes these, so their constructors are no promise.
-RECEIVED = {"Call", "Operation", "Report", "Route"}
+RECEIVED = {"Call", "Operation", "Pairs", "Report", "Route"}
 # Covered by the class's own line, or added by Python differently in each version.
 IMPLICIT = {"__init__", "__new__", "__repr__", "__getnewargs__", "__replace__", "__annotate_func__"}
 

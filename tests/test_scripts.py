@@ -47,6 +47,8 @@ RUNS = {
     ),
     "benchmarks/per_example.py": Run(f"pointwise {ONCE} --seconds 0", MEAN),
     "benchmarks/pooling.py": Run(f"'1-D, 4 stride 4' '13x13 stride 1' {ONCE} --seconds 0", MEAN),
+    "benchmarks/points.py": Run(f"'down 3, 32 to 64' search {ONCE} --seconds 0", MEAN),
+    "benchmarks/deformable.py": Run(f"'16 on 64²' {ONCE} --seconds 0", r"16 on 64² +\| +\d"),
     "benchmarks/private_steps.py": Run(f"small {ONCE} --seconds 0", f"{MEAN}|skipped: opacus"),
     "benchmarks/sparse_input.py": Run(f"mnist-1 {ONCE}", r"\| mnist-1 +\| +\d"),
     "benchmarks/startup.py": Run("tiny --rounds 1", r"tiny +\| +\d.*s \| +\d"),
@@ -75,7 +77,16 @@ STAND_INS = {
     "qemu-aarch64-static": "echo 3.11.2 glibc 2.36",
 }
 # Importing PyTorch takes longer than these do, so they share the tests' own process.
-INSIDE = {"changing_sizes", "per_example", "pooling", "private_steps", "torch_models", "training"}
+INSIDE = {
+    "deformable",
+    "points",
+    "changing_sizes",
+    "per_example",
+    "pooling",
+    "private_steps",
+    "torch_models",
+    "training",
+}
 
 
 @pytest.fixture

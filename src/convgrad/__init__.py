@@ -22,6 +22,7 @@ from convgrad.ops.convolution import (
     conv_grad_weight_norms,
     conv_transpose,
 )
+from convgrad.ops.deformable import deform_conv, deform_conv_backward
 from convgrad.ops.explanation import explain
 from convgrad.ops.pooling import (
     avg_pool,
@@ -54,6 +55,8 @@ __all__ = [
     "conv_grad_weight",
     "conv_grad_weight_norms",
     "conv_transpose",
+    "deform_conv",
+    "deform_conv_backward",
     "explain",
     "get_num_threads",
     "grad",

@@ -92,6 +92,8 @@ REAL = {
     "min_pool_grad": (lambda g, x: cg.min_pool_grad(g, x, 2), (2, 2, 3), X),
 }
 CASES = COMPLEX | REAL
+# tests/gathering checks these.
+GATHERING = "points.conv points.conv_grad_weight deform_conv deform_conv_backward"
 
 
 def check(name, order, kinds="r"):
@@ -130,6 +132,7 @@ def test_the_cases_run_every_rule(monkeypatch):
     unused = {key for key in ag.RULES if key.startswith("convgrad.autograd.")}
     unused.remove("convgrad.autograd.elementwise.transfer")  # tests/gpu/test_tensors.py checks it.
     unused.remove("convgrad.autograd.walk.refined")  # test_narrow_sums.py checks it.
+    unused -= {f"{operations.__name__}.{name}" for name in GATHERING.split()}
     for key in set(unused):
 
         def spy(grad, call, key=key, rule=ag.RULES[key]._rule):

@@ -15,8 +15,9 @@ from cpu.trials import ALGORITHMS, FAMILIES, run_trial
 
 from convgrad.jit import host
 
-# The last three compile new kernels most often, so they have fewer turns.
+# The other families compile new kernels most often, so they have fewer turns.
 _TURNS = (*ALGORITHMS * 7, "pooling", "pooling", "pooling", "layers", "sparse")
+_TURNS += ("points", "points", "deformable", "deformable")
 _MOST_FAILURES = 20
 
 

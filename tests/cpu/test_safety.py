@@ -17,6 +17,8 @@ SEEDS = {
     "pooling": range(0, 4 * SEEDS_A_WINDOW, SEEDS_A_WINDOW // 2),
     "sparse": range(0, 2 * SEEDS_A_WINDOW, SEEDS_A_WINDOW // 4),
     "layers": range(12),
+    "points": range(0, 2 * SEEDS_A_WINDOW, 3),
+    "deformable": range(0, 3 * SEEDS_A_WINDOW, 4),
 }
 
 FATAL = {"SIGSEGV", "SIGBUS"}

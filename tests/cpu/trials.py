@@ -14,11 +14,13 @@ import pytest
 from cases import assert_close, assert_same, lookup, random_array, random_case
 from cpu.fences import VIEWS, fenced_back_end, fenced_copy
 from cpu.tester import TINY_CACHES, TOLERANCES, layer, machine_with, served, shuffled
+from gathering.clouds import random_cloud, random_deformable
 from scipy.sparse import coo_array
 
 import convgrad as cg
 from convgrad import reference
 from convgrad.cpu.conv import planner
+from convgrad.cpu.gathering import deformable
 from convgrad.cpu.pointwise import Statistics, rows
 from convgrad.cpu.pointwise import passes as layers
 from convgrad.cpu.pooling import folding
@@ -31,9 +33,10 @@ from convgrad.jit.topology import Caches
 from convgrad.ops import dense, sparse
 
 ALGORITHMS = tuple(algorithm.name for algorithm in planner.ALGORITHMS)
-FAMILIES = (*ALGORITHMS, "pooling", "sparse", "layers")
+FAMILIES = (*ALGORITHMS, "pooling", "sparse", "layers", "points", "deformable")
 
-# Pooling and sparse kernels are compiled for a window, so a run of seeds shares one.
+# Pooling and sparse kernels are compiled for a window, and those that gather for their
+# channels, so a run of seeds shares one.
 SEEDS_A_WINDOW = 16
 _MOST_PRODUCTS = 3_000_000  # beyond this the reference takes most of the time
 
@@ -318,13 +321,68 @@ def layers_trial(rng):
     return Trial(description, [x, grad], calls, TOLERANCES[dtype], library=layers, oracle=np)
 
 
+def points_trial(shared, rng):
+    dtype, views = pick(shared, "float32", "float64"), _views(rng, 5)
+    inputs, outputs = (pick(shared, 1, 3, 8, 16, 20, 33, 70) for _ in range(2))
+    coordinates, kernel, options = random_cloud(rng, pick(rng, 1, 30, 300, 700, 2500))
+    if len(coordinates) * prod(kernel) > 30_000:
+        coordinates = coordinates[:300]
+    expected = reference.points.neighbours(coordinates, kernel, **options)
+    shapes = (len(coordinates), inputs), (outputs, inputs, *kernel), (outputs,)
+    shapes += ((len(expected.coordinates), outputs),)
+    wrt = pick(rng, "input", "weight", ("input", "weight"))
+
+    def calls(library, x, weight, bias, grad, given):
+        pairs = expected if library is reference else cg.points.neighbours(given, kernel, **options)
+        found = library.points.conv_backward(grad, x, weight, pairs, wrt=wrt)
+        return {
+            "coordinates": pairs.coordinates,
+            "y": library.points.conv(x, weight, pairs, bias),
+            "transposed": library.points.conv_transpose(grad, weight, pairs),
+            "gradients": tuple(each for each in found if each is not None),
+        }
+
+    arrays = [random_array(rng, shape, dtype, integers=True) for shape in shapes]
+    description = f"{shapes} {dtype} {options} {wrt=} {views=}"
+    return Trial(description, [*arrays, coordinates], calls, views=views)
+
+
+def deformable_trial(shared, rng):
+    dtype, masked = pick(shared, "float32", "float64"), pick(shared, False, True)
+    each, in_place, views = pick(shared, 1, 3, 8, 13, 16, 32), shared.random() < 0.3, _views(rng, 6)
+    wrt = pick(shared, *[("input", "offset", "mask", "weight")] * 3, "input", "offset", "weight")
+    shape = pick(rng, 1, 2, 5), *rng.integers(1, pick(rng, 6, 20), 2).tolist()
+    if rng.random() < 0.1:
+        shape = 1, 2, int(rng.integers(100, 300))
+    arrays, options = random_deformable(rng, *shape, each, pick(shared, 1, 5, 16, 40), dtype)
+    wild = rng.random(arrays[1].shape) < 0.05
+    arrays[1][wild] = rng.choice([1e30, -1e30, np.inf, -np.inf, 2.0**31, -(2.0**31)], wild.sum())
+
+    def calls(library, x, offset, mask, weight, bias, grad):
+        mask = mask if masked else None
+        found = library.deform_conv_backward(grad, x, offset, weight, mask=mask, wrt=wrt, **options)
+        return {
+            "y": library.deform_conv(x, offset, weight, bias, mask=mask, **options),
+            "gradients": tuple(each for each in found if each is not None),
+        }
+
+    def cut_finely(patch):
+        patch.setattr(deformable, "_ROUND_BYTES", 30_000)
+        if in_place:
+            patch.setattr(deformable, "_SHARED_BYTES", 0)
+
+    description = f"{[a.shape for a in arrays]} {dtype} {options} {wrt=} {in_place=} {views=}"
+    return Trial(description, arrays, calls, TOLERANCES[dtype], views=views, prepare=cut_finely)
+
+
 def _draw(family, seed, rng):
     if family in ALGORITHMS:
         return convolution_trial(family, rng)
     if family == "layers":
         return layers_trial(rng)
     shared = np.random.default_rng([seed // SEEDS_A_WINDOW, FAMILIES.index(family), 1])
-    return {"pooling": pooling_trial, "sparse": sparse_trial}[family](shared, rng)
+    trials = pooling_trial, sparse_trial, points_trial, deformable_trial
+    return next(t for t in trials if t.__name__ == f"{family}_trial")(shared, rng)
 
 
 def _run_fenced(trial, at_end, machine, threads):

@@ -9,6 +9,7 @@ pytestmark = posix_only
 CALLS = """
         os.cpu_count = lambda: 64  # as in a small container on a large host
         images, signals = ones(50_000, 256, 56, 56), ones(9999, 8, 2**16)
+        line = lambda n: cg.points.neighbours(np.c_[[0] * n, :n], 9, submanifold=True)
         calls = {
             "direct": lambda n: cg.conv_grad_weight(
                 images[:n], images[:n], (256, 256, 3, 3), padding=1, algorithm="direct"
@@ -17,6 +18,12 @@ CALLS = """
                 signals[:n], signals[:n], (8, 8, 2001), padding=1000, algorithm="fft"
             )[0, 0, 1000] / 2**16,
             "pooling": lambda n: cg.avg_pool(ones(n, 16, 1024, 1024), 1024)[0, 0, 0, 0],
+            "points": lambda n: cg.points.conv_backward(
+                ones(20 * n, 512), ones(20 * n, 512), ones(512, 512, 9), line(20 * n), wrt="weight"
+            ).weight[0, 0, 4] / 20,
+            "deformable": lambda n: cg.deform_conv_backward(
+                images[:n], images[:n], ones(n, 2, 56, 56), ones(256, 256, 1, 1), wrt="weight"
+            ).weight[0, 0, 0, 0] / 55**2,
         }
 """
 
@@ -43,9 +50,8 @@ def test_a_long_call_stops_within_a_second_and_the_next_one_works(tmp_path):
                 print(name, np.diff(times).max() < 1, round(float(call(1)), 3))
     """
     words = run(tmp_path, CALLS + source, CONVGRAD_NUM_THREADS="2")
-    assert words == [
-        word for name in ("direct", "fft", "pooling") for word in (name, "True", "1.0")
-    ]
+    names = "direct", "fft", "pooling", "points", "deformable"
+    assert words == [word for name in names for word in (name, "True", "1.0")]
 
 
 def test_interrupts_while_planning_and_compiling_leave_nothing_broken(tmp_path):

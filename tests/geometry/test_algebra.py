@@ -38,7 +38,9 @@ def listed(result):
 
 
 @pytest.mark.parametrize(("batch", "count"), [(2, 3), (1, 3), (2, 0)])
-@pytest.mark.parametrize("kind", [kind for kind in Kind if kind is not Kind.GRADIENTS])
+@pytest.mark.parametrize(
+    "kind", [kind for kind in Kind if kind is not Kind.GRADIENTS and not kind.gathers]
+)
 def test_a_mapped_op_equals_a_loop(kind, batch, count):
     torch.manual_seed(0)
     op, stacks = make(kind, batch), []

@@ -49,7 +49,9 @@ def _rule(grad: Tensor, call: Call) -> Any:
 def _operation(kind: Kind, name: str) -> Callable[..., Any]:
     count = len(kind.operands)
 
-    def forward(a: Any, b: Any = None, c: Any = None, d: Any = None, e: Any = None, *, op: Op) -> Any:
+    def forward(
+        a: Any, b: Any = None, c: Any = None, d: Any = None, e: Any = None, *, op: Op
+    ) -> Any:
         return compute(op, *(a, b, c, d, e)[:count])
 
     read = " ".join("abcde"[place] for place in algebra.reads(kind))

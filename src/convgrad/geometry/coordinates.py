@@ -1,12 +1,15 @@
 """The checks on a point cloud's coordinates, shared by `neighbours` and the reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from convgrad.geometry.operands import Array
 from convgrad.geometry.options import AXIS_LIMIT
 from convgrad.geometry.points import MOST_POINTS, Reach
+
+_JOINED = 256
 
 
 def rank_of(coordinates: Array) -> int:
@@ -23,6 +26,15 @@ def rank_of(coordinates: Array) -> int:
     return int(coordinates.shape[1]) - 1
 
 
+def _extremes(rows: Array, reduce: Callable[..., Any]) -> list[Any]:
+    """Return each column's. NumPy is slow down short rows, so many are joined first."""
+    whole, width = len(rows) // _JOINED * _JOINED, rows.shape[1]
+    if whole:
+        lanes = reduce(rows[:whole].reshape(-1, _JOINED * width), 0)
+        rows = np.concatenate([lanes.reshape(-1, width), rows[whole:]])
+    return list(reduce(rows, 0).tolist()) if len(rows) else [0] * width
+
+
 def checked_copy(coordinates: Array, axes: Sequence[Reach]) -> tuple[Array, list[tuple[int, int]]]:
     """Return the coordinates as new int64, and the least and the greatest in each column."""
 
@@ -37,10 +49,12 @@ def checked_copy(coordinates: Array, axes: Sequence[Reach]) -> tuple[Array, list
         hint = "; to put fractional positions in voxels, use np.floor(positions / size)"
         raise refuse("be integers", wrong, hint)
     bounds, sizes = [], tuple(axis.inputs for axis in axes)
-    for column, size in zip(own.T, (AXIS_LIMIT, *sizes), strict=True):
-        low, high = (column.min().item(), column.max().item()) if len(own) else (0, 0)
+    ends = _extremes(own, np.min), _extremes(own, np.max)
+    for column, size, low, high in zip(own.T, (AXIS_LIMIT, *sizes), *ends, strict=True):
         if max(-low, high) > AXIS_LIMIT:
-            raise refuse("lie in the range from -2**48 to 2**48", abs(column.astype(float)) > AXIS_LIMIT)
+            raise refuse(
+                "lie in the range from -2**48 to 2**48", abs(column.astype(float)) > AXIS_LIMIT
+            )
         if None not in sizes and size is not None and not 0 <= low <= high < size:
             rule = f"not be negative, and lie within the range of spatial_shape {sizes}"
             raise refuse(rule, (column < 0) | (column.astype(float) >= size))

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
-from convgrad.geometry.options import check_limit, parse_flag, parse_ints
+from convgrad.geometry.options import as_items, check_limit, parse_flag, parse_int, parse_ints
 from convgrad.geometry.padding import SAME, resolve_padding
 from convgrad.geometry.shapes import describe_layer
 from convgrad.geometry.window import spread
@@ -69,6 +69,18 @@ def describe_search(
         outputs = None if size is None else axis.window(size).output_size
         reaches.append(Reach(axis.kernel, axis.stride, axis.dilation, before, size, outputs))
     return reaches
+
+
+def layer_shape(
+    in_channels: Any, out_channels: Any, kernel_size: Any, transposed: bool
+) -> tuple[int, ...]:
+    """Check a layer's sizes, and return its weight's shape. One int is a kernel of three axes."""
+    sizes = as_items(kernel_size, "kernel_size")
+    if sizes is not None and not 1 <= len(sizes) <= 4:
+        raise ValueError(f"kernel_size must have 1 to 4 axes, not {kernel_size!r}")
+    channels = parse_int("out_channels", out_channels, 1), parse_int("in_channels", in_channels, 1)
+    kernel = parse_ints("kernel_size", kernel_size, len(sizes) if sizes else 3, 1)
+    return (*channels[:: -1 if transposed else 1], *kernel)
 
 
 class Side(NamedTuple):

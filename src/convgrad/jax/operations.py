@@ -56,7 +56,9 @@ def run(op: Op, *arrays: Any) -> Any:
 def _gathered(op: Op, arrays: Sequence[Any]) -> Any:
     """The kernels of these ops take single or double precision, the same for all operands."""
     named = list(zip(op.kind.roles, arrays, strict=True))
-    first = _promoted(*[a for role, a in named if a is not None and role not in ("bias", "table")])[0]
+    first = _promoted(*[a for role, a in named if a is not None and role not in ("bias", "table")])[
+        0
+    ]
     dtype = widened(first).dtype
     cast = [a if a is None or role == "table" else a.astype(dtype) for role, a in named]
     return jax.tree.map(lambda result: result.astype(first.dtype), gathering.run(op, *cast))

@@ -32,6 +32,7 @@ from convgrad.nn.convolution import (
     ConvTranspose3d,
 )
 from convgrad.nn.example_norms import GroupNorm, LayerNorm
+from convgrad.nn.gathering import DeformConv2d, PointConv, PointConvTranspose
 from convgrad.nn.losses import (
     BCEWithLogitsLoss,
     CrossEntropyLoss,
@@ -83,6 +84,7 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "CrossEntropyLoss",
+    "DeformConv2d",
     "Dropout",
     "Flatten",
     "GroupNorm",
@@ -100,6 +102,8 @@ __all__ = [
     "ModuleList",
     "NLLLoss",
     "Parameter",
+    "PointConv",
+    "PointConvTranspose",
     "ReLU",
     "Sequential",
     "SiLU",

@@ -27,9 +27,7 @@ class Pairs:
 
     __slots__ = ("_coordinates", "_links", "_spatial_shape", "_table")
 
-    def __init__(
-        self, links: Links, table: Array, coordinates: Array, spatial_shape: Any
-    ) -> None:
+    def __init__(self, links: Links, table: Array, coordinates: Array, spatial_shape: Any) -> None:
         self._links, self._table = links, table
         self._coordinates, self._spatial_shape = coordinates, spatial_shape
         coordinates.flags.writeable = False
@@ -99,7 +97,9 @@ def _call(kind: Kind, arrays: tuple[Any, ...], pairs: Pairs, **own: Any) -> Any:
     return call(kind, (*arrays, pairs._table), (), links=tuple(pairs._links), **own)
 
 
-def conv(features: ArrayLike, weight: ArrayLike, pairs: Pairs, bias: ArrayLike | None = None) -> Any:
+def conv(
+    features: ArrayLike, weight: ArrayLike, pairs: Pairs, bias: ArrayLike | None = None
+) -> Any:
     """Convolve the points' features, as if they lay on a grid of zeros.
 
     >>> pairs = neighbours([[0, 7], [0, 8], [0, 10]], 3, submanifold=True)

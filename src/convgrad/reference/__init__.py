@@ -4,6 +4,7 @@ They take the same arguments as the fast ones, sum in double precision, and igno
 """
 
 from convgrad.reference import points
+from convgrad.reference.deformable import deform_conv, deform_conv_backward
 from convgrad.reference.functions import (
     conv,
     conv_backward,
@@ -35,6 +36,8 @@ __all__ = [
     "conv_grad_weight",
     "conv_grad_weight_norms",
     "conv_transpose",
+    "deform_conv",
+    "deform_conv_backward",
     "im2col",
     "max_pool",
     "max_pool_grad",

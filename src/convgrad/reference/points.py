@@ -63,7 +63,9 @@ def neighbours(
     kernel = tuple(axis.kernel for axis in axes)
     readers = {tap: [reader(p, tap) for p in points] for tap in product(*map(range, kernel))}
     reached = {output for outputs in readers.values() for output in outputs if output}
-    numbers: dict[Any, int] = {o: n for n, o in enumerate(points if submanifold else sorted(reached))}
+    numbers: dict[Any, int] = {
+        o: n for n, o in enumerate(points if submanifold else sorted(reached))
+    }
     by_tap = {}
     for tap, outputs in readers.items():
         pairs = [(i, numbers[output]) for i, output in enumerate(outputs) if output in numbers]
@@ -92,7 +94,9 @@ def _apply(features: Any, weight: Any, pairs: _Pairs, bias: Any, transposed: boo
     return (y if shift is None else y + shift.astype(float)).astype(dtype)
 
 
-def conv(features: ArrayLike, weight: ArrayLike, pairs: Any, bias: ArrayLike | None = None) -> Array:
+def conv(
+    features: ArrayLike, weight: ArrayLike, pairs: Any, bias: ArrayLike | None = None
+) -> Array:
     """Convolve the points' features, as `convgrad.points.conv` does."""
     return _apply(features, weight, pairs, bias, False)
 
@@ -123,4 +127,6 @@ def conv_backward(
         dw.astype(dtype),
         wide.sum(0).astype(result_type(grad=dy.dtype)),
     )
-    return Gradients(*(g if n in names else None for n, g in zip(GRADIENT_NAMES, found, strict=True)))
+    return Gradients(
+        *(g if n in names else None for n, g in zip(GRADIENT_NAMES, found, strict=True))
+    )

@@ -15,8 +15,20 @@ if find_spec("torch") is None:
         "convgrad.torch needs PyTorch: pip install 'convgrad[torch]'", name="torch"
     )
 
+from convgrad.torch.layers import DeformConv2d, PointConv, PointConvTranspose
 from convgrad.torch.override import disable, enable, enabled, report
 from convgrad.torch.routes import Report, Route
 from convgrad.torch.samplers import register_opacus
 
-__all__ = ["Report", "Route", "disable", "enable", "enabled", "register_opacus", "report"]
+__all__ = [
+    "DeformConv2d",
+    "PointConv",
+    "PointConvTranspose",
+    "Report",
+    "Route",
+    "disable",
+    "enable",
+    "enabled",
+    "register_opacus",
+    "report",
+]

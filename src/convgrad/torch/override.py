@@ -1,4 +1,4 @@
-"""Standing in for PyTorch's two CPU convolution kernels.
+"""Standing in for PyTorch's two CPU convolution kernels, and with `vision` for torchvision's.
 
 They sit below autograd, autocast, `torch.func` and the compiler, so all of those keep their own
 rules and reach us only with plain tensors.
@@ -14,7 +14,7 @@ import torch
 from convgrad.geometry.options import parse_flag, parse_general_algorithm
 from convgrad.ops.dense import plans as _plans
 from convgrad.process import undisturbed
-from convgrad.torch import needs, plans
+from convgrad.torch import needs, plans, vision
 from convgrad.torch.host import Tensor, untraced
 from convgrad.torch.plans import Options, Settings
 from convgrad.torch.routes import Report, Tally
@@ -44,7 +44,7 @@ def _current_kernels() -> list[Any]:
 class _Override:
     def __init__(self) -> None:
         self.tally = Tally()
-        self._library: Any = None
+        self._libraries: list[Any] = []
         # None during a change, so that one cut short by an exception is made again.
         self._installed: bool | None = False
         # The settings outside any block, then those of each open block. The last ones hold, and
@@ -80,10 +80,11 @@ class _Override:
         if wanted == self._installed:
             return
         self._installed = None
-        if self._library is not None:
-            self._retired.append((self._library, _current_kernels()))
-            self._library._destroy()
-            self._library = None
+        if self._libraries:
+            self._retired.append((self._libraries, _current_kernels(), vision.current_kernels()))
+            for library in self._libraries:
+                library._destroy()
+            self._libraries = []
         if wanted:
             self._install()
         self._installed = wanted
@@ -91,9 +92,10 @@ class _Override:
     def _install(self) -> None:
         self.tally = Tally()
         self._original_forward, self._original_backward = _current_kernels()
-        self._library = torch.library.Library("aten", "IMPL")
-        self._library.impl(_FORWARD, self._forward, "CPU", with_keyset=True)
-        self._library.impl(_BACKWARD, self._backward, "CPU", with_keyset=True)
+        self._libraries = [torch.library.Library(name, "IMPL") for name in ("aten", "torchvision")]
+        self._libraries[0].impl(_FORWARD, self._forward, "CPU", with_keyset=True)
+        self._libraries[0].impl(_BACKWARD, self._backward, "CPU", with_keyset=True)
+        vision.install(self._libraries[1], self.tally, lambda: self._settings)
 
     @untraced
     def _forward(self, keys: Any, x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Any:
@@ -137,6 +139,8 @@ def _settings(algorithm: str, always: bool) -> Settings:
 
 def enable(*, algorithm: str = "auto", always: bool = False) -> None:
     """Run PyTorch's CPU convolutions and their gradients on convgrad, in the whole process.
+
+    That includes `torchvision.ops.deform_conv2d`.
 
     >>> enable()
     >>> torch.nn.Conv2d(16, 32, 3)(torch.randn(4, 16, 32, 32)).shape

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convgrad.cpu.gathering import points
+from convgrad.cpu.gathering import deformable, points
 from convgrad.cpu.parts.problem import DType, arithmetic_type
 from convgrad.cpu.runtime.hosts import empty
 from convgrad.cpu.runtime.plan import Plan
@@ -32,7 +32,9 @@ class _Empty:
 class _Converting:
     """A call with arrays of other types than the kernels', which work on copies of those."""
 
-    def __init__(self, op: Op, arrays: Arrays, types: Sequence[DType | None], make: Callable[[Arrays], Plan]) -> None:
+    def __init__(
+        self, op: Op, arrays: Arrays, types: Sequence[DType | None], make: Callable[[Arrays], Plan]
+    ) -> None:
         self._operands, self._types = len(op.kind.roles), types
         self._plan = make(self._stand_ins(arrays))
         self.nbytes = self._plan.nbytes
@@ -61,11 +63,11 @@ def plan(op: Op, arrays: Arrays) -> Plan | _Empty | _Converting:
         return _Empty(op)
     dtype = arithmetic_type(results[0].dtype)
     types: list[DType | None] = [None if a is None or a.dtype == dtype else dtype for a in arrays]
-    make = points.plan
+    make = points.plan if "table" in roles else deformable.plan
     if "table" in roles:
         table = arrays[at := roles.index("table")]
         assert table is not None
-        types[at] = None if (table.dtype, table.strides) == ("i4", (4,)) else np.dtype("i4")
+        types[at] = None if table.dtype == np.int32 and table.strides == (4,) else np.dtype("i4")
     if any(each is not None for each in types):
         return _Converting(op, arrays, types, lambda copies: make(op, copies, dtype))
     return make(op, arrays, dtype)

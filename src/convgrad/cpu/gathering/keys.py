@@ -1,8 +1,8 @@
 """Kernels over *keys*: coordinates packed into words that compare as the coordinates do.
 
-An *entry* is a key's `width` words and then a point's number. Each kernel takes one piece of the entries.
-Those that do not know beforehand how much they write run twice: first to count, and then, with
-the counts added up into starts, to write.
+An *entry* is a key's `width` words and then a point's number. Each kernel takes one piece of the
+entries. Those that do not know beforehand how much they write run twice: first to count, and then,
+with the counts added up into starts, to write.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,18 @@ from convgrad.geometry.points import BOX
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, repeat, when
 from convgrad.jit.record import Record
-from convgrad.jit.values import BOOL, I32, I64, Pointer, Type, Value, Variable, minimum, select, stack
+from convgrad.jit.values import (
+    BOOL,
+    I32,
+    I64,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    minimum,
+    select,
+    stack,
+)
 
 PIECE = 32 * BOX
 DIGIT_BITS = 11
@@ -67,7 +78,9 @@ def encode(arguments: Pointer, frame: Pointer, *, width: int) -> None:
         entry[width] = i
         for column in loop(args.columns):
             field = FIELD.read(fields + column * (8 * FIELD.words))
-            entry[field.word] |= (coordinates[i * args.columns + column] - field.origin) << field.shift
+            entry[field.word] |= (
+                coordinates[i * args.columns + column] - field.origin
+            ) << field.shift
 
 
 @kernel

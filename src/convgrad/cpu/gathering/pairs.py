@@ -32,7 +32,7 @@ from convgrad.jit import kernel
 from convgrad.jit.control import call, loop, when
 from convgrad.jit.machine import prefetch, vector
 from convgrad.jit.record import Fields, Record
-from convgrad.jit.values import I32, I64, Pointer, Type, Value, Variable, minimum, select, stack
+from convgrad.jit.values import I32, I64, Pointer, Type, Value, minimum, select, stack
 
 ROWS = BOX + 1
 """Of a panel in scratch. The last takes the sums of the rows that only fill up a tile."""
@@ -80,7 +80,7 @@ def _move(form: Form, row: Pointer, step: Value, panels: Pointer, count: Value, 
         here = panels + first // form.width * panel_bytes
         for lane in () if out else range(0, form.width, full.lanes):
             (here + lane * size).store(full(0))
-        for channel in loop(minimum(form.width, count - first)):
+        for channel in loop(minimum(count - first, form.width)):
             move(row + (first + channel) * step, here + channel * size, form.scalar)
 
 
@@ -115,7 +115,7 @@ def sweep(arguments: Pointer, frame: Pointer, *, form: Form) -> None:
     places = Pointer(resolve(args.places, frame).name, PLACE)
     offsets, sums, held = (resolve(ref, frame) for ref in (args.offsets, args.sums, args.held))
     box, channel = index[INDICES - 1], index[TARGET_BLOCK] * args.block
-    count = minimum(BOX, args.targets - box * BOX)
+    count = minimum(args.targets - box * BOX, BOX)
     channels = minimum(args.block, args.channels - channel)
     row_bytes, (tall, short) = form.width * form.scalar.size, form.heights
     applies, correlates = args.apply[0].differs(0), args.correlate[0].differs(0)

@@ -24,6 +24,25 @@ def offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
     return np.tensordot(strides, np.indices(shape), 1).ravel()
 
 
+def add_up_step(
+    program: Program, dtype: DType, first: Ref, count: int, parts: Size, apart: int
+) -> Step:
+    """Add to the first of some runs of numbers all the others."""
+    words = sums.SUM.pack(
+        source=first.words,
+        out=first.words,
+        count=count,
+        parts=parts,
+        team=1,
+        part_bytes=apart,
+        planes=1,
+        terms=(1, 0, 0, 0),
+    )
+    return program.step(
+        sums.add_up, words, scalar=scalar_of(dtype), write=Format.of(dtype), finish=""
+    )
+
+
 class Panels:
     """A matrix `[row, column] = weight[rows[row] + columns[column]]`, cut into panels of columns.
 
@@ -69,7 +88,10 @@ class Panels:
 
     def _for_each(self, name: str, price: str, copies: Size, steps: list[Step]) -> None:
         """Add a stage that runs some steps for every panel."""
-        bill = {price: self.nbytes / self._dtype.itemsize, "copied byte": real(copies) * self.nbytes}
+        bill = {
+            price: self.nbytes / self._dtype.itemsize,
+            "copied byte": real(copies) * self.nbytes,
+        }
         cuts, cycles = list(map(Cut, self._counts)), self._program.machine.cycles(bill)
         self._program.add(Stage(name, cuts, [], cycles, lambda *_: steps))
 
@@ -102,20 +124,11 @@ class Panels:
         """Add the stage that writes the sum of the copies to the weight."""
         program, dtype = self._program, self._dtype
         panel = self._sums(parts).stepping(TARGET_BLOCK, self.panel_bytes)
-        words = sums.SUM.pack(
-            source=panel.words,
-            out=panel.words,
-            count=self.panel_bytes // dtype.itemsize,
-            parts=parts,
-            team=1,
-            part_bytes=self.nbytes,
-            planes=1,
-            terms=(1, 0, 0, 0),
-        )
-        options = {"scalar": scalar_of(dtype), "write": Format.of(dtype), "finish": ""}
         partials = Partials(self._weight, 1, None, False, 1)
         steps = [
-            program.step(sums.add_up, words, **options),
+            add_up_step(
+                program, dtype, panel, self.panel_bytes // dtype.itemsize, parts, self.nbytes
+            ),
             unpack_step(program, partials, panel, **self._fields(False)),
         ]
         self._for_each("add up", "weight sum", parts, steps)

@@ -20,7 +20,7 @@ from convgrad.cpu.runtime.driver import SOURCE_BLOCK, TARGET_BLOCK
 from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.plan import Plan
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step, Table, argument
-from convgrad.cpu.runtime.sizes import Size, even, larger, pieces, real, smaller, where
+from convgrad.cpu.runtime.sizes import Size, even, pieces, real, where
 from convgrad.geometry import Array, Kind, Op
 from convgrad.geometry.points import BOX, PointConvolution
 
@@ -74,7 +74,9 @@ def plan(op: Op, arrays: Sequence[Array | None], dtype: DType) -> Plan:
     )
     mirrored = swept.transposed and conv.links.submanifold
     places = operands["table"], source, target, factor, bias
-    layer = _Layer(dtype, conv.weight_shape, int(swept.transposed), mirrored, weight, gradient, *places)
+    layer = _Layer(
+        dtype, conv.weight_shape, int(swept.transposed), mirrored, weight, gradient, *places
+    )
     counts = swept.output_shape[0], swept.input_shape[0], conv.links.pairs
     steps = strides(source), strides(target), strides(factor), (0, strides(bias)[0])
     return Plan(_write, layer, (counts, conv.links.sides[swept.transposed], *steps), len(arrays))
