@@ -115,11 +115,19 @@ def test_pytorch_deformed():
 
 
 def test_pytorch_compiles_around_them_and_refuses_to_export():
-    torch, (function, arrays) = pytest.importorskip("torch"), pointwise(DOWN)
-    for call, given in ((function, arrays), (deformed, DEFORMED)):
-        leaves = [torch.tensor(array, requires_grad=True) for array in given]
-        found = torch.autograd.grad(torch.compile(call, backend="aot_eager")(*leaves).sum(), leaves)
-        assert_all_close(found, by_tensors(call, given))
+    torch, graphs = pytest.importorskip("torch"), []
+
+    def function(x, offset, weight):
+        pairs = points.neighbours(CELLS, 2, stride=2)
+        return points.conv(
+            deformed(x * x, offset, None, weight, None).reshape(-1, 3)[:5], weight[:, :3], pairs
+        )
+
+    leaves = [torch.tensor(array, requires_grad=True) for array in (X, OFFSET, WEIGHT)]
+    compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
+    found = torch.autograd.grad(compiled(*leaves).sum(), leaves)
+    assert_all_close(found, by_tensors(function, (X, OFFSET, WEIGHT)))
+    assert len(graphs) == 2  # the square and the slices, and nothing of ours
     layer = pytest.importorskip("convgrad.torch").DeformConv2d(4, 3, 2)
     with pytest.raises(TypeError, match="deform_conv needs tensors that hold data"):
         torch.export.export(layer, (torch.tensor(X), torch.tensor(OFFSET)))

@@ -9,8 +9,10 @@ from convgrad.geometry import Ints, Kind, Padding, parse_wrt
 from convgrad.geometry.deformable import DEFORM_NAMES, DeformGradients
 from convgrad.ops.convolution import conv_grad_bias
 from convgrad.ops.dispatch import call, find
+from convgrad.ops.opaque import opaque
 
 
+@opaque
 def deform_conv(
     x: ArrayLike,
     offset: ArrayLike,
@@ -43,6 +45,7 @@ def deform_conv(
     return call(Kind.DEFORM, (x, offset, mask, weight, bias), (), None, **options)
 
 
+@opaque
 def deform_conv_backward(
     grad: ArrayLike,
     x: ArrayLike,

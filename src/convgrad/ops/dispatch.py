@@ -95,7 +95,7 @@ def call(kind: Kind, operands: Values, shared: Values, out: Any = None, **own: A
         a is None or (type(a) is np.ndarray and (a.shape, a.strides, a.dtype)) for a in operands
     ]
     if False in forms or not (out is None or type(out) is np.ndarray):
-        if out is None and not kind.gathers and _is_compiled(operands):
+        if out is None and _is_compiled(operands):
             # Of all ways to import, `torch.compile` follows only the statement.
             from convgrad.torch.dynamo import record
 

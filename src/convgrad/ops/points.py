@@ -19,6 +19,7 @@ from convgrad.geometry.coordinates import checked_copy, rank_of
 from convgrad.geometry.points import Links, describe_search
 from convgrad.ops.convolution import conv_grad_bias
 from convgrad.ops.dispatch import call, find
+from convgrad.ops.opaque import opaque
 
 
 class Pairs:
@@ -56,6 +57,7 @@ class Pairs:
         return f"<{pairs} pairs from {inputs} points to {outputs}, kernel {kernel}>"
 
 
+@opaque
 def neighbours(
     coordinates: ArrayLike,
     kernel_size: Ints,
@@ -97,6 +99,7 @@ def _call(kind: Kind, arrays: tuple[Any, ...], pairs: Pairs, **own: Any) -> Any:
     return call(kind, (*arrays, pairs._table), (), links=tuple(pairs._links), **own)
 
 
+@opaque
 def conv(
     features: ArrayLike, weight: ArrayLike, pairs: Pairs, bias: ArrayLike | None = None
 ) -> Any:
@@ -120,6 +123,7 @@ def conv(
     return _call(Kind.POINTS, (features, weight, bias), pairs, transposed=False)
 
 
+@opaque
 def conv_transpose(
     features: ArrayLike, weight: ArrayLike, pairs: Pairs, bias: ArrayLike | None = None
 ) -> Any:
@@ -136,6 +140,7 @@ def conv_transpose(
     return _call(Kind.POINTS, (features, weight, bias), pairs, transposed=True)
 
 
+@opaque
 def conv_backward(
     grad: ArrayLike,
     features: ArrayLike,
