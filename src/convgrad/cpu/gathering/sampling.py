@@ -7,6 +7,7 @@ the columns' gradient back to the image, the offsets and the mask.
 Scratch that has a number for each cell of a box is in *planes* of `Form.cells` numbers.
 """
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -31,7 +32,6 @@ from convgrad.jit.values import (
     Pointer,
     Type,
     Value,
-    Variable,
     concatenate,
     select,
     shuffle,
@@ -61,10 +61,10 @@ IMAGE = Record(f"ref:{REF_WORDS} strides:3")
 SAMPLE = Record(
     f"given:{REF_WORDS} spots:{REF_WORDS} columns:{REF_WORDS} changes:{REF_WORDS} "
     f"slopes:{REF_WORDS} image:{IMAGE.words} gradient:{IMAGE.words} examples example_bytes "
-    "sizes:2 count taps pitch"
+    "sizes:2 count taps"
 )
-"""`changes` is the gradient of the `columns`, and in both a cell takes `pitch` bytes. `slopes` is
-that of `given`. There are images for so many `examples`, used in turn."""
+"""`changes` is the gradient of the `columns`, and `slopes` that of `given`. There are images
+for so many `examples`, used in turn."""
 
 
 class Form(NamedTuple):
@@ -76,6 +76,8 @@ class Form(NamedTuple):
     columns: bool = True
     scatters: bool = False
     slopes: bool = False
+    groups: int = 1  # in a block. A cell's columns are by group, then tap, then channel
+    group_bytes: int = 0
 
     @property
     def plane_bytes(self) -> int:
@@ -274,41 +276,43 @@ def _samples(
         )
 
 
+def _vectors(form: Form, tap: Value) -> Iterator[tuple[Value, Type, Value]]:
+    """The first channel and the type of each of a block's vectors, and its place in the columns."""
+    width, size = form.channels // form.groups, form.scalar.size
+    for group in range(form.groups):
+        for lane, kind in pieces(width, form.scalar):
+            yield lane + group * width, kind, (tap * width + lane) * size + group * form.group_bytes
+
+
 @kernel
 def sample(arguments: Pointer, frame: Pointer, *, form: Form) -> None:
     args, scalar = SAMPLE.read(arguments), form.scalar
     in_image, in_gradient = (
         _corners(form, args, IMAGE.read(image), frame) for image in (args.image, args.gradient)
     )
-    columns, changes, pitch = resolve(args.columns, frame), resolve(args.changes, frame), args.pitch
+    columns, changes = resolve(args.columns, frame), resolve(args.changes, frame)
     dots = stack(scalar, 4 * form.cells)
     for at in loop(4 * form.plane_bytes * form.slopes, step=vector(scalar).size):
         (dots + at).store(vector(scalar)(0))  # Spare lanes could hold denormals, which are slow.
     for tap in loop(args.taps):
         for cell, place, weights in _samples(form, args, frame, tap):
-            at = cell * pitch + tap * (form.channels * scalar.size)
-            sums: dict[Type, list[Value]] = {}
             sources, targets = in_image(place), in_gradient(place)
-            for lane, kind in pieces(form.channels, scalar):
-                here = at + lane * scalar.size
+            sums: dict[Type, list[Value]] = {}
+            for lane, kind, at in _vectors(form, tap):
+                at += cell * (form.groups * form.group_bytes)
                 values = [corner.load(lane, kind) for corner in sources]
                 if form.columns:
-                    total = Variable(values[0] * weights[0])
-                    for value, weight in zip(values[1:], weights[1:], strict=True):
-                        total.add(value * weight)
-                    (columns + here).store(total)
-                change = (changes + here).load(kind) if form.scatters or form.slopes else kind(0)
+                    first, *terms = map(operator.mul, values, weights)
+                    (columns + at).store(sum(terms, first))
+                if form.scatters or form.slopes:
+                    change = (changes + at).load(kind)
                 if form.slopes:
                     terms = [value * change for value in values]
-                    sums[kind] = (
-                        [a + b for a, b in zip(sums[kind], terms, strict=True)]
-                        if kind in sums
-                        else terms
-                    )
+                    sums[kind] = [*map(operator.add, sums[kind], terms)] if kind in sums else terms
                 for corner, weight in zip(targets, weights, strict=True) if form.scatters else ():
                     corner.add(lane, change * weight)
             if form.slopes:
-                first, *others = map(_totals, sums.values())
-                (dots + cell * (4 * scalar.size)).store(sum(others, first))
+                first, *terms = map(_totals, sums.values())
+                (dots + cell * (4 * scalar.size)).store(sum(terms, first))
         if form.slopes:
             _write_slopes(form, args, frame, tap, dots)

@@ -1,0 +1,249 @@
+"""What the programs of a deformable convolution share: the cuts, a box's scratch, and its steps.
+
+Channels are cut into *blocks* that each lie within one offset group, so that their samples lie in
+the same places. A block is a part of one group, or a *bundle* of narrow ones. The grid's index of
+groups counts bundles, and its index of sources the blocks in each.
+"""
+
+from collections.abc import Sequence
+from math import gcd, pow, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convgrad.cpu.gathering import sampling
+from convgrad.cpu.gathering.panels import Panels, offsets
+from convgrad.cpu.gathering.sampling import BORDER, COLUMN_BOX, EXAMPLE, OFFSET_GROUP, ROW_BOX
+from convgrad.cpu.kernels import copy
+from convgrad.cpu.kernels.formats import Format
+from convgrad.cpu.kernels.tile import Shape
+from convgrad.cpu.parts import tiles
+from convgrad.cpu.parts.problem import DType, Operand, scalar_of
+from convgrad.cpu.parts.sums import clear_step
+from convgrad.cpu.runtime.driver import GROUP_BLOCK, SOURCE_BLOCK
+from convgrad.cpu.runtime.memory import LINE
+from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Step, argument
+from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, round_up, smaller
+
+_MOST_CELLS, _FEWEST_CELLS, _BOX_BYTES = 128, 24, 256 << 10
+_BLOCK = 16  # Wider ones are no quicker, and leave fewer chunks and larger copies.
+_SAMPLE_CYCLES = 12  # for a spot, and again for each of its vectors
+
+
+class Layer(NamedTuple):
+    dtype: DType
+    weight_shape: tuple[int, ...]
+    groups: int
+    offset_groups: int
+    steps: tuple[tuple[int, int], ...]  # the stride and the dilation of each axis
+    arrays: tuple[tuple[str, int], ...]
+    """The role and the position of each argument that is present. A gradient's starts with d."""
+    weight_strides: tuple[tuple[str, tuple[int, ...]], ...]
+
+
+class Planes(NamedTuple):
+    """A box in scratch, with so many bytes from one `cell` and one `channel` to the next."""
+
+    ref: Ref
+    cell: int
+    channel: int
+
+
+def _blocking(sources: int, groups: int, moved: int, lanes: int) -> tuple[int, int]:
+    """How many groups a block has, and how many channels of each. So many are `moved` together."""
+    if sources < _BLOCK and moved % sources == 0:
+        most, run = min(2 * _BLOCK // sources, _BLOCK), gcd(groups, moved // sources)
+        return max(count for count in range(1, most + 1) if run % count == 0), sources
+
+    def cost(size: int) -> float:
+        vectors = size // lanes + (size % lanes).bit_count()
+        return (vectors + 2 * pow(max(size / _BLOCK, 1), 1.25)) / size
+
+    run = gcd(sources, moved)
+    return 1, min((size for size in range(1, 8 * lanes + 1) if run % size == 0), key=cost)
+
+
+class Boxes:
+    """If `threads` is given, there are boxes enough for so many."""
+
+    def __init__(self, program: Program, layer: Layer, threads: Size = None) -> None:
+        self.program, self.layer, self.item = program, layer, layer.dtype.itemsize
+        (self.batch,), self.sizes, outputs, self._befores, *strides = program.sizes
+        self.arrays = {
+            role: Operand(argument(place), layer.dtype, (), each)
+            for (role, place), each in zip(layer.arrays, strides, strict=True)
+        }
+        targets, sources, *self._kernel = layer.weight_shape
+        self.targets, self.taps = targets // layer.groups, prod(self._kernel)
+        lanes = program.machine.lanes(layer.dtype)
+        moved = sources * layer.groups // layer.offset_groups
+        self.bundle, self.width = _blocking(sources, layer.groups, moved, lanes)
+        self.block = self.bundle * self.width
+        self.per_group, self.per_offset_group = sources // self.width, moved // self.block
+        self.blocks = [Cut(layer.groups // self.bundle), Cut(), Cut(self.per_group)]
+        self.block_count = layer.offset_groups * self.per_offset_group
+
+        numbers = self.taps * (2 * self.block + 3 + sampling.SPOT_PLANES)
+        numbers += self.bundle * self.targets
+        cells = clipped(_BOX_BYTES // (numbers * self.item) // lanes * lanes, lanes, _MOST_CELLS)
+        scalar, masked = scalar_of(layer.dtype), "mask" in self.arrays
+        self.form = sampling.Form(scalar, cells, self.block, masked, in_place=False)
+        self.cells = real(self.batch) * outputs[0] * outputs[1]
+        if threads is not None:
+            share = pieces(self.batch * outputs[0] * outputs[1], 2 * threads)
+            cells = smaller(larger(share, _FEWEST_CELLS), cells)
+        columns = Cut(outputs[1], even(outputs[1], cells))
+        rows = Cut(outputs[0], even(outputs[0], cells // columns.size))
+        self.boxes, self.examples = (
+            [Cut(self.batch), rows, columns],
+            [Cut(self.batch), Cut(), Cut()],
+        )
+        self.per_example = rows.pieces * columns.pieces
+
+        self._cell_bytes, plane = self.block * self.item, self.form.plane_bytes
+        self._row_bytes = (self.sizes[1] + BORDER[1]) * self._cell_bytes
+        self.image_bytes = round_up((self.sizes[0] + BORDER[0]) * self._row_bytes, LINE)
+        self.given_bytes = round_up(3 * self.taps * plane, LINE)
+        self._given = program.private("offsets", self.given_bytes)
+        self._spots = program.private("spots", sampling.SPOT_PLANES * self.taps * plane)
+
+    def panels(self, role: str, transposed: bool) -> Panels:
+        """For each group of a block: from its taps and channels to its outputs, or back."""
+        layer, strides = self.layer, dict(self.layer.weight_strides)[role]
+        inner = offsets((*self._kernel, self.width), (*strides[2:], strides[1]))
+        rows, columns = (inner, np.arange(self.targets) * strides[0])[:: -1 if transposed else 1]
+        groups = layer.groups, self.targets * strides[0]
+        blocks = self.per_group, self.width * strides[1]
+        return Panels(self.program, layer.dtype, self.arrays[role], rows, columns, groups, blocks)
+
+    def bundled(self, matrix: Ref) -> Ref:
+        """The first of the matrices of the grid's block."""
+        return matrix.stepping(GROUP_BLOCK, matrix.steps[GROUP_BLOCK] * self.bundle)
+
+    def by_block(self, ref: Ref, size: Size) -> Ref:
+        """The grid's own of so many bytes for each block."""
+        return ref.stepping(GROUP_BLOCK, self.per_group * size).stepping(SOURCE_BLOCK, size)
+
+    def shape(self, panels: Panels) -> Shape:
+        heights = tiles.heights(self.program.machine, panels.vectors)
+        return Shape(self.form.scalar, heights, panels.vectors, False, True)
+
+    def cycles(self, panels: Panels, depth: int) -> Size:
+        """Of sampling and one product, for the whole call."""
+        products = tiles.cycles(self.program.machine, _MOST_CELLS, panels.vectors, depth)
+        products *= self.bundle * panels.count / _MOST_CELLS
+        vectors = self.block if self.form.in_place else self.bundle * pieces(self.width, 8)
+        each = products + self.taps * _SAMPLE_CYCLES * (1 + vectors)
+        return self.cells * (each * self.block_count)
+
+    def move(self, to: Ref, source: Ref, *lines: tuple[Size, Size, Size]) -> Step:
+        """Copy rows, columns and channels, each given as (count, step to, step from)."""
+        form = Format.of(self.layer.dtype)
+        mover = self.program.link(copy.copy, read=form, write=form, scalar=self.form.scalar)
+        shape = [word for line in lines for word in line]
+        words = sampling.MOVE.pack(to=to.words, source=source.words, shape=shape, mover=mover)
+        return self.program.step(sampling.move, words)
+
+    def _exchange(self, role: str, ref: Ref, scratch: Ref, *lines: tuple[Size, Size]) -> Step:
+        """Move rows, columns and channels, each given as (count, step in scratch). They come from
+        an operand, or go to a result."""
+        strides = [self.arrays[role].strides[axis] for axis in (2, 3, 1)]
+        counts, steps = zip(*lines, strict=True)
+        if role.startswith("d") or role == "result":
+            return self.move(ref, scratch, *zip(counts, strides, steps, strict=True))
+        return self.move(scratch, ref, *zip(counts, steps, strides, strict=True))
+
+    def move_box(
+        self, role: str, index: int, channels: int, box: Spans, *parts: Planes
+    ) -> list[Step]:
+        """Exchange a box of the run of `channels` that the grid's `index` picks, in equal parts."""
+        strides, count = self.arrays[role].strides, channels // len(parts)
+        ref = self.arrays[role].ref.stepping(index, channels * strides[1])
+        for at, cut, a in zip((EXAMPLE, ROW_BOX, COLUMN_BOX), self.boxes, (0, 2, 3), strict=True):
+            ref = ref.stepping(at, cut.size * strides[a])
+        steps, rows, columns = [], box[1].size, box[2].size
+        for n, (scratch, cell, channel) in enumerate(parts):
+            lines = (rows, columns * cell), (columns, cell), (count, channel)
+            steps.append(self._exchange(role, ref.plus(n * count * strides[1]), scratch, *lines))
+        return steps
+
+    def move_given(self, roles: Sequence[str], index: int, scratch: Ref, box: Spans) -> list[Step]:
+        """Exchange a box of the offsets and of the mask, or of their gradients."""
+        plane, steps = self.form.plane_bytes, []
+        for role, first, count in zip(roles, (0, 2), (2, 1), strict=True):
+            planes = Planes(scratch.plus(first * self.taps * plane), self.item, plane)
+            if role in self.arrays:
+                steps += self.move_box(role, index, count * self.taps, box, planes)
+        return steps
+
+    def block_of(self, role: str) -> Ref:
+        """The grid's block and example in the input or its gradient."""
+        array = self.arrays[role]
+        ref = self.by_block(array.ref, self.block * array.strides[1])
+        return ref.stepping(EXAMPLE, array.strides[0])
+
+    def _inside(self, image: Ref) -> Ref:
+        return image.plus(self._row_bytes + self._cell_bytes)
+
+    def move_image(self, role: str, image: Ref) -> list[Step]:
+        """Make the copy of a block of the input, or write out that of its gradient."""
+        steps = self._row_bytes, self._cell_bytes, self.item
+        lines = zip((*self.sizes, self.block), steps, strict=True)
+        step = self._exchange(role, self.block_of(role), self._inside(image), *lines)
+        return (
+            [step]
+            if role == "dinput"
+            else [clear_step(self.program, image, self.image_bytes), step]
+        )
+
+    def image(self, role: str, copy: Ref) -> list[Size]:
+        """Where `sample` finds the input or its gradient."""
+        ref, strides = self._inside(copy), (0, self._row_bytes, 0)
+        if self.form.in_place and role in self.arrays:
+            ref, strides = self.block_of(role), self.arrays[role].strides[1:]  # type: ignore[assignment]
+        return sampling.IMAGE.pack(ref=ref.words, strides=strides)
+
+    def sample(self, box: Spans, group_bytes: int, examples: Size = 1, **fields: Any) -> Step:
+        """A cell's columns take `group_bytes` for each group of the block."""
+        words = sampling.SAMPLE.pack(
+            given=self._given.words,
+            spots=self._spots.words,
+            examples=examples,
+            sizes=self.sizes,
+            count=box[1].size * box[2].size,
+            taps=self.taps,
+            **fields,
+        )
+        form = self.form._replace(groups=self.bundle, group_bytes=group_bytes)
+        return self.program.step(sampling.sample, words, form=form)
+
+    def visit(self, box: Spans, count: int, steps: list[Step]) -> Step:
+        """Run the steps for so many blocks, each with its spots."""
+        program, axes = self.program, []
+        for a, (stride, dilation) in enumerate(self.layer.steps):
+            axes += sampling.AXIS.pack(
+                size=self.sizes[a],
+                cells=box[1 + a].size,
+                box=self.boxes[1 + a].size,
+                taps=self._kernel[a],
+                stride=stride,
+                dilation=dilation,
+                before=self._befores[a],
+            )
+        words = sampling.LOCATE.pack(
+            given=self._given.words, spots=self._spots.words, axes=axes, row_bytes=self._row_bytes
+        )
+        locating = self.move_given(("offset", "mask"), OFFSET_GROUP, self._given, box)
+        locating.append(program.step(sampling.locate, words, form=sampling.Form(*self.form[:5])))
+        first, second = (
+            program.record([len(script), *(word for step in script for word in step[1:])])
+            for script in (locating, steps)
+        )
+        words = sampling.VISIT.pack(
+            count=count,
+            per_group=self.per_group,
+            per_offset_group=self.per_offset_group,
+            locating=first,
+            sampling=second,
+        )
+        return program.step(sampling.visit, words)
