@@ -58,7 +58,9 @@ class Deformable:
         return batch, 2 * taps, *space
 
 
-def describe_deformable(shapes: dict[str, Any], **options: Any) -> Deformable:
+def describe_deformable(
+    shapes: dict[str, Any], stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
+) -> Deformable:
     """Check a call's options and its shapes, which go by their roles."""
     for name, role in (("x", "input"), ("offset", "offset"), ("weight", "weight")):
         if len(shapes[role]) != 4:
@@ -66,7 +68,8 @@ def describe_deformable(shapes: dict[str, Any], **options: Any) -> Deformable:
                 f"deform_conv takes images, so {name} must have 4 axes, but its shape is "
                 f"{tuple(shapes[role])}"
             )
-    conv = describe(shapes["input"], shapes["weight"], **options)
+    steps = {"stride": stride, "padding": padding, "dilation": dilation}
+    conv = describe(shapes["input"], shapes["weight"], groups=groups, **steps)
     for w in conv.windows:
         if max(w.size, w.padded_size, abs(w.before), w.stride, w.dilation) > _LONGEST:
             raise ValueError(
@@ -74,13 +77,13 @@ def describe_deformable(shapes: dict[str, Any], **options: Any) -> Deformable:
                 f"but they are: {conv}"
             )
     taps, planes = prod(conv.weight_shape[2:]), shapes["offset"][1]
-    groups = int(planes) // (2 * taps)
-    if not groups or planes % (2 * taps) or conv.in_channels % groups:
+    offset_groups = int(planes) // (2 * taps)
+    if not offset_groups or planes % (2 * taps) or conv.in_channels % offset_groups:
         raise ValueError(
             f"offset must have 2 * {taps} taps * offset groups channels, where the groups divide "
             f"the input's {conv.in_channels} channels, but it has {planes}"
         )
-    deformable = Deformable(conv, groups)
+    deformable = Deformable(conv, offset_groups)
     for name, role in (("offset", "offset"), ("mask", "mask"), ("grad", "output")):
         wanted = getattr(deformable, role + "_shape")
         if shapes.get(role) is not None and tuple(shapes[role]) != wanted:

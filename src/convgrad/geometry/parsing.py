@@ -61,8 +61,9 @@ def _pooling(kind: Kind, shapes: dict[str, Any], options: dict[str, Any]) -> Op:
 
 def _gathering(kind: Kind, shapes: dict[str, Any], options: dict[str, Any]) -> Op:
     wrt = options.pop("wrt", frozenset())
-    geometry = (describe_points if "table" in shapes else describe_deformable)(shapes, **options)
-    return Op(kind, geometry, wrt=wrt)
+    if "table" in shapes:
+        return Op(kind, describe_points(shapes, **options), wrt=wrt)
+    return Op(kind, describe_deformable(shapes, **options), wrt=wrt)
 
 
 def _convolution(kind: Kind, shapes: dict[str, Any], options: dict[str, Any]) -> Op:

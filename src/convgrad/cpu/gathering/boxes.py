@@ -26,7 +26,7 @@ from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Step, argumen
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, round_up, smaller
 
 _MOST_CELLS, _FEWEST_CELLS, _BOX_BYTES = 128, 24, 256 << 10
-_BLOCK = 16  # Wider ones are no quicker, and leave fewer chunks and larger copies.
+BLOCK = 16  # Wider ones are no quicker, and leave fewer chunks and larger copies.
 _SAMPLE_CYCLES = 12  # for a spot, and again for each of its vectors
 
 
@@ -49,24 +49,24 @@ class Planes(NamedTuple):
     channel: int
 
 
-def _blocking(sources: int, groups: int, moved: int, lanes: int) -> tuple[int, int]:
+def _blocking(sources: int, groups: int, moved: int, lanes: int, best: int) -> tuple[int, int]:
     """How many groups a block has, and how many channels of each. So many are `moved` together."""
-    if sources < _BLOCK and moved % sources == 0:
-        most, run = min(2 * _BLOCK // sources, _BLOCK), gcd(groups, moved // sources)
+    if sources < best and moved % sources == 0:
+        most, run = min(2 * best // sources, best), gcd(groups, moved // sources)
         return max(count for count in range(1, most + 1) if run % count == 0), sources
 
     def cost(size: int) -> float:
         vectors = size // lanes + (size % lanes).bit_count()
-        return (vectors + 2 * pow(max(size / _BLOCK, 1), 1.25)) / size
+        return (vectors + 2 * pow(max(size / best, 1), 1.25)) / size
 
     run = gcd(sources, moved)
     return 1, min((size for size in range(1, 8 * lanes + 1) if run % size == 0), key=cost)
 
 
 class Boxes:
-    """If `threads` is given, there are boxes enough for so many."""
+    """Blocks have about `block` channels. With `threads`, there are boxes enough for so many."""
 
-    def __init__(self, program: Program, layer: Layer, threads: Size = None) -> None:
+    def __init__(self, program: Program, layer: Layer, block: int, threads: Size = None) -> None:
         self.program, self.layer, self.item = program, layer, layer.dtype.itemsize
         (self.batch,), self.sizes, outputs, self._befores, *strides = program.sizes
         self.arrays = {
@@ -77,7 +77,7 @@ class Boxes:
         self.targets, self.taps = targets // layer.groups, prod(self._kernel)
         lanes = program.machine.lanes(layer.dtype)
         moved = sources * layer.groups // layer.offset_groups
-        self.bundle, self.width = _blocking(sources, layer.groups, moved, lanes)
+        self.bundle, self.width = _blocking(sources, layer.groups, moved, lanes, block)
         self.block = self.bundle * self.width
         self.per_group, self.per_offset_group = sources // self.width, moved // self.block
         self.blocks = [Cut(layer.groups // self.bundle), Cut(), Cut(self.per_group)]
@@ -200,7 +200,7 @@ class Boxes:
         """Where `sample` finds the input or its gradient."""
         ref, strides = self._inside(copy), (0, self._row_bytes, 0)
         if self.form.in_place and role in self.arrays:
-            ref, strides = self.block_of(role), self.arrays[role].strides[1:]  # type: ignore[assignment]
+            ref, strides = self.block_of(role), self.arrays[role].strides[1:]
         return sampling.IMAGE.pack(ref=ref.words, strides=strides)
 
     def sample(self, box: Spans, group_bytes: int, examples: Size = 1, **fields: Any) -> Step:

@@ -9,10 +9,12 @@ channels adjacent. A larger one is read where it lies, a channel at a time.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from convgrad.cpu.gathering import sampling
-from convgrad.cpu.gathering.boxes import Boxes, Layer, Planes
+from convgrad.cpu.gathering.boxes import BLOCK, Boxes, Layer, Planes
 from convgrad.cpu.gathering.panels import COPIES_BYTES, add_up_step
+from convgrad.cpu.gathering.sampling import BORDER
 from convgrad.cpu.kernels import copy
 from convgrad.cpu.kernels.tile import MOST_FETCHING
 from convgrad.cpu.parts import tiles
@@ -62,7 +64,7 @@ def _copy_images(b: Boxes) -> tuple[Ref, Size, Size]:
 
 
 def _forward(program: Program, layer: Layer) -> None:
-    b = Boxes(program, layer, program.threads)
+    b = Boxes(program, layer, BLOCK, program.threads)
     panels, depth = b.panels("weight", False), b.taps * b.width
     weights = panels.packed()
     if real(b.image_bytes) * b.block_count > _SHARED_BYTES:
@@ -78,8 +80,8 @@ def _forward(program: Program, layer: Layer) -> None:
     totals = program.private("sums", b.form.cells * sum_pitch)
     parts = 1 if sum_bytes == b.targets * b.item else b.bundle
     outputs = [Planes(totals.plus(n * sum_bytes), sum_pitch, b.item) for n in range(parts)]
-    factors = columns, b.bundled(weights), totals, program.progression(depth, b.item)
-    repeats = {
+    factors: Any = columns, b.bundled(weights), totals, program.progression(depth, b.item)
+    repeats: Any = {
         "outer": (panels.count, 0, panels.panel_bytes, panels.row_bytes),
         "inner": (b.bundle, group_bytes, weights.steps[GROUP_BLOCK], sum_bytes),
     }
@@ -109,16 +111,22 @@ def _rounds(b: Boxes, copy_bytes: int) -> tuple[bool, Size, Size]:
     Which gradients are wanted has no say in these, so it changes no bits.
     """
     box_bytes = b.block_count * b.given_bytes
-    is_large = (2 * real(b.image_bytes) > _OWN_IMAGES_BYTES) | (b.per_example > LONGEST_SUM)
-    if is_large | (real(b.per_example) * box_bytes > _SHARED_BYTES):
+    if real(b.per_example) * box_bytes > _SHARED_BYTES:
         return True, 1, max(_ROUND_BYTES // box_bytes, 1)
     most = min(COPIES_BYTES // copy_bytes, _MOST_PARTS)
     examples = even(b.batch, smaller(_SHARED_BYTES // (b.per_example * box_bytes), most))
-    return False, examples, examples * b.per_example
+    # Past the longest sum a chunk begins again, which would lose its copy of the gradient.
+    is_large = (2 * real(b.image_bytes) > _OWN_IMAGES_BYTES) | (b.per_example > LONGEST_SUM)
+    return bool(is_large), examples, examples * b.per_example
 
 
 def _backward(program: Program, layer: Layer) -> None:
-    b = Boxes(program, layer)
+    (batch,), (height, width), *_ = program.sizes
+    channels, cell_bytes = layer.weight_shape[1] * layer.groups, BLOCK * layer.dtype.itemsize
+    cells = real(height + BORDER[0]) * (width + BORDER[1])
+    # Narrower blocks give a second thread some work, or copies that fit.
+    is_narrow = (batch * channels < 2 * BLOCK) | (2 * cell_bytes * cells > _OWN_IMAGES_BYTES)
+    b = Boxes(program, layer, BLOCK // 2 if is_narrow else BLOCK)
     panels = b.panels("weight", True)
     in_place, parts, span = _rounds(b, panels.nbytes)
     b.form = form = b.form._replace(
@@ -168,8 +176,8 @@ def _backward(program: Program, layer: Layer) -> None:
         steps = b.move_box("output", GROUP_BLOCK, b.bundle * b.targets, box, planes)
         cells = program.progression(box[1].size * box[2].size, b.item, pitch)
         if returns:
-            factors = grad, b.bundled(weights), changes, down
-            repeats = {
+            factors: Any = grad, b.bundled(weights), changes, down
+            repeats: Any = {
                 "outer": (panels.count, 0, panels.panel_bytes, panels.row_bytes),
                 "inner": (b.bundle, grad_bytes, weights.steps[GROUP_BLOCK], group_bytes),
             }

@@ -7,7 +7,7 @@ with the counts added up into starts, to write.
 
 from collections.abc import Iterator, Sequence
 
-from convgrad.cpu.runtime.driver import FRAME, INDICES
+from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, INDICES
 from convgrad.cpu.sparse.sorting import given
 from convgrad.geometry.points import BOX
 from convgrad.jit import kernel
@@ -163,38 +163,38 @@ def spread(arguments: Pointer, frame: Pointer, *, width: int, writes: bool) -> N
 
 @kernel
 def join(arguments: Pointer, frame: Pointer, *, width: int, writes: bool) -> None:
-    """For each box and tap, merge the targets' keys, moved by the tap, with the sources'."""
+    """For each box, merge the targets' keys, moved by the grid's tap, with the sources'."""
     args = _JOINING.read(arguments)
     targets, counts, table, sources, moves = (given(frame, place) for place in range(5))
     _, end, start = _piece(frame, args.count)
     spare, limit, places = stack(I64, 1), args.sources, table + 4 * args.pairs
-    for tap in loop(args.taps):
-        move = [moves[tap * width + word] for word in range(width)]
+    tap = FRAME.read(frame).index[GROUP_BLOCK]
+    move = [moves[tap * width + word] for word in range(width)]
 
-        def compare(source: Value, target: Value) -> tuple[Value, Value]:
-            wanted = _key(_entry(targets, target, width), width)
-            moved = [word + by for word, by in zip(wanted, move, strict=True)]  # noqa: B023
-            return _compare(_key(_entry(sources, source, width), width), moved)
+    def compare(source: Value, target: Value) -> tuple[Value, Value]:
+        wanted = _key(_entry(targets, target, width), width)
+        moved = [word + by for word, by in zip(wanted, move, strict=True)]
+        return _compare(_key(_entry(sources, source, width), width), moved)
 
-        j, high = Variable(0), Variable(limit)
-        for _ in repeat(lambda: j < high):  # noqa: B023
-            middle = (j + high) >> 1
-            less = compare(middle, start)[0]
-            j.set(select(less, middle + 1, j))
-            high.set(select(less, high, middle))
-        for first in loop(end, start, BOX):
-            slot, last = first // BOX * args.taps + tap, minimum(first + BOX, end)
-            i, cursor = Variable(first), Variable(counts[slot] if writes else 0)
-            # No branch depends on the keys, since a surface would make a third of them miss.
-            for _ in repeat(lambda: (i < last) & (j < limit)):  # noqa: B023
-                less, equal = compare(j.get(), i.get())
-                if writes:
-                    other = _entry(sources, j.get(), width)[width].to(I32)
-                    for array, value in ((table, other), (places, (i - first).to(PLACE))):
-                        to = array.address + cursor * value.type.size
-                        Pointer.at(select(equal, to, spare.address)).store(value)
-                cursor.add(equal.to(I64, signed=False))
-                j.add((less | equal).to(I64, signed=False))
-                i.add((~less).to(I64, signed=False))
-            if not writes:
-                counts[slot] = cursor
+    j, high = Variable(0), Variable(limit)
+    for _ in repeat(lambda: j < high):
+        middle = (j + high) >> 1
+        less = compare(middle, start)[0]
+        j.set(select(less, middle + 1, j))
+        high.set(select(less, high, middle))
+    for first in loop(end, start, BOX):
+        slot, last = first // BOX * args.taps + tap, minimum(first + BOX, end)
+        i, cursor = Variable(first), Variable(counts[slot] if writes else 0)
+        # No branch depends on the keys, since a surface would make a third of them miss.
+        for _ in repeat(lambda: (i < last) & (j < limit)):  # noqa: B023
+            less, equal = compare(j.get(), i.get())
+            if writes:
+                other = _entry(sources, j.get(), width)[width].to(I32)
+                for array, value in ((table, other), (places, (i - first).to(PLACE))):
+                    to = array.address + cursor * value.type.size
+                    Pointer.at(select(equal, to, spare.address)).store(value)
+            cursor.add(equal.to(I64, signed=False))
+            j.add((less | equal).to(I64, signed=False))
+            i.add((~less).to(I64, signed=False))
+        if not writes:
+            counts[slot] = cursor

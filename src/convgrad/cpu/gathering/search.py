@@ -37,10 +37,10 @@ class _Field(NamedTuple):
 
 
 def _write(program: Program, layer: tuple[Kernel, tuple[tuple[str, Hashable], ...]]) -> None:
-    (kernel, options), ((visits,), words) = layer, program.sizes
+    (kernel, options), ((visits, taps), words) = layer, program.sizes
     step = program.step(kernel, words, **dict(options))
     boxes = [Cut(pieces(words[0], PIECE))]
-    program.add(Stage(step.name, [], boxes, visits * _VISIT_CYCLES, lambda *_: [step]))
+    program.add(Stage(step.name, [Cut(taps)], boxes, visits * _VISIT_CYCLES, lambda *_: [step]))
 
 
 class _Search:
@@ -64,7 +64,8 @@ class _Search:
     ) -> None:
         if words[0]:
             layer = kernel, (("width", self.words), *options.items())
-            Plan(_write, layer, ((visits,), words), len(arrays)).run(*arrays)
+            taps = words[2] if kernel is keys.join else 1
+            Plan(_write, layer, ((visits, taps), words), len(arrays)).run(*arrays)
 
     def _starts(
         self, kernel: Kernel, words: Sequence[int], visits: int, slots: int, *arrays: Array
