@@ -20,7 +20,7 @@ from scipy.sparse import coo_array
 import convgrad as cg
 from convgrad import reference
 from convgrad.cpu.conv import planner
-from convgrad.cpu.gathering import deformable
+from convgrad.cpu.gathering import boxes, deformable
 from convgrad.cpu.pointwise import Statistics, rows
 from convgrad.cpu.pointwise import passes as layers
 from convgrad.cpu.pooling import folding
@@ -349,7 +349,8 @@ def points_trial(shared, rng):
 
 def deformable_trial(shared, rng):
     dtype, masked = pick(shared, "float32", "float64"), pick(shared, False, True)
-    each, in_place, views = pick(shared, 1, 3, 8, 13, 16, 32), shared.random() < 0.3, _views(rng, 6)
+    each, views = pick(shared, 1, 3, 8, 13, 16, 32), _views(rng, 6)
+    window_bytes, slopes_bytes = pick(rng, 600, 5000, 1 << 20), pick(rng, 0, 200_000, 1 << 24)
     wrt = pick(shared, *[("input", "offset", "mask", "weight")] * 3, "input", "offset", "weight")
     shape = pick(rng, 1, 2, 5), *rng.integers(1, pick(rng, 6, 20), 2).tolist()
     if rng.random() < 0.1:
@@ -368,10 +369,11 @@ def deformable_trial(shared, rng):
 
     def cut_finely(patch):
         patch.setattr(deformable, "_ROUND_BYTES", 30_000)
-        if in_place:
-            patch.setattr(deformable, "_SHARED_BYTES", 0)
+        patch.setattr(deformable, "_SLOPES_BYTES", slopes_bytes)
+        patch.setattr(boxes, "_WINDOW_BYTES", window_bytes)
 
-    description = f"{[a.shape for a in arrays]} {dtype} {options} {wrt=} {in_place=} {views=}"
+    description = f"{[a.shape for a in arrays]} {dtype} {options} {wrt=} {views=}"
+    description += f" {window_bytes=} {slopes_bytes=}"
     return Trial(description, arrays, calls, TOLERANCES[dtype], views=views, prepare=cut_finely)
 
 

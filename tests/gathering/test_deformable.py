@@ -82,10 +82,10 @@ def test_a_sample_one_cell_before_the_image_has_a_slope():
     assert found.offset.ravel().tolist() == [7, 0]
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_wild_offsets_sample_nothing_and_nan_stays_in_its_cell(in_place, monkeypatch):
-    if in_place:
-        monkeypatch.setattr("convgrad.cpu.gathering.deformable._SHARED_BYTES", 0)
+@pytest.mark.parametrize("in_image", [False, True])
+def test_wild_offsets_sample_nothing_and_nan_stays_in_its_cell(in_image, monkeypatch):
+    if in_image:  # No window fits.
+        monkeypatch.setattr("convgrad.cpu.gathering.boxes._WINDOW_BYTES", 64)
     arrays = layer(2, 4, 3, 5, 6)
     arrays[1][0, :, 0] = [np.inf, -np.inf, 1e300, -1e300, 2.0**31, -(2.0**32)]
     arrays[1][1, 3, 2, 2] = np.nan
@@ -122,7 +122,7 @@ def test_scratch_has_a_cap_whatever_the_image(monkeypatch):
             shapes = [(batch, n, side, side) for n in (64, 18, 9, 16)]
             shapes[3:3] = (16, 64, 3, 3), (16,)
             step(cg, *(np.broadcast_to(np.float32(0), shape) for shape in shapes), padding=1)
-    assert 0 < max(scratch) < 36 << 20
+    assert 0 < max(scratch) < 28 << 20
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 3, 5, 5), (2, 0, 3, 5, 5), (2, 4, 0, 5, 5)])

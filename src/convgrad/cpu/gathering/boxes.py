@@ -7,26 +7,28 @@ groups counts bundles, and its index of sources the blocks in each.
 
 from collections.abc import Sequence
 from math import gcd, pow, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.gathering import sampling
+from convgrad.cpu.gathering import sampling, spots
 from convgrad.cpu.gathering.panels import Panels, offsets
-from convgrad.cpu.gathering.sampling import BORDER, COLUMN_BOX, EXAMPLE, OFFSET_GROUP, ROW_BOX
+from convgrad.cpu.gathering.spots import COLUMN_BOX, EXAMPLE, OFFSET_GROUP, ROW_BOX, SPOT_PLANES
 from convgrad.cpu.kernels import copy
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.kernels.tile import Shape
 from convgrad.cpu.parts import tiles
 from convgrad.cpu.parts.problem import DType, Operand, scalar_of
-from convgrad.cpu.parts.sums import clear_step
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, SOURCE_BLOCK
 from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Step, argument
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, round_up, smaller
 
 _MOST_CELLS, _FEWEST_CELLS, _BOX_BYTES = 128, 24, 256 << 10
-BLOCK = 16  # Wider ones are no quicker, and leave fewer chunks and larger copies.
+_WIDEST = 32  # The squarer a box, the smaller its window.
+_WINDOW_BYTES = 7 << 17  # Two of them and the box make a thread's 2 MiB.
+_CELLS_A_SPOT = 32  # Copying more would take longer than going to the image.
+BLOCK = 16  # Wider ones are no quicker, and leave fewer chunks and less room in a window.
 _SAMPLE_CYCLES = 12  # for a spot, and again for each of its vectors
 
 
@@ -83,29 +85,39 @@ class Boxes:
         self.blocks = [Cut(layer.groups // self.bundle), Cut(), Cut(self.per_group)]
         self.block_count = layer.offset_groups * self.per_offset_group
 
-        numbers = self.taps * (2 * self.block + 3 + sampling.SPOT_PLANES)
+        numbers = self.taps * (2 * self.block + 3 + SPOT_PLANES)
         numbers += self.bundle * self.targets
         cells = clipped(_BOX_BYTES // (numbers * self.item) // lanes * lanes, lanes, _MOST_CELLS)
-        scalar, masked = scalar_of(layer.dtype), "mask" in self.arrays
-        self.form = sampling.Form(scalar, cells, self.block, masked, in_place=False)
+        self.box = spots.Box(scalar_of(layer.dtype), cells, "mask" in self.arrays)
         self.cells = real(self.batch) * outputs[0] * outputs[1]
         if threads is not None:
             share = pieces(self.batch * outputs[0] * outputs[1], 2 * threads)
             cells = smaller(larger(share, _FEWEST_CELLS), cells)
-        columns = Cut(outputs[1], even(outputs[1], cells))
+        widest = larger(smaller(cells, _WIDEST), cells // outputs[0])
+        columns = Cut(outputs[1], even(outputs[1], widest))
         rows = Cut(outputs[0], even(outputs[0], cells // columns.size))
-        self.boxes, self.examples = (
-            [Cut(self.batch), rows, columns],
-            [Cut(self.batch), Cut(), Cut()],
-        )
+        self.boxes = [Cut(self.batch), rows, columns]
         self.per_example = rows.pieces * columns.pieces
 
-        self._cell_bytes, plane = self.block * self.item, self.form.plane_bytes
-        self._row_bytes = (self.sizes[1] + BORDER[1]) * self._cell_bytes
-        self.image_bytes = round_up((self.sizes[0] + BORDER[0]) * self._row_bytes, LINE)
-        self.given_bytes = round_up(3 * self.taps * plane, LINE)
-        self._given = program.private("offsets", self.given_bytes)
-        self._spots = program.private("spots", sampling.SPOT_PLANES * self.taps * plane)
+        self.given_bytes = round_up(3 * self.taps * self.box.plane_bytes, LINE)
+        self._located = {
+            "given": program.private("offsets", self.given_bytes),
+            "spots": program.private("spots", SPOT_PLANES * self.taps * self.box.plane_bytes),
+            "window": program.private("window's place", 8 * spots.WINDOW.words),
+        }
+        whole = (self.sizes[0] + 2 + spots.SPARE_ROWS) * (self.sizes[1] + 2)
+        most = min(
+            _WINDOW_BYTES // (self.block * self.item), _CELLS_A_SPOT * self.taps * self.box.cells
+        )
+        self._room = smaller(whole, most)
+        self._windows: dict[str, Ref] = {
+            role: program.private(f"window of {role}", self._room * self.block * self.item)
+            for role in ("input", "dinput")
+            if role in self.arrays
+        }
+        form = Format.of(layer.dtype)
+        self._copy = program.link(copy.copy, read=form, write=form, scalar=self.box.scalar)
+        self.clear = program.link(copy.clear, scalar=self.box.scalar)
 
     def panels(self, role: str, transposed: bool) -> Panels:
         """For each group of a block: from its taps and channels to its outputs, or back."""
@@ -126,23 +138,21 @@ class Boxes:
 
     def shape(self, panels: Panels) -> Shape:
         heights = tiles.heights(self.program.machine, panels.vectors)
-        return Shape(self.form.scalar, heights, panels.vectors, False, True)
+        return Shape(self.box.scalar, heights, panels.vectors, False, True)
 
     def cycles(self, panels: Panels, depth: int) -> Size:
         """Of sampling and one product, for the whole call."""
         products = tiles.cycles(self.program.machine, _MOST_CELLS, panels.vectors, depth)
         products *= self.bundle * panels.count / _MOST_CELLS
-        vectors = self.block if self.form.in_place else self.bundle * pieces(self.width, 8)
+        vectors = self.bundle * pieces(self.width, 8)
         each = products + self.taps * _SAMPLE_CYCLES * (1 + vectors)
         return self.cells * (each * self.block_count)
 
     def move(self, to: Ref, source: Ref, *lines: tuple[Size, Size, Size]) -> Step:
         """Copy rows, columns and channels, each given as (count, step to, step from)."""
-        form = Format.of(self.layer.dtype)
-        mover = self.program.link(copy.copy, read=form, write=form, scalar=self.form.scalar)
         shape = [word for line in lines for word in line]
-        words = sampling.MOVE.pack(to=to.words, source=source.words, shape=shape, mover=mover)
-        return self.program.step(sampling.move, words)
+        words = spots.MOVE.pack(to=to.words, source=source.words, shape=shape, mover=self._copy)
+        return self.program.step(spots.move, words)
 
     def _exchange(self, role: str, ref: Ref, scratch: Ref, *lines: tuple[Size, Size]) -> Step:
         """Move rows, columns and channels, each given as (count, step in scratch). They come from
@@ -169,7 +179,7 @@ class Boxes:
 
     def move_given(self, roles: Sequence[str], index: int, scratch: Ref, box: Spans) -> list[Step]:
         """Exchange a box of the offsets and of the mask, or of their gradients."""
-        plane, steps = self.form.plane_bytes, []
+        plane, steps = self.box.plane_bytes, []
         for role, first, count in zip(roles, (0, 2), (2, 1), strict=True):
             planes = Planes(scratch.plus(first * self.taps * plane), self.item, plane)
             if role in self.arrays:
@@ -182,46 +192,31 @@ class Boxes:
         ref = self.by_block(array.ref, self.block * array.strides[1])
         return ref.stepping(EXAMPLE, array.strides[0])
 
-    def _inside(self, image: Ref) -> Ref:
-        return image.plus(self._row_bytes + self._cell_bytes)
-
-    def move_image(self, role: str, image: Ref) -> list[Step]:
-        """Make the copy of a block of the input, or write out that of its gradient."""
-        steps = self._row_bytes, self._cell_bytes, self.item
-        lines = zip((*self.sizes, self.block), steps, strict=True)
-        step = self._exchange(role, self.block_of(role), self._inside(image), *lines)
-        return (
-            [step]
-            if role == "dinput"
-            else [clear_step(self.program, image, self.image_bytes), step]
-        )
-
-    def image(self, role: str, copy: Ref) -> list[Size]:
-        """Where `sample` finds the input or its gradient."""
-        ref, strides = self._inside(copy), (0, self._row_bytes, 0)
-        if self.form.in_place and role in self.arrays:
-            ref, strides = self.block_of(role), self.arrays[role].strides[1:]
-        return sampling.IMAGE.pack(ref=ref.words, strides=strides)
-
-    def sample(self, box: Spans, group_bytes: int, examples: Size = 1, **fields: Any) -> Step:
-        """A cell's columns take `group_bytes` for each group of the block."""
+    def sample(self, box: Spans, form: sampling.Form, **refs: Ref) -> Step:
+        program, images = self.program, {}
+        for field, role in (("image", "input"), ("gradient", "dinput")):
+            if role in self.arrays:
+                _, step, *strides = self.arrays[role].strides
+                window = self._windows[role]
+                images[field] = sampling.IMAGE.pack(
+                    ref=self.block_of(role).words, copy=window.words, strides=strides, step=step
+                )
         words = sampling.SAMPLE.pack(
-            given=self._given.words,
-            spots=self._spots.words,
-            examples=examples,
             sizes=self.sizes,
             count=box[1].size * box[2].size,
             taps=self.taps,
-            **fields,
+            copy=self._copy,
+            clear=self.clear,
+            **images,
+            **{name: ref.words for name, ref in (self._located | refs).items()},
         )
-        form = self.form._replace(groups=self.bundle, group_bytes=group_bytes)
-        return self.program.step(sampling.sample, words, form=form)
+        return program.step(sampling.sample, words, form=form)
 
     def visit(self, box: Spans, count: int, steps: list[Step]) -> Step:
         """Run the steps for so many blocks, each with its spots."""
         program, axes = self.program, []
         for a, (stride, dilation) in enumerate(self.layer.steps):
-            axes += sampling.AXIS.pack(
+            axes += spots.AXIS.pack(
                 size=self.sizes[a],
                 cells=box[1 + a].size,
                 box=self.boxes[1 + a].size,
@@ -230,20 +225,20 @@ class Boxes:
                 dilation=dilation,
                 before=self._befores[a],
             )
-        words = sampling.LOCATE.pack(
-            given=self._given.words, spots=self._spots.words, axes=axes, row_bytes=self._row_bytes
-        )
-        locating = self.move_given(("offset", "mask"), OFFSET_GROUP, self._given, box)
-        locating.append(program.step(sampling.locate, words, form=sampling.Form(*self.form[:5])))
+        located = {name: ref.words for name, ref in self._located.items()}
+        cell_bytes = self.block * self.item
+        words = spots.LOCATE.pack(axes=axes, room=self._room, cell_bytes=cell_bytes, **located)
+        locating = self.move_given(("offset", "mask"), OFFSET_GROUP, self._located["given"], box)
+        locating.append(program.step(spots.locate, words, box=self.box))
         first, second = (
             program.record([len(script), *(word for step in script for word in step[1:])])
             for script in (locating, steps)
         )
-        words = sampling.VISIT.pack(
+        words = spots.VISIT.pack(
             count=count,
             per_group=self.per_group,
             per_offset_group=self.per_offset_group,
             locating=first,
             sampling=second,
         )
-        return program.step(sampling.visit, words)
+        return program.step(spots.visit, words)

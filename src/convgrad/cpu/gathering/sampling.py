@@ -1,30 +1,28 @@
-"""The kernels of a deformable convolution, for one box of outputs and one block of channels.
+"""Sampling a box's spots for one block of channels, and the way back.
 
-`locate` turns offsets into four corners and their weights, with cells in the lanes. `sample` goes
-through those with channels in the lanes. It writes the *columns* that `tile` multiplies, and takes
-the columns' gradient back to the image, the offsets and the mask.
-
-Scratch that has a number for each cell of a box is in *planes* of `Form.cells` numbers.
+`sample` writes the *columns* that `tile` multiplies, and takes their gradient back to the image,
+the offsets and the mask. It works on a copy of the window, with channels in the lanes. If the
+samples lie too far apart for that, it goes to the image itself, a channel at a time.
 """
 
 import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from convgrad.cpu.runtime.driver import (
-    FRAME,
-    GROUP_BLOCK,
-    INDICES,
-    REF_WORDS,
-    SOURCE_BLOCK,
-    TARGET_BLOCK,
-    copied,
-    resolve,
+from convgrad.cpu.gathering.spots import (
+    CORNER,
+    FRACTION,
+    PLACE,
+    SPOT_PLANES,
+    WEIGHT,
+    WINDOW,
+    Box,
 )
+from convgrad.cpu.runtime.driver import REF_WORDS, resolve
 from convgrad.cpu.sparse.vectors import pieces
 from convgrad.jit import kernel
 from convgrad.jit.control import call, loop, when
-from convgrad.jit.machine import vector
+from convgrad.jit.machine import add_product_now, vector
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
     I32,
@@ -32,203 +30,106 @@ from convgrad.jit.values import (
     Pointer,
     Type,
     Value,
+    Variable,
     concatenate,
+    maximum,
+    minimum,
     select,
     shuffle,
     stack,
     transpose,
 )
 
-EXAMPLE, ROW_BOX, COLUMN_BOX = range(INDICES - 3, INDICES)
-OFFSET_GROUP = TARGET_BLOCK
-"""The grid's indices. `visit` sets the last."""
-
-SPOT_PLANES = 8
-_PLACE, _FRACTION, _WEIGHT = 0, 2, 4
-"""A tap's *spots*: the row and the column of the first corner, how far past that the sample lies
-along each axis, and the four corners' weights, mask included."""
-
-BORDER = 3, 2
-"""A copy of an image has so many more rows and columns, all zeros, one of each before the image.
-A sample outside the image is put on the last two rows, so no corner needs a test."""
-
-MOVE = Record(f"to:{REF_WORDS} source:{REF_WORDS} shape:9 mover")
-VISIT = Record("count per_group per_offset_group locating* sampling*")
-AXIS = Record("size cells box taps stride dilation before")
-LOCATE = Record(f"given:{REF_WORDS} spots:{REF_WORDS} axes:{2 * AXIS.words} row_bytes")
-"""`given` has two planes of offsets for each tap, and then one of the mask for each."""
-IMAGE = Record(f"ref:{REF_WORDS} strides:3")
+IMAGE = Record(f"ref:{REF_WORDS} copy:{REF_WORDS} strides:2 step")
+"""A block of the input or of its gradient, whose channels are `step` apart, and its window."""
 SAMPLE = Record(
-    f"given:{REF_WORDS} spots:{REF_WORDS} columns:{REF_WORDS} changes:{REF_WORDS} "
-    f"slopes:{REF_WORDS} image:{IMAGE.words} gradient:{IMAGE.words} examples example_bytes "
-    "sizes:2 count taps"
+    f"given:{REF_WORDS} spots:{REF_WORDS} window:{REF_WORDS} columns:{REF_WORDS} "
+    f"changes:{REF_WORDS} slopes:{REF_WORDS} image:{IMAGE.words} gradient:{IMAGE.words} "
+    "sizes:2 count taps copy clear"
 )
-"""`changes` is the gradient of the `columns`, and `slopes` that of `given`. There are images
-for so many `examples`, used in turn."""
+"""`changes` is the gradient of the `columns`, and `slopes` that of `given`."""
 
 
 class Form(NamedTuple):
-    scalar: Type
-    cells: int  # the most in a box, in whole vectors
-    channels: int  # of a block
-    masked: bool
-    in_place: bool  # the image is read and its gradient written where they lie, not in copies
+    """A block has `width` channels of each of some `groups`. A cell's columns are by group, then
+    tap, then channel. The flags say what is written."""
+
+    box: Box
+    groups: int
+    width: int
+    group_bytes: int
     columns: bool = True
     scatters: bool = False
     slopes: bool = False
-    groups: int = 1  # in a block. A cell's columns are by group, then tap, then channel
-    group_bytes: int = 0
 
     @property
-    def plane_bytes(self) -> int:
-        return self.cells * self.scalar.size
+    def cell_bytes(self) -> int:
+        return self.groups * self.width * self.box.scalar.size
 
 
-@kernel
-def move(arguments: Pointer, frame: Pointer) -> None:
-    """`copy` or `clear` as a step."""
-    args = MOVE.read(arguments)
-    call(args.mover, resolve(args.to, frame), resolve(args.source, frame), args.shape)
+def _exchange(form: Form, args: Fields, image: Fields, frame: Pointer, out: bool) -> None:
+    """Copy the window from an image and put zeros around that, or copy it back `out`."""
+    window, shape = WINDOW.read(resolve(args.window, frame)), stack(I64, 9)
+    size, cell, corner = form.box.scalar.size, form.cell_bytes, resolve(image.copy, frame)
+    (rows, columns), channels = (window.sizes[a] for a in range(2)), cell // size
+    steps = columns * cell, I64(cell)
+
+    def move(mover: Value, to: Pointer, source: Pointer, *lines: tuple[Value | int, ...]) -> None:
+        for at, word in enumerate(word for line in lines for word in line):
+            shape[at] = word
+        call(mover, to, source, shape)
+
+    def clear(first: Pointer, down: Value | int, across: Value | int) -> None:
+        numbers = across * channels
+        move(args.clear, first, first, (1, 0, 0), (down, steps[0], steps[0]), (numbers, size, size))
+
+    here, there, lines = corner, resolve(image.ref, frame), []
+    for a in range(2):
+        start, end = window.starts[a], window.starts[a] + window.sizes[a]
+        low, high = maximum(start, 0), minimum(end, args.sizes[a])
+        here, there = here + (low - start) * steps[a], there + low * image.strides[a]
+        lines.append((high - low, steps[a], image.strides[a]))
+        for first, last in () if out else ((start, low), (high, end)):
+            with when(first < last):
+                extents = (rows, last - first) if a else (last - first, columns)
+                clear(corner + (first - start) * steps[a], *extents)
+    lines.append((I64(channels), I64(size), image.step))
+    with when((lines[0][0] > 0) & (lines[1][0] > 0)):
+        if out:
+            move(args.copy, there, here, *((count, far, near) for count, near, far in lines))
+        else:
+            move(args.copy, here, there, *lines)
+    if not out:
+        clear(corner + rows * steps[0], 2, 2)
 
 
-@kernel
-def visit(arguments: Pointer, frame: Pointer) -> None:
-    """Run two scripts for `count` blocks from the grid's. The first serves a whole offset group."""
-    args, own = VISIT.read(arguments), copied(frame)
-    index = FRAME.read(own).index
+class _Spot(NamedTuple):
+    """One sample: its planes at its cell, its four weights, and where its columns begin."""
 
-    def run(script: Pointer) -> None:
-        for step in loop(script[0]):
-            call(script[1 + 2 * step], script[2 + 2 * step], own)
-
-    index[OFFSET_GROUP], first = -1, index[SOURCE_BLOCK]
-    for block in loop(first + args.count, first):
-        group = (index[GROUP_BLOCK] * args.per_group + block) // args.per_offset_group
-        index[SOURCE_BLOCK] = block
-        with when(group.differs(index[OFFSET_GROUP])):
-            index[OFFSET_GROUP] = group
-            run(args.locating)
-        run(args.sampling)
+    whole: Callable[[int], Value]
+    weights: list[Value]
+    columns: Pointer
+    changes: Pointer
 
 
-def _planes(form: Form, start: Pointer, first: Value, count: int) -> list[Pointer]:
-    return [start + (first + n) * form.plane_bytes for n in range(count)]
+def _meet(
+    form: Form, spot: _Spot, at: Value, kind: Type, sources: list[Pointer], targets: list[Pointer]
+) -> list[Value]:
+    """Some channels of a sample, which lie `at` so many bytes into its columns.
 
-
-def _bilinear(down: Value, across: Value) -> list[Value]:
-    return [a * b for a in (1 - down, down) for b in (1 - across, across)]
-
-
-@kernel
-def locate(arguments: Pointer, frame: Pointer, *, form: Form) -> None:
-    """Whatever an offset holds, its first corner lies from -1 to the image's size."""
-    args, index, full = LOCATE.read(arguments), FRAME.read(frame).index, vector(form.scalar)
-    axes = [AXIS.read(args.axes + 8 * AXIS.words * a) for a in range(2)]
-    given, spots, whole = (
-        resolve(args.given, frame),
-        resolve(args.spots, frame),
-        I32.times(full.lanes),
-    )
-    count, taps = axes[0].cells * axes[1].cells, axes[0].taps * axes[1].taps
-    origins = [stack(I32, form.cells) for _ in axes]
-    for origin in origins:
-        (origin + ((count - 1) & -full.lanes) * I32.size).store(whole(0))
-    for row in loop(axes[0].cells):
-        for column in loop(axes[1].cells):
-            for origin, axis, at, box in zip(
-                origins, axes, (row, column), (ROW_BOX, COLUMN_BOX), strict=True
-            ):
-                first = (index[box] * axis.box + at) * axis.stride - axis.before
-                origin[row * axes[1].cells + column] = first.to(I32)
-    sizes = [whole(axis.size.to(I32)) for axis in axes]
-    for tap in loop(taps):
-        along = tap // axes[1].taps, tap % axes[1].taps
-        moves = [whole((k * axis.dilation).to(I32)) for k, axis in zip(along, axes, strict=True)]
-        offsets, out = (
-            _planes(form, given, 2 * tap, 2),
-            _planes(form, spots, SPOT_PLANES * tap, SPOT_PLANES),
-        )
-        (mask,) = _planes(form, given, 2 * taps + tap, 1)
-        for cell in loop(count, step=full.lanes):
-            at, narrow = cell * form.scalar.size, cell * I32.size
-            down, across = positions = [
-                ((origin + narrow).load(whole) + by).to(form.scalar) + (offset + at).load(full)
-                for origin, by, offset in zip(origins, moves, offsets, strict=True)
-            ]
-            inside = (down >= -1) & (down < 2.0**30) & (across >= -1) & (across < 2.0**30)
-            floors = []
-            for position, size in zip(positions, sizes, strict=True):
-                position = select(inside, position, 0)
-                cut = position.to(I32)
-                floors.append(cut - select(position < cut.to(form.scalar), whole(1), 0))
-                inside &= floors[-1] < size
-            unknown = select(down.differs(down) | across.differs(across), full(float("nan")), 0)
-            fractions = [
-                select(inside, position - floor.to(form.scalar), unknown)
-                for position, floor in zip(positions, floors, strict=True)
-            ]
-            row, column = select(inside, floors[0], sizes[0]), select(inside, floors[1], -1)
-            if form.in_place:
-                (out[_PLACE + 1] + narrow).store(column)
-            else:
-                row = row * args.row_bytes.to(I32) + column * (form.channels * form.scalar.size)
-            (out[_PLACE] + narrow).store(row)
-            weights = _bilinear(*fractions)
-            if form.masked:
-                weights = [weight * (mask + at).load(full) for weight in weights]
-            for plane, value in zip(out[_FRACTION:], (*fractions, *weights), strict=True):
-                (plane + at).store(value)
-
-
-class _Corner(NamedTuple):
-    """A block's channels at one cell. Those of a cell that is not `real` are zeros."""
-
-    start: Pointer
-    step: Value | None  # unless they are adjacent
-    real: Value | None
-
-    def _cells(self, lane: Value, kind: Type) -> list[Pointer]:
-        assert self.step is not None
-        return [self.start + (lane + n) * self.step for n in range(kind.lanes)]
-
-    def load(self, lane: Value, kind: Type) -> Value:
-        scalar = kind.times(1)
-        if self.real is None:
-            return (self.start + lane * scalar.size).load(kind)
-        return select(self.real, concatenate([c.load(scalar) for c in self._cells(lane, kind)]), 0)
-
-    def add(self, lane: Value, term: Value) -> None:
-        scalar = term.type.times(1)
-        if self.real is None:
-            (self.start + lane * scalar.size).store(self.load(lane, term.type) + term)
-            return
-        with when(self.real):
-            for n, cell in enumerate(self._cells(lane, term.type)):
-                cell.store(cell.load(scalar) + term[n])
-
-
-def _corners(
-    form: Form, args: Fields, image: Fields, frame: Pointer
-) -> Callable[[list[Value]], list[_Corner]]:
-    """A function from a spot's place to its four corners in an image."""
-    example = FRAME.read(frame).index[EXAMPLE] % args.examples
-    start = resolve(image.ref, frame) + example * args.example_bytes
-    step, *strides = (image.strides[axis] for axis in range(3))
-    sizes = args.sizes[0], args.sizes[1]
-
-    def in_copy(place: list[Value]) -> list[_Corner]:
-        rows = start + place[0], start + place[0] + strides[0]
-        cell_bytes = form.channels * form.scalar.size
-        return [_Corner(row + n * cell_bytes, None, None) for row in rows for n in (0, 1)]
-
-    def in_place(place: list[Value]) -> list[_Corner]:
-        rows, columns = (
-            [(select(at.below(size), at, 0) * stride, at.below(size)) for at in (first, first + 1)]
-            for first, size, stride in zip(place, sizes, strides, strict=True)
-        )
-        return [_Corner(start + (a + b), step, p & q) for a, p in rows for b, q in columns]
-
-    return in_place if form.in_place else in_copy
+    Return each corner's products with the columns' gradient.
+    """
+    values = [corner.load(kind) for corner in sources]
+    weights = [kind(weight) for weight in spot.weights]
+    if form.columns:
+        total = Variable(values[0] * weights[0])
+        for value, weight in zip(values[1:], weights[1:], strict=True):
+            add_product_now(total, value, weight)  # which rounds alike for any `kind`
+        (spot.columns + at).store(total)
+    change = (spot.changes + at).load(kind) if form.scatters or form.slopes else kind(0)
+    for corner, weight in zip(targets, weights, strict=True) if form.scatters else ():
+        corner.store(corner.load(kind) + change * weight)
+    return [value * change for value in values]
 
 
 def _totals(vectors: list[Value]) -> Value:
@@ -243,76 +144,121 @@ def _totals(vectors: list[Value]) -> Value:
     return (a + b) + (c + d)
 
 
-def _write_slopes(form: Form, args: Fields, frame: Pointer, tap: Value, dots: Pointer) -> None:
+def _in_window(form: Form, args: Fields, frame: Pointer) -> Callable[[_Spot], Value]:
+    scalar, cell = form.box.scalar, form.cell_bytes
+    row = WINDOW.read(resolve(args.window, frame)).sizes[1] * cell
+    copies = [resolve(IMAGE.read(image).copy, frame) for image in (args.image, args.gradient)]
+
+    def meet(spot: _Spot) -> Value:
+        top = spot.whole(PLACE)
+        sums: dict[Type, list[Value]] = {}
+        for group in range(form.groups):
+            for lane, kind in pieces(form.width, scalar):
+                first = top + (lane + group * form.width) * scalar.size
+                sources, targets = (
+                    [copy + (first + down) + across for down in (0, row) for across in (0, cell)]
+                    for copy in copies
+                )
+                at = lane * scalar.size + group * form.group_bytes
+                terms = _meet(form, spot, at, kind, sources, targets)
+                sums[kind] = [*map(operator.add, sums[kind], terms)] if kind in sums else terms
+        total, *others = map(_totals, sums.values())
+        return sum(others, total)
+
+    return meet
+
+
+def _in_image(form: Form, args: Fields, frame: Pointer) -> Callable[[_Spot], Value]:
+    scalar, images = form.box.scalar, [IMAGE.read(image) for image in (args.image, args.gradient)]
+    starts, spares = [resolve(image.ref, frame) for image in images], stack(scalar, 2)
+    spares[0] = spares[1] = 0  # for the corners outside the image, to read and to add to
+
+    def corners(spot: _Spot, which: int) -> list[tuple[Pointer, Value]]:
+        """Each one's first channel, and the step to the next."""
+        image, found = images[which], []
+        top, left = spot.whole(CORNER), spot.whole(CORNER + 1)
+        for row, column in ((top + down, left + across) for down in (0, 1) for across in (0, 1)):
+            real = row.below(args.sizes[0]) & column.below(args.sizes[1])
+            cell = starts[which].address + row * image.strides[0] + column * image.strides[1]
+            first = select(real, cell, spares.address + which * scalar.size)
+            found.append((Pointer.at(first), select(real, image.step, 0)))
+        return found
+
+    def meet(spot: _Spot) -> Value:
+        both, sums = [corners(spot, which) for which in (0, 1)], Variable(scalar.times(4)(0))
+        for group in loop(form.groups):
+            for lane in loop(form.width):
+                channel = group * form.width + lane
+                sources, targets = ([first + channel * step for first, step in c] for c in both)
+                at = lane * scalar.size + group * form.group_bytes
+                terms = _meet(form, spot, at, scalar, sources, targets)
+                if form.slopes:
+                    sums.add(concatenate(terms))
+        return sums.get()
+
+    return meet
+
+
+def _write_slopes(box: Box, args: Fields, frame: Pointer, tap: Value, dots: Pointer) -> None:
     """From each corner's product with the columns' gradient, the gradients of offsets and mask."""
-    full, slopes = vector(form.scalar), resolve(args.slopes, frame)
-    fractions = _planes(form, resolve(args.spots, frame), SPOT_PLANES * tap + _FRACTION, 2)
-    (mask,) = _planes(form, resolve(args.given, frame), 2 * args.taps + tap, 1)
-    out = *_planes(form, slopes, 2 * tap, 2), *_planes(form, slopes, 2 * args.taps + tap, 1)
-    for at in loop(args.count * form.scalar.size, step=full.size):
+    full, slopes = vector(box.scalar), resolve(args.slopes, frame)
+    fractions = box.planes(resolve(args.spots, frame), SPOT_PLANES * tap + FRACTION, 2)
+    (mask,) = box.planes(resolve(args.given, frame), 2 * args.taps + tap, 1)
+    out = *box.planes(slopes, 2 * tap, 2), *box.planes(slopes, 2 * args.taps + tap, 1)
+    for at in loop(args.count * box.scalar.size, step=full.size):
         mixed = (dots + 4 * at).load(full.times(4 * full.lanes))
         a, b, c, d = (shuffle(mixed, mixed, range(n, 4 * full.lanes, 4)) for n in range(4))
         down, across = ((plane + at).load(full) for plane in fractions)
         top, bottom = a * (1 - across) + b * across, c * (1 - across) + d * across
         found = [bottom - top, (b - a) * (1 - down) + (d - c) * down]
-        if form.masked:
+        if box.masked:
             found = [slope * (mask + at).load(full) for slope in found]
             found.append(top * (1 - down) + bottom * down)
         for plane, value in zip(out, found, strict=False):
             (plane + at).store(value)
 
 
-def _samples(
-    form: Form, args: Fields, frame: Pointer, tap: Value
-) -> Iterator[tuple[Value, list[Value], list[Value]]]:
-    """Each cell's number, its spot's place and its weights."""
-    planes = _planes(form, resolve(args.spots, frame), SPOT_PLANES * tap, SPOT_PLANES)
+def _spots(form: Form, args: Fields, frame: Pointer, tap: Value) -> Iterator[tuple[Value, _Spot]]:
+    scalar, pitch = form.box.scalar, form.groups * form.group_bytes
+    planes = form.box.planes(resolve(args.spots, frame), SPOT_PLANES * tap, SPOT_PLANES)
+    columns, changes = (
+        resolve(ref, frame) + tap * (form.width * scalar.size)
+        for ref in (args.columns, args.changes)
+    )
     for cell in loop(args.count):
-        place = [(p + cell * I32.size).load(I32).to(I64) for p in planes[: 1 + form.in_place]]
-        yield (
-            cell,
-            place,
-            [(p + cell * form.scalar.size).load(form.scalar) for p in planes[_WEIGHT:]],
-        )
 
+        def whole(plane: int, cell: Value = cell) -> Value:
+            return (planes[plane] + cell * I32.size).load(I32).to(I64)
 
-def _vectors(form: Form, tap: Value) -> Iterator[tuple[Value, Type, Value]]:
-    """The first channel and the type of each of a block's vectors, and its place in the columns."""
-    width, size = form.channels // form.groups, form.scalar.size
-    for group in range(form.groups):
-        for lane, kind in pieces(width, form.scalar):
-            yield lane + group * width, kind, (tap * width + lane) * size + group * form.group_bytes
+        weights = [(plane + cell * scalar.size).load(scalar) for plane in planes[WEIGHT:]]
+        yield cell, _Spot(whole, weights, columns + cell * pitch, changes + cell * pitch)
 
 
 @kernel
 def sample(arguments: Pointer, frame: Pointer, *, form: Form) -> None:
-    args, scalar = SAMPLE.read(arguments), form.scalar
-    in_image, in_gradient = (
-        _corners(form, args, IMAGE.read(image), frame) for image in (args.image, args.gradient)
-    )
-    columns, changes = resolve(args.columns, frame), resolve(args.changes, frame)
-    dots = stack(scalar, 4 * form.cells)
-    for at in loop(4 * form.plane_bytes * form.slopes, step=vector(scalar).size):
-        (dots + at).store(vector(scalar)(0))  # Spare lanes could hold denormals, which are slow.
-    for tap in loop(args.taps):
-        for cell, place, weights in _samples(form, args, frame, tap):
-            sources, targets = in_image(place), in_gradient(place)
-            sums: dict[Type, list[Value]] = {}
-            for lane, kind, at in _vectors(form, tap):
-                at += cell * (form.groups * form.group_bytes)
-                values = [corner.load(lane, kind) for corner in sources]
-                if form.columns:
-                    first, *terms = map(operator.mul, values, weights)
-                    (columns + at).store(sum(terms, first))
-                if form.scatters or form.slopes:
-                    change = (changes + at).load(kind)
+    args, box = SAMPLE.read(arguments), form.box
+    image, gradient = IMAGE.read(args.image), IMAGE.read(args.gradient)
+    dots, full = stack(box.scalar, 4 * box.cells), vector(box.scalar)
+    for at in loop(4 * box.plane_bytes * form.slopes, step=full.size):
+        (dots + at).store(full(0))  # Spare lanes could hold denormals, which are slow.
+
+    def sweep(meet: Callable[[_Spot], Value]) -> None:
+        for tap in loop(args.taps):
+            for cell, spot in _spots(form, args, frame, tap):
+                products = meet(spot)
                 if form.slopes:
-                    terms = [value * change for value in values]
-                    sums[kind] = [*map(operator.add, sums[kind], terms)] if kind in sums else terms
-                for corner, weight in zip(targets, weights, strict=True) if form.scatters else ():
-                    corner.add(lane, change * weight)
+                    (dots + cell * products.type.size).store(products)
             if form.slopes:
-                first, *terms = map(_totals, sums.values())
-                (dots + cell * (4 * scalar.size)).store(sum(terms, first))
-        if form.slopes:
-            _write_slopes(form, args, frame, tap, dots)
+                _write_slopes(box, args, frame, tap, dots)
+
+    fits = WINDOW.read(resolve(args.window, frame)).fits.differs(0)
+    with when(fits):
+        if form.columns or form.slopes:
+            _exchange(form, args, image, frame, out=False)
+        if form.scatters:
+            _exchange(form, args, gradient, frame, out=False)
+        sweep(_in_window(form, args, frame))
+        if form.scatters:
+            _exchange(form, args, gradient, frame, out=True)
+    with when(~fits):
+        sweep(_in_image(form, args, frame))
