@@ -25,7 +25,7 @@ from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Step, argumen
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, round_up, smaller
 
 _MOST_CELLS, _FEWEST_CELLS, _BOX_BYTES = 128, 24, 256 << 10
-_WIDEST = 32  # The squarer a box, the smaller its window.
+_WIDEST = 64  # A squarer box has a smaller window, but moves shorter runs of its arrays.
 _WINDOW_BYTES = 7 << 17  # Two of them and the box make a thread's 2 MiB.
 _CELLS_A_SPOT = 32  # Copying more would take longer than going to the image.
 BLOCK = 16  # Wider ones are no quicker, and leave fewer chunks and less room in a window.

@@ -12,6 +12,7 @@ from convgrad.cpu.gathering import spots
 from convgrad.cpu.gathering.boxes import BLOCK, Boxes, Layer, Planes
 from convgrad.cpu.gathering.panels import COPIES_BYTES, add_up_step
 from convgrad.cpu.gathering.sampling import Form
+from convgrad.cpu.gathering.spots import OFFSET_GROUP
 from convgrad.cpu.kernels.tile import MOST_FETCHING
 from convgrad.cpu.parts import tiles
 from convgrad.cpu.parts.problem import DType
@@ -26,6 +27,7 @@ from convgrad.geometry.deformable import Deformable
 
 _SLOPES_BYTES, _ROUND_BYTES = 20 << 20, 4 << 20
 _MOST_PARTS = 64
+_SLOPES = "doffset", "dmask"
 
 
 def plan(op: Op, arrays: Sequence[Array | None], dtype: DType) -> Plan:
@@ -94,7 +96,7 @@ def _rounds(b: Boxes, copy_bytes: int) -> tuple[Size, Size]:
     Which gradients are wanted has no say in these, so it changes no bits.
     """
     box_bytes = b.block_count * b.given_bytes
-    fitting = _SLOPES_BYTES // box_bytes // b.per_example
+    fitting = _SLOPES_BYTES // box_bytes // b.per_example if b.per_offset_group > 1 else b.batch
     examples = even(b.batch, smaller(fitting, min(COPIES_BYTES // copy_bytes, _MOST_PARTS)))
     return examples, where(fitting > 0, examples * b.per_example, max(_ROUND_BYTES // box_bytes, 1))
 
@@ -114,12 +116,14 @@ def _backward(program: Program, layer: Layer) -> None:
     grad_bytes, columns_bytes = b.targets * grad_pitch, round_up(b.box.cells * pitch, LINE)
     grad = program.private("output gradient", b.bundle * grad_bytes)
     columns, changes = (program.private(name, columns_bytes) for name in ("columns", "changes"))
-    slopes = Ref(0)
+    slopes = own = program.private("own slopes", b.given_bytes)
     if form.scatters:
         _clear_input_gradient(b)
-    if form.slopes:
+    is_shared = form.slopes and b.per_offset_group > 1
+    if is_shared:
         seats, size = smaller(span, b.batch * b.per_example), b.block_count * b.given_bytes
         slopes = program.shared("slopes", seats * size).stepping(SEAT, size)
+        own = b.by_block(slopes, b.given_bytes)
     if returns:
         weights, down = panels.packed(), program.progression(b.targets, grad_pitch)
     if form.columns:
@@ -138,8 +142,9 @@ def _backward(program: Program, layer: Layer) -> None:
                 (b.bundle, grad_bytes, weights.steps[GROUP_BLOCK], group_bytes),
             )
             steps.append(multiply(grad, b.bundled(weights), changes, down, adds=False, **repeats))
-        own = b.by_block(slopes, b.given_bytes)
         steps.append(b.sample(box, form, columns=columns, changes=changes, slopes=own))
+        if not is_shared:
+            steps += b.move_given(_SLOPES, OFFSET_GROUP, own, box)
         if form.columns:
             multiply = by_output.multiply
             repeats = _repeats(
@@ -154,7 +159,7 @@ def _backward(program: Program, layer: Layer) -> None:
     program.add(
         Stage(name, b.blocks, b.boxes, cycles, body, lambda _: first, parts=parts, span=span)
     )
-    if form.slopes:
+    if is_shared:
         _add_slopes(b, slopes, span)
     if form.columns:
         result.add_up(parts)
@@ -178,8 +183,7 @@ def _add_slopes(b: Boxes, slopes: Ref, span: Size) -> None:
     total = add_up_step(program, dtype, first, count, b.per_offset_group, b.given_bytes)
 
     def body(blocks: Spans, box: Spans) -> list[Step]:
-        moves = b.move_given(("doffset", "dmask"), GROUP_BLOCK, first, box)
-        return [total] * (b.per_offset_group > 1) + moves
+        return [total, *b.move_given(_SLOPES, GROUP_BLOCK, first, box)]
 
     copied = b.cells * (3 * b.taps * b.item * (b.block_count + groups))
     cycles = program.machine.cycles({"copied byte": copied})
