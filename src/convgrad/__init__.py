@@ -12,7 +12,7 @@ array([[[ 5., 10.]]])
 import importlib
 from typing import TYPE_CHECKING
 
-from convgrad import process, reference  # noqa: F401  # `process` guards the lazy imports.
+from convgrad import points, process, reference  # noqa: F401  # `process` guards the lazy imports.
 from convgrad.ops.convolution import (
     conv,
     conv_backward,
@@ -22,6 +22,7 @@ from convgrad.ops.convolution import (
     conv_grad_weight_norms,
     conv_transpose,
 )
+from convgrad.ops.deformable import deform_conv, deform_conv_backward
 from convgrad.ops.explanation import explain
 from convgrad.ops.pooling import (
     avg_pool,
@@ -54,6 +55,8 @@ __all__ = [
     "conv_grad_weight",
     "conv_grad_weight_norms",
     "conv_transpose",
+    "deform_conv",
+    "deform_conv_backward",
     "explain",
     "get_num_threads",
     "grad",
@@ -63,6 +66,7 @@ __all__ = [
     "min_pool",
     "min_pool_grad",
     "no_grad",
+    "points",
     "prepare",
     "reference",
     "set_num_threads",

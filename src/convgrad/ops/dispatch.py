@@ -81,6 +81,13 @@ _BACK_ENDS = (
     ),
 )
 
+_NO_GATHERS = {
+    "convgrad.autograd.device_array": "arrays on a GPU; move them to the CPU",
+    "convgrad.dask.operations": "Dask arrays; use .compute()",
+    "convgrad.torch.cupy": "CuPy arrays; use .get()",
+    "convgrad.ops.sparse": "scipy.sparse arrays; use .toarray()",
+}
+
 _imported: dict[str, Any] = {}
 
 # The options that most functions share, in the order in which they pack them.
@@ -100,6 +107,8 @@ def call(kind: Kind, operands: Values, shared: Values, out: Any = None, **own: A
 
             return record(kind, operands, shared, own)
         back_end = find(operands, out)
+        if kind.gathers and back_end.__name__ in _NO_GATHERS:
+            raise TypeError(f"{kind.function} does not take {_NO_GATHERS[back_end.__name__]}")
         return getattr(back_end, "serve", serve)(back_end, kind, operands, shared, out, own)
     # A small call is mostly Python, so one on NumPy arrays finds its plan without finding its op.
     key = kind, freeze((*shared, *own.values())), *forms
