@@ -14,10 +14,11 @@ from cpu.trials import ALGORITHMS, FAMILIES, run_trial
 from scipy.sparse import coo_array
 
 import convgrad as cg
-from convgrad import cpu, jit
+from convgrad import cpu, jit, ndimage, points
 from convgrad.bench import floor
 from convgrad.cpu import pointwise
 from convgrad.cpu.conv import calls
+from convgrad.cpu.gathering import keys
 from convgrad.cpu.kernels import sums
 from convgrad.cpu.model.machine import Machine
 from convgrad.cpu.pooling import uneven
@@ -146,7 +147,7 @@ def all_kernels():
     return {k: f"{k._generator.__module__}.{k._generator.__name__}" for k in found}
 
 
-def call_every_kind_of_kernel():
+def call_every_kind_of_kernel(pairs):
     """A new kernel that has options needs a call here; the test says so if it has none."""
     x, weight = np.zeros((2, 32, 20, 20), "float32"), np.zeros((32, 16, 3, 3), "float32")
     options = {"groups": 2, "padding": 1}
@@ -183,6 +184,15 @@ def call_every_kind_of_kernel():
     calls.plan(op, sparse_taps, attempt=calls.Attempt(shortcut="sparse"))
     cg.conv_grad_input(x[..., :2, :2], np.zeros((32, 3, 19, 19), "float32"), (2, 3, 20, 20))
 
+    for dtype in ("u1", "u8", "f4"):
+        ndimage.correlate(np.ones((5, 5), dtype), np.eye(3))
+    offset, mask = np.zeros((2, 18, 20, 20), "float32"), np.zeros((2, 9, 20, 20), "float32")
+    cg.deform_conv(x, offset, weight, mask=mask, **options)
+    cg.deform_conv_backward(x, x, offset, weight, mask=mask, **options)
+    features = np.ones((2, 16), "float32")
+    y = points.conv(features, weight, pairs)
+    points.conv_backward(y, features, weight, pairs)
+
     for job in (uneven.means, uneven.places, uneven.shares):
         job(x, (3, 30))
     pointwise.apply(x, activation="gelu")
@@ -203,6 +213,12 @@ def kernels_wanted_by(processor):
     wanted |= {(pool._member, ("kmpc", kmpc)) for kmpc in (False, True)}
     wanted.add((native._enter, *native._LAYOUT.items()))
     wanted |= {(each, ("scalar", F64)) for each in (floor._multiply_add, sums.sift)}
+    # Each step of a search needs the results of the one before, so it cannot be run idly.
+    pairs = points.neighbours([[0, 0, 0], [0, 1, 1]], 3, submanifold=True)
+    for each in filter(takes_options.__contains__, all_kernels()):
+        if each._generator.__module__ == keys.__name__:
+            counts = "writes" in each._generator.__annotations__
+            wanted.add((each, ("width", 2), *[("writes", True)] * counts))
 
     def link(program, generator, **options):
         wanted.add((generator, *options.items()))
@@ -214,7 +230,7 @@ def kernels_wanted_by(processor):
         patch.setattr(sparse, "_FEW_PRODUCTS", -1)
         patch.setattr(sparse_passes, "by_entries", lambda scheme, name, *_: name == "auto")
         with np.errstate(all="ignore"):
-            call_every_kind_of_kernel()
+            call_every_kind_of_kernel(pairs)
     return wanted
 
 

@@ -28,7 +28,7 @@ def test_scratch_counts_the_padded_copy():
 @pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 def test_triton_runs_only_on_request():
     declined = cg.explain(*DEPTHWISE, device="cuda", groups=32).forward.declined
-    assert "not been measured" in declined["triton_depthwise"]
+    assert "behind cuDNN" in declined["triton_depthwise"]
     plan = cg.explain(*DEPTHWISE, device="cuda", groups=32, algorithm="triton_depthwise")
     assert plan.grad_weight.algorithm == "triton_depthwise" and plan.grad_weight.scratch_bytes > 0
 
