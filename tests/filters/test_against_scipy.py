@@ -99,6 +99,30 @@ def test_long_kernels(sizes, mode):
     assert_allclose(signal.correlate(a, b, mode), scipy.signal.correlate(a, b, mode), atol=1e-9)
 
 
+@pytest.mark.parametrize("types", ["ff", "fd", "Dd", "fF", "id", "ii"])
+@pytest.mark.parametrize("shapes", [[(900,), (890,)], [(20, 1, 30), (23, 1, 31)], [(400,)] * 2])
+def test_a_few_lags_of_long_operands(shapes, types):
+    a, b = (
+        (RNG.integers(-9, 9, shape) * (1 + 2j if t in "FD" else 1)).astype(t)
+        for shape, t in zip(shapes, types, strict=True)
+    )
+    for name in ("correlate", "convolve"):
+        expected = getattr(scipy.signal, name)(a, b, "valid", "direct")
+        assert_array_equal(getattr(signal, name)(a, b, "valid"), expected, strict=True)
+
+
+def test_a_mask_that_hides_nothing_and_a_window_of_arrays():
+    assert_array_equal(ndimage.convolve(np.ma.array(X), X), ndimage.convolve(X, X))
+    found = signal.resample_poly(X, 3, 2, window=("kaiser", np.array(5.0)))
+    assert_allclose(found, scipy.signal.resample_poly(X, 3, 2), atol=1e-12)
+
+
+def test_a_footprint_on_a_large_array():
+    x, footprint = RNG.random((150, 140)), RNG.random((5, 6)) < 0.7
+    expected = scipy.ndimage.minimum_filter(x, footprint=footprint)
+    assert_array_equal(ndimage.minimum_filter(x, footprint=footprint), expected)
+
+
 def test_no_axes_and_empty_arrays():
     assert signal.convolve(3, 4) == 12
     assert signal.correlate(2j, 3j) == 6
@@ -145,7 +169,7 @@ X, FITTED = np.ones((4, 4)), cg.Tensor(1.0, requires_grad=True)
         (lambda: ndimage.convolve(X, X, np.ones(3)), RuntimeError, "output shape"),
         (lambda: ndimage.convolve(X, X * 1j, X.copy()), RuntimeError, "complex"),
         (lambda: ndimage.convolve(X.astype(np.longdouble), X), TypeError, "input has dtype"),
-        (lambda: ndimage.convolve(np.ma.array(X), X), TypeError, "masked"),
+        (lambda: ndimage.convolve(np.ma.masked_greater(X, -9), X), TypeError, "masked"),
         (lambda: ndimage.convolve(*np.ones((2,) * 6)), ValueError, "at most 4 axes"),
         (lambda: ndimage.gaussian_filter(X, [1, 2, 3]), RuntimeError, "sigma has 3 entries"),
         (lambda: ndimage.gaussian_filter(X, np.nan), ValueError, "sigma must be finite"),

@@ -5,7 +5,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 import scipy.ndimage
-from filter_cases import NAMES, compare, draw
+from filter_cases import NAMES, Case, compare, draw
 from numpy.testing import assert_allclose, assert_array_equal
 
 import convgrad as cg
@@ -40,6 +40,13 @@ def check_kind(kind, case, both):
 def test_values(kind, module, name):
     for seed in range(2):
         check_kind(kind, draw(module, name, seed, TYPES), both=seed)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "torch", "jax", "dask"])
+def test_a_few_lags(kind):
+    arrays = RNG.random((20, 18), "float32"), RNG.random((18, 17), "float32")
+    for both in (False, True):
+        check_kind(kind, Case("signal", "correlate", arrays, {"mode": "valid"}), both)
 
 
 IMAGE, KERNEL = RNG.standard_normal((6, 7)), RNG.standard_normal((2, 3))

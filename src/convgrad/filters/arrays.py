@@ -51,6 +51,8 @@ def adopt(name: str, value: Any) -> Any:
     """Return an operand as an array of its own kind, without labels."""
     if type(value) is not np.ndarray:
         value = labels.bare(value)
+        if is_from("numpy.ma", "MaskedArray", value) and not np.ma.is_masked(value):
+            value = value.data  # netCDF4 gives these even where nothing is missing
         if is_sparse(value):
             raise TypeError(f"{name} is a scipy.sparse array; use .toarray()")
         if is_from("cupy", "ndarray", value):

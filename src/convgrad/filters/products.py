@@ -10,12 +10,15 @@ import numpy as np
 from convgrad.filters import arrays, integers, linear, sliding
 from convgrad.filters.arrays import DType, cast, type_of
 from convgrad.filters.borders import Border, Borders, filled
+from convgrad.geometry.layout import SPATIAL_LETTERS
+from convgrad.ops.convolution import conv_grad_weight
 from convgrad.ops.threads import get_num_threads
 
 Parts = Sequence[range | None]
 """The cells wanted along each axis of the full result, or None where the arrays broadcast."""
 
 _LONG = 256  # taps, from which a kernel's length is rounded up
+_FEW_LAGS = 256  # results, up to which their defining sums beat an FFT
 _HUGE = 1 << 17  # taps, from which one transform of everything can beat transforms of pieces
 
 
@@ -24,9 +27,11 @@ def convolve(first: Any, second: Any, parts: Parts, dtype: DType, algorithm: str
     axes = [axis for axis, part in enumerate(parts) if part]
     cells = [prod([each.shape[axis] for axis in axes]) for each in (first, second)]
     x, kernel = (first, second) if cells[0] >= cells[1] else (second, first)
+    wanted = prod([len(part) for part in parts if part])
+    if wanted <= _FEW_LAGS and min(cells) >= _LONG and _are_lags(x, kernel, parts, dtype):
+        return _at_lags(x, kernel, parts, dtype)
     is_plain = type(x) is np.ndarray and type(kernel) is np.ndarray and algorithm == "auto"
     if is_plain and min(cells) >= _LONG and _is_finite(x) and _is_finite(kernel):
-        wanted = prod(len(part) for part in parts if part)
         is_alike = max(cells) < 16 * min(cells) and wanted > 1024
         if min(cells) >= _HUGE and is_alike and dtype.kind not in "biu":
             return _in_one_transform(x, kernel, parts, dtype)
@@ -59,6 +64,21 @@ def in_precision(x: Any, kernel: Any, dtype: DType) -> tuple[Any, Any]:
     real = linear.sum_type(dtype, dtype)
     is_read_as_it_is = type(x) is np.ndarray and type(kernel) is np.ndarray
     return x if is_read_as_it_is else linear.widened(x, real), linear.widened(kernel, real)
+
+
+def _are_lags(x: Any, kernel: Any, parts: Parts, dtype: DType) -> bool:
+    """Tell whether one kernel lies wholly within one signal for every wanted cell."""
+    sizes = zip(parts, x.shape, kernel.shape, strict=True)
+    is_inside = all(part == range(k - 1, n) if part else n == k == 1 for part, n, k in sizes)
+    return is_inside and dtype.kind not in "biu" and x.ndim <= len(SPATIAL_LETTERS)
+
+
+def _at_lags(x: Any, kernel: Any, parts: Parts, dtype: DType) -> Any:
+    """A few long sums are a weight gradient, whose one program serves every length of kernel."""
+    x, kernel = in_precision(x, arrays.flip(kernel, range(x.ndim)), dtype)
+    shape = 1, 1, *[len(part) if part else 1 for part in parts]
+    operands = kernel[None, None], arrays.conjugate(x)[None, None]
+    return cast(conv_grad_weight(*operands, shape, algorithm="direct")[0, 0], dtype)
 
 
 def _is_finite(array: Any) -> bool:

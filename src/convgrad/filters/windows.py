@@ -1,5 +1,6 @@
 """The mean, maximum and minimum of a window at every cell, as pooling."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from itertools import groupby
@@ -26,6 +27,7 @@ Line = tuple[int, int, int, int]
 # By the bytes in a sum. With more, pooling's constant time for each cell is ahead of adding them.
 _FEW_CELLS = {4: 40, 8: 28}
 _MOST_GROWTH = 4
+_SMALL_BYTES, _SHORT_RUN = 1 << 17, 3
 
 
 @lru_cache(maxsize=256)
@@ -133,6 +135,23 @@ def _extreme(x: Any, box: Box, cval: Any, largest: bool) -> Any:
     return _pooled(max_pool if largest else min_pool, x, *window)
 
 
+@lru_cache(maxsize=32)
+def _runs(cells: bytes, size: Shape, axis: int, shape: Shape, short: int) -> dict[int, list[Any]]:
+    """For each length, the parts of the array at which a footprint's runs along an axis begin.
+
+    A `short` run is taken cell by cell.
+    """
+    footprint, found = np.frombuffer(cells, np.int8).reshape(size), defaultdict(list)
+    edges = np.diff(np.moveaxis(footprint, axis, -1), prepend=0, append=0)
+    starts, stops = np.argwhere(edges > 0).tolist(), np.nonzero(edges < 0)[-1].tolist()
+    for (*rest, start), stop in zip(starts, stops, strict=True):
+        length = stop - start if stop - start > short else 1
+        for first in range(start, stop, length):
+            corner = zip([*rest[:axis], first, *rest[axis:]], shape, strict=True)
+            found[length].append(tuple([slice(at, at + n) for at, n in corner]))
+    return found
+
+
 def extreme_under(x: Any, footprint: Array, box: Box, cval: Any, largest: bool) -> Any:
     """A footprint is runs of cells along its last axis. Each length of run is pooled once."""
     if 0 in x.shape:
@@ -145,18 +164,16 @@ def extreme_under(x: Any, footprint: Array, box: Box, cval: Any, largest: bool) 
     cval = truncated(np.array(cval), dtype)  # as SciPy does, but only for a footprint
     for axis, border in box.items():
         x = extended(x, axis, *border[:3], cval)
-    edges = np.diff(np.moveaxis(footprint, last, -1).astype(np.int8), prepend=0, append=0)
-    starts, stops = np.argwhere(edges > 0), np.argwhere(edges < 0)
-    lengths, result = stops[:, -1] - starts[:, -1], None
-    library = arrays.functions(x)
+    library, result = arrays.functions(x), None
     join = library.maximum if largest else library.minimum
-    for length in map(int, np.unique(lengths)):
+    # On a small array, a few more joins cost less than a call to pool.
+    is_small = type(x) is np.ndarray and x.nbytes <= _SMALL_BYTES
+    cells = footprint.tobytes(), footprint.shape
+    for length, parts in _runs(*cells, last, shape, _SHORT_RUN if is_small else 1).items():
         runs = x
         if length > 1:
             runs = _pooled(max_pool if largest else min_pool, x, (last, length, 0, 0))
-        for *corner, start in starts[lengths == length].tolist():
-            corner.insert(last, start)
-            part = runs[tuple([slice(at, at + n) for at, n in zip(corner, shape, strict=True)])]
+        for part in map(runs.__getitem__, parts):
             if result is None:
                 result = part.copy() if type(part) is np.ndarray else part
             elif type(result) is np.ndarray:
