@@ -288,10 +288,10 @@ def _sweep(
     flips: bool,
     by_line: bool,
 ) -> linear.Sweep:
+    cval = _constant(cval, given, [mode := parse_mode(mode)])
     if by_line and (kernel.ndim != 1 or 0 in kernel.shape):
         raise RuntimeError(f"weights must be 1-D and not empty, not of shape {tuple(kernel.shape)}")
-    mode = parse_mode(mode)
-    cval, kernel = _constant(cval, given, [mode]), _spread("weights", kernel, axes, rank)
+    kernel = _spread("weights", kernel, axes, rank)
     borders = _centred(tuple(kernel.shape), axes, origin, mode, flips)
     kernel = arrays.flip(kernel, axes) if flips else arrays.conjugate(kernel)
     return linear.sweep(kernel, borders, cval, (given, result), by_line)
@@ -339,16 +339,13 @@ def _extreme(
     if arrays.type_of(x).kind == "c":
         raise TypeError("complex numbers have no order; filter abs(input) or input.real")
     result, axes = Output(output, input, x), parse_axes(axes, x.ndim, input)
-    if footprint is not None:
-        footprint = np.asarray(_spread("footprint", footprint, axes, x.ndim))
     if size is not None:
+        size = size if footprint is None else per_axis("footprint.shape", size, len(axes))
         box = _box(size, origin, mode, axes)
         cval = _constant(cval, arrays.type_of(x), [border.mode for border in box.values()])
         return result.deliver(windows.extreme(x, box, cval, result.dtype, largest))
-    mode = parse_mode(mode)
-    borders, cval = (
-        _centred(footprint.shape, axes, origin, mode, False),
-        _constant(cval, arrays.type_of(x), [mode]),
-    )
+    mode, footprint = parse_mode(mode), np.asarray(_spread("footprint", footprint, axes, x.ndim))
+    borders = _centred(footprint.shape, axes, origin, mode, False)
+    cval = _constant(cval, arrays.type_of(x), [mode])
     box = {axis: border for axis, border in enumerate(borders) if border}
     return result.deliver(windows.extreme_under(x, footprint, box, cval, largest))

@@ -117,6 +117,12 @@ def test_a_mask_that_hides_nothing_and_a_window_of_arrays():
     assert_allclose(found, scipy.signal.resample_poly(X, 3, 2), atol=1e-12)
 
 
+def test_complex64_is_rounded_after_each_axis():
+    x = (RNG.standard_normal((9, 11)) * (100 + 30j)).astype("complex64")
+    found = ndimage.gaussian_filter(x, 1, (2, 0))
+    assert_array_equal(found, scipy.ndimage.gaussian_filter(x, 1, (2, 0)), strict=True)
+
+
 def test_a_footprint_on_a_large_array():
     x, footprint = RNG.random((150, 140)), RNG.random((5, 6)) < 0.7
     expected = scipy.ndimage.minimum_filter(x, footprint=footprint)
@@ -179,7 +185,9 @@ X, FITTED = np.ones((4, 4)), cg.Tensor(1.0, requires_grad=True)
         (lambda: ndimage.convolve1d(X, X), RuntimeError, "weights must be 1-D"),
         (lambda: ndimage.convolve(X, [[FITTED, 1]]), TypeError, "weights is a list of tensors"),
         (lambda: signal.convolve2d(X, X, fillvalue=FITTED), TypeError, "fillvalue is a constant"),
-        (lambda: ndimage.maximum_filter(X, footprint=[1, 1]), RuntimeError, "footprint.ndim"),
+        (lambda: ndimage.maximum_filter(X, footprint=[1, 0]), RuntimeError, "footprint.ndim"),
+        (lambda: ndimage.maximum_filter(X, footprint=[1, 1]), RuntimeError, "footprint.shape"),
+        (lambda: ndimage.convolve1d(X, X, mode="constant", cval=1j), ValueError, "complex"),
         (lambda: ndimage.maximum_filter(X), RuntimeError, "size= or footprint="),
         (lambda: ndimage.maximum_filter(X * 1j, 2), TypeError, "no order"),
         (lambda: signal.convolve(X, [1]), ValueError, "same dimensionality"),

@@ -67,7 +67,8 @@ class Sweep(NamedTuple):
             algorithm = "auto"
         rounds = algorithm == BY_LINE and self.result == SINGLE
         stored = SINGLE if rounds else None
-        return sliding.correlate(x, self.kernel, borders, algorithm, stored, out)
+        y = sliding.correlate(x, self.kernel, borders, algorithm, stored, out)
+        return cast(y, self.result) if self.result.kind == "c" else y  # after each axis, as SciPy
 
     def _truncated(self, x: Any, kernel: Any) -> Any:
         borders, dtype = self.borders, self.result
