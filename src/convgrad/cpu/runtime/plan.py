@@ -47,6 +47,7 @@ class _Written:
         self._tables, self._guess = program.tables, 1 << 14
         self._table_bytes = sum(table.nbytes + 128 for table in self._tables)
         self.nbytes = self._table_bytes + self._code.nbytes + self._registers.nbytes
+        tape.close()
 
     def set_up(self, runtime: Runtime, sizes: list[int], kept: PackedWeight | None) -> Any:
         """The program `Ready` for these sizes, or else the guard that failed and its value."""

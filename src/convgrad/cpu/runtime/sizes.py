@@ -43,27 +43,34 @@ def _arithmetic(
 ) -> Callable[[Size, Size], Size]:
     whole_code, real_code = _CODES[name], _CODES.get(f"REAL_{name}", -1)
     unit = {"ADD": 0, "SUB": 0, "MUL": 1, "DIV": 1}.get(name)
-    commutes, compares = name in ("ADD", "MUL"), name == "LESS"
+    commutes, vanishes, compares = name in ("ADD", "MUL"), name == "MUL", name == "LESS"
+    on_floats = on_reals or on_ints
 
+    # Writing a program is mostly this function, so it makes as few calls as it can.
     def apply(a: Size, b: Size) -> Size:
-        if commutes and type(a) is not Symbol:
-            a, b = b, a
+        if type(a) is not Symbol:
+            a, b = (b, a) if commutes else (b.tape.symbol(a), b)
+        tape = a.tape
         if type(b) is not Symbol:
             if b == unit and (a.real or not isinstance(b, float)):
                 return a
-            if name == "MUL" and b == 0:
+            if vanishes and b == 0:
                 return b
-        tape = a.tape if type(a) is Symbol else b.tape
-        a, b = tape.symbol(a), tape.symbol(b)
-        known = a.value is not None and b.value is not None
-        if not (a.real or b.real):
-            value = wrapped(on_ints(a.value, b.value)) if known else None
-            return tape.compute(whole_code, value, False, a, b)
-        if real_code < 0:
-            raise TypeError(f"{name} takes whole numbers")
-        a, b = real(a), real(b)
-        value = (on_reals or on_ints)(a.value, b.value) if known else None
-        return tape.compute(real_code, value, not compares, a, b)
+            b = tape.symbol(b)
+        if is_real := a.real or b.real:
+            if real_code < 0:
+                raise TypeError(f"{name} takes whole numbers")
+            a, b = a if a.real else real(a), b if b.real else real(b)
+        key = real_code if is_real else whole_code, a.register, b.register, a.register
+        if (found := tape.results.get(key)) is not None and found.register is not None:
+            return found
+        if a.value is None or b.value is None:
+            value = None
+        elif is_real:
+            value = on_floats(a.value, b.value)
+        elif not -LARGEST < (value := on_ints(a.value, b.value)) < LARGEST:
+            value = wrapped(value)
+        return tape.record(key, value, is_real and not compares)
 
     return apply
 
@@ -149,7 +156,7 @@ class Tape:
         self.code: list[int] = []
         self.lists: list[int] = []  # of registers, for instructions that take more than three
         self._constants: dict[object, Symbol] = {}
-        self._results: dict[tuple[Any, ...], Symbol] = {}
+        self.results: dict[tuple[Any, ...], Symbol] = {}
         self._scope: list[Symbol] = []
 
     def new(self, value: Any = None, real: bool = False) -> Symbol:
@@ -174,10 +181,13 @@ class Tape:
         """The result of an instruction that has no other effect, so that once is enough."""
         b, c = (*rest, a, a)[:2]
         key = code, a.register, b.register, c.register
-        found = self._results.get(key)
-        if found is None or found.register is None:
-            found = self._results[key] = self.new(value, real)
-            self.code += code, found.register, a.register, b.register, c.register
+        found = self.results.get(key)
+        return self.record(key, value, real) if found is None or found.register is None else found
+
+    def record(self, key: tuple[Any, ...], value: Any, real: bool) -> Symbol:
+        """Add such an instruction. `key` is its code and its operands' registers."""
+        found = self.results[key] = self.new(value, real)
+        self.code += key[0], found.register, key[1], key[2], key[3]
         return found
 
     def do(self, name: str, *operands: Size) -> Symbol:
@@ -186,6 +196,10 @@ class Tape:
         registers = [self.symbol(operand).register for operand in operands]
         self.code += _CODES[name], result.register, *(*registers, 0, 0)[:3]
         return result
+
+    def close(self) -> None:
+        """Let go of the symbols. They point back here, so only a collection would free them."""
+        self._constants, self.results, self._scope = {}, {}, []
 
     def listed(self, sizes: Sequence[Size]) -> int:
         """Where the sizes' registers start among the lists."""

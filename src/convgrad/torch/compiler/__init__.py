@@ -13,6 +13,7 @@ It rewrites the graph that PyTorch has captured, and runs the result eagerly:
 """
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,7 +42,8 @@ def backend(
 def _compiled(module: Any, algorithm: str) -> Callable[..., Any]:
     graph, rows = copy.deepcopy(module.graph), Rows()
     blocks.rewrite(module, graph, lambda body: _compiled(body, algorithm))
-    fused = original = fx.GraphModule(module, copy.deepcopy(graph)).forward
+    unfused = copy.deepcopy(graph)
+    original = functools.cache(lambda: fx.GraphModule(module, unfused).forward)  # seldom wanted
     if obstacle := next(filter(effects.is_obstacle, graph.nodes), None):
         rows.append(("a whole graph", f"it calls {name_of(obstacle)}"))
     else:
@@ -50,13 +52,13 @@ def _compiled(module: Any, algorithm: str) -> Callable[..., Any]:
         regions.gather(graph)
         series.join(graph)
         training.attach(graph)
-        fused = fx.GraphModule(module, graph).forward
+    fused = fx.GraphModule(module, graph).forward
 
     def run(*inputs: Any) -> Any:
         # These follow each of PyTorch's operations, and cannot see into a kernel of ours.
         if training.is_watched() or torch._C._is_tracing():
             tally().add("forward", "a whole graph", "under a transform, a mode or a tracer")
-            return original(*inputs)
+            return original()(*inputs)
         tally().add_graph(rows)
         return fused(*inputs)
 
