@@ -109,7 +109,8 @@ def copy(
 
     masks = has_masks() and min(read.size, write.size) >= 4
     is_deep = channels.length >= (2 if masks else side)
-    by_channel = select(dense(channels), is_deep, channels.length > columns.length)
+    is_wide = dense(columns) & (columns.length >= side)
+    by_channel = select(dense(channels), is_deep, ~is_wide & (channels.length > columns.length))
     inner = either(by_channel, channels, columns)
     outer = either(by_channel, rows, channels), either(by_channel, columns, rows)
     # The processor's own prefetcher starts anew on each row, and rows are short.
