@@ -32,6 +32,8 @@ def random_deformable(rng, batch, height, width, each, outputs, dtype="float64")
     groups, offset_groups = [(1, 1), (1, 1), (2, 1), (1, 2), (2, 3), (4, 2), (8, 1)][
         rng.integers(7)
     ]
+    if each == outputs == 1:  # depthwise, in blocks of several sizes
+        groups = offset_groups * int(rng.choice([3, 8, 36]))
     channels = each * int(np.lcm(groups, offset_groups))
     kernel, dilation = rng.integers(1, 4, 2), rng.integers(1, 3, 2)
     needed = ((kernel - 1) * dilation + 2 - (height, width)) // 2

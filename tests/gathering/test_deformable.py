@@ -112,6 +112,26 @@ def test_bits_follow_neither_threads_nor_strides_nor_wrt():
     assert [each is None for each in alone] == [True, True, True, False, True]
 
 
+@pytest.mark.parametrize(("channels", "groups", "outputs"), [(3, 3, 3), (70, 70, 70), (12, 4, 8)])
+def test_narrow_groups(channels, groups, outputs, monkeypatch):
+    """They share vectors, and those may have lanes to spare. Depthwise ones need no tile."""
+    x, offset, mask, weight, _, grad = arrays = layer(2, channels, outputs, 9, 35, "float32")
+    arrays[3] = weight = weight[:, : channels // groups]
+    x[0, 1, 4, 4], options = np.nan, {"padding": 1, "groups": groups}
+    found = step(cg, *arrays, **options)
+    for ours, expected in zip(found, step(reference, *arrays, **options), strict=True):
+        assert_same(np.isnan(ours), np.isnan(expected))
+        assert_close(np.nan_to_num(ours), np.nan_to_num(expected), 1e-5)
+    alone = cg.deform_conv_backward(grad, x, offset, weight, mask=mask, wrt="weight", **options)
+    assert_same(alone.weight, found[4])
+    monkeypatch.setattr("convgrad.cpu.gathering.boxes._WINDOW_BYTES", 64)  # No window fits.
+    with fenced_back_end(True), borrowing(3):
+        y, *others = step(cg, *(fenced_copy(a, True) for a in arrays), **options)
+    assert_same(y, found[0])
+    for pair in zip(others, found[1:], strict=True):
+        assert_close(*map(np.nan_to_num, pair), 1e-5)
+
+
 def test_scratch_has_a_cap_whatever_the_image(monkeypatch):
     scratch = []
     monkeypatch.setattr(

@@ -24,11 +24,12 @@ from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Step, argument
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, round_up, smaller
 
-_MOST_CELLS, _FEWEST_CELLS, _BOX_BYTES = 128, 24, 256 << 10
-_WIDEST = 64  # A squarer box has a smaller window, but moves shorter runs of its arrays.
+_MOST_CELLS, _FEWEST_CELLS, _BOX_BYTES = 512, 24, 256 << 10
+_WIDEST = 32  # A squarer box has a smaller window, but moves shorter runs of its arrays.
 _WINDOW_BYTES = 7 << 17  # Two of them and the box make a thread's 2 MiB.
 _CELLS_A_SPOT = 32  # Copying more would take longer than going to the image.
-BLOCK = 16  # Wider ones are no quicker, and leave fewer chunks and less room in a window.
+_BLOCK = 16  # Wider ones are no quicker, and leave fewer chunks and less room in a window.
+_DEPTHWISE_BYTES = 128  # With no products to hide behind, a spot must serve more channels.
 _SAMPLE_CYCLES = 12  # for a spot, and again for each of its vectors
 
 
@@ -41,6 +42,15 @@ class Layer(NamedTuple):
     arrays: tuple[tuple[str, int], ...]
     """The role and the position of each argument that is present. A gradient's starts with d."""
     weight_strides: tuple[tuple[str, tuple[int, ...]], ...]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.weight_shape[:2] == (self.groups, 1)
+
+    @property
+    def block(self) -> int:
+        """The best number of channels in a block."""
+        return _DEPTHWISE_BYTES // self.dtype.itemsize if self.is_depthwise else _BLOCK
 
 
 class Planes(NamedTuple):
@@ -58,7 +68,7 @@ def _blocking(sources: int, groups: int, moved: int, lanes: int, best: int) -> t
         return max(count for count in range(1, most + 1) if run % count == 0), sources
 
     def cost(size: int) -> float:
-        vectors = size // lanes + (size % lanes).bit_count()
+        vectors: int = pieces(size, lanes)
         return (vectors + 2 * pow(max(size / best, 1), 1.25)) / size
 
     run = gcd(sources, moved)
@@ -81,12 +91,14 @@ class Boxes:
         moved = sources * layer.groups // layer.offset_groups
         self.bundle, self.width = _blocking(sources, layer.groups, moved, lanes, block)
         self.block = self.bundle * self.width
+        rest = (self.block - 1) % lanes  # The last vector is filled up to a power of two.
+        self._cell_bytes = (self.block - 1 - rest + (1 << rest.bit_length())) * self.item
         self.per_group, self.per_offset_group = sources // self.width, moved // self.block
         self.blocks = [Cut(layer.groups // self.bundle), Cut(), Cut(self.per_group)]
         self.block_count = layer.offset_groups * self.per_offset_group
 
-        numbers = self.taps * (2 * self.block + 3 + SPOT_PLANES)
-        numbers += self.bundle * self.targets
+        tiled = 2 * round_up(self.taps * self.width, lanes) + round_up(self.targets, lanes)
+        numbers = self.taps * (3 + SPOT_PLANES) + self.bundle * (1 if layer.is_depthwise else tiled)
         cells = clipped(_BOX_BYTES // (numbers * self.item) // lanes * lanes, lanes, _MOST_CELLS)
         self.box = spots.Box(scalar_of(layer.dtype), cells, "mask" in self.arrays)
         self.cells = real(self.batch) * outputs[0] * outputs[1]
@@ -106,12 +118,10 @@ class Boxes:
             "window": program.private("window's place", 8 * spots.WINDOW.words),
         }
         whole = (self.sizes[0] + 2 + spots.SPARE_ROWS) * (self.sizes[1] + 2)
-        most = min(
-            _WINDOW_BYTES // (self.block * self.item), _CELLS_A_SPOT * self.taps * self.box.cells
-        )
+        most = min(_WINDOW_BYTES // self._cell_bytes, _CELLS_A_SPOT * self.taps * self.box.cells)
         self._room = smaller(whole, most)
         self._windows: dict[str, Ref] = {
-            role: program.private(f"window of {role}", self._room * self.block * self.item)
+            role: program.private(f"window of {role}", self._room * self._cell_bytes)
             for role in ("input", "dinput")
             if role in self.arrays
         }
@@ -120,8 +130,14 @@ class Boxes:
         self.clear = program.link(copy.clear, scalar=self.box.scalar)
 
     def panels(self, role: str, transposed: bool) -> Panels:
-        """For each group of a block: from its taps and channels to its outputs, or back."""
+        """For each group of a block: from its taps and channels to its outputs, or back.
+
+        A depthwise block has one row instead, by tap and then by channel."""
         layer, strides = self.layer, dict(self.layer.weight_strides)[role]
+        if layer.is_depthwise:
+            row = offsets((*self._kernel, self.block), (*strides[2:], strides[0]))
+            bundles = self.block_count, self.block * strides[0]
+            return Panels(self.program, layer.dtype, self.arrays[role], row[:1], row, bundles)
         inner = offsets((*self._kernel, self.width), (*strides[2:], strides[1]))
         rows, columns = (inner, np.arange(self.targets) * strides[0])[:: -1 if transposed else 1]
         groups = layer.groups, self.targets * strides[0]
@@ -142,11 +158,20 @@ class Boxes:
 
     def cycles(self, panels: Panels, depth: int) -> Size:
         """Of sampling and one product, for the whole call."""
+        if self.layer.is_depthwise:
+            each = self.taps * _SAMPLE_CYCLES * (1 + pieces(self.block, 8))
+            return self.cells * (each * self.block_count)
         products = tiles.cycles(self.program.machine, _MOST_CELLS, panels.vectors, depth)
         products *= self.bundle * panels.count / _MOST_CELLS
-        vectors = self.bundle * pieces(self.width, 8)
+        vectors = pieces(self.block, 8)
         each = products + self.taps * _SAMPLE_CYCLES * (1 + vectors)
         return self.cells * (each * self.block_count)
+
+    def form(self, group_bytes: int, *flags: bool) -> sampling.Form:
+        groups = self.bundle, self.width, group_bytes
+        if depthwise := self.layer.is_depthwise:  # They lie side by side, like one's channels.
+            groups = 1, self.block, self.block * self.item
+        return sampling.Form(self.box, *groups, self._cell_bytes, depthwise, *flags)
 
     def move(self, to: Ref, source: Ref, *lines: tuple[Size, Size, Size]) -> Step:
         """Copy rows, columns and channels, each given as (count, step to, step from)."""
@@ -226,8 +251,9 @@ class Boxes:
                 before=self._befores[a],
             )
         located = {name: ref.words for name, ref in self._located.items()}
-        cell_bytes = self.block * self.item
-        words = spots.LOCATE.pack(axes=axes, room=self._room, cell_bytes=cell_bytes, **located)
+        words = spots.LOCATE.pack(
+            axes=axes, room=self._room, cell_bytes=self._cell_bytes, **located
+        )
         locating = self.move_given(("offset", "mask"), OFFSET_GROUP, self._located["given"], box)
         locating.append(program.step(spots.locate, words, box=self.box))
         first, second = (

@@ -5,12 +5,12 @@ there a chunk owns one block of one example, and the blocks' shares of the offse
 added afterwards.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from convgrad.cpu.gathering import spots
-from convgrad.cpu.gathering.boxes import BLOCK, Boxes, Layer, Planes
-from convgrad.cpu.gathering.panels import COPIES_BYTES, add_up_step
+from convgrad.cpu.gathering.boxes import Boxes, Layer, Planes
+from convgrad.cpu.gathering.panels import COPIES_BYTES, Panels, add_up_step
 from convgrad.cpu.gathering.sampling import Form
 from convgrad.cpu.gathering.spots import OFFSET_GROUP
 from convgrad.cpu.kernels.tile import MOST_FETCHING
@@ -29,6 +29,9 @@ _SLOPES_BYTES, _ROUND_BYTES = 20 << 20, 4 << 20
 _MOST_PARTS = 64
 _SLOPES = "doffset", "dmask"
 
+_Sweep = tuple[list[Step], Planes, Callable[[Spans], list[Step]]]
+"""A chunk's first steps, where a box of the output's gradient goes, and the steps that use it."""
+
 
 def plan(op: Op, arrays: Sequence[Array | None], dtype: DType) -> Plan:
     geometry: Deformable = op.geometry
@@ -46,7 +49,8 @@ def plan(op: Op, arrays: Sequence[Array | None], dtype: DType) -> Plan:
     )
     lengths = [(window.size, window.output_size, window.before) for window in conv.windows]
     sizes = (conv.batch,), *zip(*lengths, strict=True), *(a.strides for a in present.values())
-    return Plan(_forward if is_forward else _backward, layer, sizes, len(arrays))
+    forward = _forward_depthwise if layer.is_depthwise else _forward
+    return Plan(forward if is_forward else _backward, layer, sizes, len(arrays))
 
 
 def _repeats(panels: Sequence[Size], groups: Sequence[Size]) -> dict[str, Any]:
@@ -55,7 +59,7 @@ def _repeats(panels: Sequence[Size], groups: Sequence[Size]) -> dict[str, Any]:
 
 
 def _forward(program: Program, layer: Layer) -> None:
-    b = Boxes(program, layer, BLOCK, program.threads)
+    b = Boxes(program, layer, layer.block, program.threads)
     panels, depth = b.panels("weight", False), b.taps * b.width
     weights = panels.packed()
     # A cell's columns, and its sums, are one group's after another's.
@@ -70,7 +74,7 @@ def _forward(program: Program, layer: Layer) -> None:
         (panels.count, 0, panels.panel_bytes, panels.row_bytes),
         (b.bundle, group_bytes, weights.steps[GROUP_BLOCK], sum_bytes),
     )
-    form = Form(b.box, b.bundle, b.width, group_bytes)
+    form = b.form(group_bytes)
 
     def body(blocks: Spans, box: Spans) -> list[Step]:
         count, channels = box[1].size * box[2].size, b.bundle * b.targets
@@ -90,6 +94,26 @@ def _forward(program: Program, layer: Layer) -> None:
     program.add(Stage("sample and multiply", b.blocks[:1], b.boxes, cycles, body))
 
 
+def _forward_depthwise(program: Program, layer: Layer) -> None:
+    b = Boxes(program, layer, layer.block, program.threads)
+    panels, pitch = b.panels("weight", False), b.block * b.item
+    weights, totals = panels.packed(), program.private("sums", round_up(b.box.cells * pitch, LINE))
+
+    def body(blocks: Spans, box: Spans) -> list[Step]:
+        count = box[1].size * box[2].size
+        if bias := b.arrays.get("bias"):
+            (step,) = bias.strides
+            first = bias.ref.stepping(GROUP_BLOCK, b.block * step)
+            start = b.move(totals, first, (1, 0, 0), (count, pitch, 0), (b.block, b.item, step))
+        else:
+            start = clear_step(program, totals, round_up(count * pitch, LINE))
+        sample = b.sample(box, b.form(pitch), weights=weights, sums=totals)
+        store = b.move_box("result", GROUP_BLOCK, b.block, box, Planes(totals, pitch, b.item))
+        return [start, b.visit(box, 1, [sample]), *store]
+
+    program.add(Stage("sample and multiply", b.blocks[:1], b.boxes, b.cycles(panels, 1), body))
+
+
 def _rounds(b: Boxes, copy_bytes: int) -> tuple[Size, Size]:
     """The parts and the boxes of a round: some examples, or else some of one example's boxes.
 
@@ -102,59 +126,33 @@ def _rounds(b: Boxes, copy_bytes: int) -> tuple[Size, Size]:
 
 
 def _backward(program: Program, layer: Layer) -> None:
-    is_lone = program.sizes[0][0] * layer.weight_shape[1] * layer.groups < 2 * BLOCK
-    b = Boxes(program, layer, BLOCK // 2 if is_lone else BLOCK)  # so that two threads have work
+    is_lone = program.sizes[0][0] * layer.weight_shape[1] * layer.groups < 2 * layer.block
+    b = Boxes(program, layer, layer.block // (2 if is_lone else 1))  # so that two threads have work
     panels, wanted = b.panels("weight", True), b.arrays.keys()
     parts, span = _rounds(b, panels.nbytes)
-    group_bytes, shape = panels.count * panels.row_bytes, b.shape(panels)
     writes = "dweight" in wanted, "dinput" in wanted, "doffset" in wanted or "dmask" in wanted
-    form = Form(b.box, b.bundle, b.width, group_bytes, *writes)
-    returns, pitch = form.scatters or form.slopes, b.bundle * group_bytes
-    grad_pitch = (
-        pieces(b.box.plane_bytes, LINE) | 1
-    ) * LINE  # an odd one uses all the cache's sets
-    grad_bytes, columns_bytes = b.targets * grad_pitch, round_up(b.box.cells * pitch, LINE)
-    grad = program.private("output gradient", b.bundle * grad_bytes)
-    columns, changes = (program.private(name, columns_bytes) for name in ("columns", "changes"))
-    slopes = own = program.private("own slopes", b.given_bytes)
+    form = b.form(panels.count * panels.row_bytes, True, *writes)
+    returns = form.scatters or form.slopes
+    refs = {"slopes": (slopes := program.private("own slopes", b.given_bytes))}
     if form.scatters:
         _clear_input_gradient(b)
     is_shared = form.slopes and b.per_offset_group > 1
     if is_shared:
         seats, size = smaller(span, b.batch * b.per_example), b.block_count * b.given_bytes
         slopes = program.shared("slopes", seats * size).stepping(SEAT, size)
-        own = b.by_block(slopes, b.given_bytes)
+        refs["slopes"] = b.by_block(slopes, b.given_bytes)
     if returns:
-        weights, down = panels.packed(), program.progression(b.targets, grad_pitch)
+        refs["weights"] = panels.packed()
     if form.columns:
-        summed = (result := b.panels("dweight", True)).cleared(parts)
-        outputs = program.progression(b.targets, grad_pitch, panels.row_bytes)
-        by_output = tiles.Rows(program, shape._replace(y_packed=False), [outputs])
+        refs["sums"] = (result := b.panels("dweight", True)).cleared(parts)
+    first, planes, sweep = (_untiled if layer.is_depthwise else _tiled)(b, form, panels, refs)
 
     def body(blocks: Spans, box: Spans) -> list[Step]:
-        planes = Planes(grad, b.item, grad_pitch)
-        steps = b.move_box("output", GROUP_BLOCK, b.bundle * b.targets, box, planes)
-        cells = program.progression(box[1].size * box[2].size, b.item, pitch)
-        if returns:
-            multiply = tiles.Rows(program, shape, [cells]).multiply
-            repeats = _repeats(
-                (panels.count, 0, panels.panel_bytes, panels.row_bytes),
-                (b.bundle, grad_bytes, weights.steps[GROUP_BLOCK], group_bytes),
-            )
-            steps.append(multiply(grad, b.bundled(weights), changes, down, adds=False, **repeats))
-        steps.append(b.sample(box, form, columns=columns, changes=changes, slopes=own))
+        steps = b.move_box("output", GROUP_BLOCK, b.bundle * b.targets, box, planes) + sweep(box)
         if not is_shared:
-            steps += b.move_given(_SLOPES, OFFSET_GROUP, own, box)
-        if form.columns:
-            multiply = by_output.multiply
-            repeats = _repeats(
-                (panels.count, 0, panels.row_bytes, panels.panel_bytes),
-                (b.bundle, grad_bytes, group_bytes, summed.steps[GROUP_BLOCK]),
-            )
-            steps.append(multiply(grad, columns, b.bundled(summed), cells, adds=True, **repeats))
+            steps += b.move_given(_SLOPES, OFFSET_GROUP, slopes, box)
         return [b.visit(box, 1, steps)]
 
-    first = [clear_step(program, columns, columns_bytes)]  # for the lanes that no sample fills
     name, cycles = "sample and scatter", b.cycles(panels, b.targets) * (returns + form.columns)
     program.add(
         Stage(name, b.blocks, b.boxes, cycles, body, lambda _: first, parts=parts, span=span)
@@ -163,6 +161,48 @@ def _backward(program: Program, layer: Layer) -> None:
         _add_slopes(b, slopes, span)
     if form.columns:
         result.add_up(parts)
+
+
+def _untiled(b: Boxes, form: Form, panels: Panels, refs: dict[str, Ref]) -> _Sweep:
+    grad = b.program.private("output gradient", b.box.cells * form.group_bytes)
+    planes = Planes(grad, form.group_bytes, b.item)
+    return [], planes, lambda box: [b.sample(box, form, grad=grad, **refs)]
+
+
+def _tiled(b: Boxes, form: Form, panels: Panels, refs: dict[str, Ref]) -> _Sweep:
+    program, shape, group_bytes = b.program, b.shape(panels), form.group_bytes
+    pitch = b.bundle * group_bytes
+    grad_pitch = (pieces(b.box.plane_bytes, LINE) | 1) * LINE  # Odd uses all the cache's sets.
+    grad_bytes, columns_bytes = b.targets * grad_pitch, round_up(b.box.cells * pitch, LINE)
+    grad = program.private("output gradient", b.bundle * grad_bytes)
+    columns, changes = (program.private(name, columns_bytes) for name in ("columns", "changes"))
+    if weights := refs.get("weights"):
+        down = program.progression(b.targets, grad_pitch)
+    if summed := refs.get("sums"):
+        outputs = program.progression(b.targets, grad_pitch, panels.row_bytes)
+        by_output = tiles.Rows(program, shape._replace(y_packed=False), [outputs])
+
+    def sweep(box: Spans) -> list[Step]:
+        cells, steps = program.progression(box[1].size * box[2].size, b.item, pitch), []
+        if weights:
+            multiply = tiles.Rows(program, shape, [cells]).multiply
+            repeats = _repeats(
+                (panels.count, 0, panels.panel_bytes, panels.row_bytes),
+                (b.bundle, grad_bytes, weights.steps[GROUP_BLOCK], group_bytes),
+            )
+            steps.append(multiply(grad, b.bundled(weights), changes, down, adds=False, **repeats))
+        steps.append(b.sample(box, form, columns=columns, changes=changes, slopes=refs["slopes"]))
+        if summed:
+            multiply = by_output.multiply
+            repeats = _repeats(
+                (panels.count, 0, panels.row_bytes, panels.panel_bytes),
+                (b.bundle, grad_bytes, group_bytes, summed.steps[GROUP_BLOCK]),
+            )
+            steps.append(multiply(grad, columns, b.bundled(summed), cells, adds=True, **repeats))
+        return steps
+
+    first = [clear_step(program, columns, columns_bytes)]  # for the lanes that no sample fills
+    return first, Planes(grad, b.item, grad_pitch), sweep
 
 
 def _clear_input_gradient(b: Boxes) -> None:

@@ -3,10 +3,13 @@
 `sample` writes the *columns* that `tile` multiplies, and takes their gradient back to the image,
 the offsets and the mask. It works on a copy of the window, with channels in the lanes. If the
 samples lie too far apart for that, it goes to the image itself, a channel at a time.
+
+A depthwise layer has one product for each sample, so `sample` takes that too, with no columns.
 """
 
 import operator
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from convgrad.cpu.gathering.spots import (
@@ -19,10 +22,10 @@ from convgrad.cpu.gathering.spots import (
     Box,
 )
 from convgrad.cpu.runtime.driver import REF_WORDS, resolve
-from convgrad.cpu.sparse.vectors import pieces
+from convgrad.cpu.sparse.vectors import add, clear
 from convgrad.jit import kernel
 from convgrad.jit.control import call, loop, when
-from convgrad.jit.machine import add_product_now, vector
+from convgrad.jit.machine import add_product_now, rounded_product, vector
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
     I32,
@@ -45,33 +48,40 @@ IMAGE = Record(f"ref:{REF_WORDS} copy:{REF_WORDS} strides:2 step")
 SAMPLE = Record(
     f"given:{REF_WORDS} spots:{REF_WORDS} window:{REF_WORDS} columns:{REF_WORDS} "
     f"changes:{REF_WORDS} slopes:{REF_WORDS} image:{IMAGE.words} gradient:{IMAGE.words} "
-    "sizes:2 count taps copy clear"
+    f"weights:{REF_WORDS} sums:{REF_WORDS} grad:{REF_WORDS} sizes:2 count taps copy clear"
 )
-"""`changes` is the gradient of the `columns`, and `slopes` that of `given`."""
+"""`changes` is the gradient of the `columns`, and `slopes` that of `given`.
+
+In place of the first two, a depthwise layer has the block's `weights` for each tap and the output's
+`grad` for each cell. It adds to the `sums` of each cell, or in the backward pass of each tap."""
 
 
 class Form(NamedTuple):
     """A block has `width` channels of each of some `groups`. A cell's columns are by group, then
-    tap, then channel. The flags say what is written."""
+    tap, then channel. A cell of the window takes `cell_bytes`, and so may end in spare lanes.
+    The last three flags say what is written."""
 
     box: Box
     groups: int
     width: int
     group_bytes: int
+    cell_bytes: int
+    depthwise: bool
+    backward: bool = False
     columns: bool = True
     scatters: bool = False
     slopes: bool = False
 
     @property
-    def cell_bytes(self) -> int:
-        return self.groups * self.width * self.box.scalar.size
+    def channels(self) -> int:
+        return self.groups * self.width
 
 
 def _exchange(form: Form, args: Fields, image: Fields, frame: Pointer, out: bool) -> None:
     """Copy the window from an image and put zeros around that, or copy it back `out`."""
     window, shape = WINDOW.read(resolve(args.window, frame)), stack(I64, 9)
     size, cell, corner = form.box.scalar.size, form.cell_bytes, resolve(image.copy, frame)
-    (rows, columns), channels = (window.sizes[a] for a in range(2)), cell // size
+    rows, columns = (window.sizes[a] for a in range(2))
     steps = columns * cell, I64(cell)
 
     def move(mover: Value, to: Pointer, source: Pointer, *lines: tuple[Value | int, ...]) -> None:
@@ -79,10 +89,12 @@ def _exchange(form: Form, args: Fields, image: Fields, frame: Pointer, out: bool
             shape[at] = word
         call(mover, to, source, shape)
 
-    def clear(first: Pointer, down: Value | int, across: Value | int) -> None:
-        numbers = across * channels
+    def wipe(first: Pointer, down: Value | int, across: Value | int) -> None:
+        numbers = across * (cell // size)
         move(args.clear, first, first, (1, 0, 0), (down, steps[0], steps[0]), (numbers, size, size))
 
+    if cell > form.channels * size and not out:
+        wipe(corner, rows, columns)
     here, there, lines = corner, resolve(image.ref, frame), []
     for a in range(2):
         start, end = window.starts[a], window.starts[a] + window.sizes[a]
@@ -92,41 +104,83 @@ def _exchange(form: Form, args: Fields, image: Fields, frame: Pointer, out: bool
         for first, last in () if out else ((start, low), (high, end)):
             with when(first < last):
                 extents = (rows, last - first) if a else (last - first, columns)
-                clear(corner + (first - start) * steps[a], *extents)
-    lines.append((I64(channels), I64(size), image.step))
+                wipe(corner + (first - start) * steps[a], *extents)
+    lines.append((I64(form.channels), I64(size), image.step))
     with when((lines[0][0] > 0) & (lines[1][0] > 0)):
         if out:
             move(args.copy, there, here, *((count, far, near) for count, near, far in lines))
         else:
             move(args.copy, here, there, *lines)
     if not out:
-        clear(corner + rows * steps[0], 2, 2)
+        wipe(corner + rows * steps[0], 2, 2)
 
 
 class _Spot(NamedTuple):
-    """One sample: its planes at its cell, its four weights, and where its columns begin."""
+    """One sample: its planes at its cell, its four weights, and where its columns begin.
+
+    With `factors` it is depthwise. Then its `columns` add up its products with the first of
+    those, and its changes are the products of both."""
 
     whole: Callable[[int], Value]
     weights: list[Value]
     columns: Pointer
     changes: Pointer
+    factors: list[Pointer]
+
+
+class _Lanes(NamedTuple):
+    """A vector of channels. Each of its `runs` is some bytes into a spot's columns, and a count."""
+
+    kind: Type
+    runs: list[tuple[Value | int, int]]
+
+    def load(self, start: Pointer) -> Value:
+        """Spare lanes are zeros."""
+        parts = [(start + at).load(self.kind.times(count)) for at, count in self.runs]
+        if any(count * len(parts) != self.kind.lanes for _, count in self.runs):
+            parts = [part[lane] for part in parts for lane in range(part.type.lanes)]
+            parts += [self.kind.times(1)(0)] * (self.kind.lanes - len(parts))
+        return concatenate(parts)
+
+    def store(self, start: Pointer, value: Value) -> None:
+        first = 0
+        for at, count in self.runs:
+            picks = range(first, first := first + count)
+            (start + at).store(shuffle(value, value, picks) if count > 1 else value[picks[0]])
+
+
+def _vectors(form: Form) -> Iterator[tuple[int, _Lanes]]:
+    """Each vector of a window's cell, after its offset. Narrow groups share one."""
+    scalar, full = form.box.scalar, vector(form.box.scalar)
+    for at in range(0, form.cell_bytes, full.size):
+        kind = scalar.times(min(full.size, form.cell_bytes - at) // scalar.size)
+        channels = range(form.channels)[at // scalar.size :][: kind.lanes]
+        runs: list[tuple[Value | int, int]] = []
+        for group, members in groupby(channels, lambda channel: channel // form.width):
+            lanes = [channel % form.width for channel in members]
+            runs.append((group * form.group_bytes + lanes[0] * scalar.size, len(lanes)))
+        yield at, _Lanes(kind, runs)
 
 
 def _meet(
-    form: Form, spot: _Spot, at: Value, kind: Type, sources: list[Pointer], targets: list[Pointer]
+    form: Form, spot: _Spot, lanes: _Lanes, sources: list[Pointer], targets: list[Pointer]
 ) -> list[Value]:
-    """Some channels of a sample, which lie `at` so many bytes into its columns.
-
-    Return each corner's products with the columns' gradient.
-    """
+    """Some channels of a sample. Return each corner's products with the columns' gradient."""
+    kind = lanes.kind
     values = [corner.load(kind) for corner in sources]
     weights = [kind(weight) for weight in spot.weights]
+    factors = [lanes.load(factor) for factor in spot.factors]
     if form.columns:
         total = Variable(values[0] * weights[0])
         for value, weight in zip(values[1:], weights[1:], strict=True):
             add_product_now(total, value, weight)  # which rounds alike for any `kind`
-        (spot.columns + at).store(total)
-    change = (spot.changes + at).load(kind) if form.scatters or form.slopes else kind(0)
+        if factors:
+            value, total = total.get(), Variable(lanes.load(spot.columns))
+            add_product_now(total, value, factors[0])
+        lanes.store(spot.columns, total.get())
+    if not (form.scatters or form.slopes):
+        return values
+    change = rounded_product(*factors) if factors else lanes.load(spot.changes)
     for corner, weight in zip(targets, weights, strict=True) if form.scatters else ():
         corner.store(corner.load(kind) + change * weight)
     return [value * change for value in values]
@@ -145,23 +199,20 @@ def _totals(vectors: list[Value]) -> Value:
 
 
 def _in_window(form: Form, args: Fields, frame: Pointer) -> Callable[[_Spot], Value]:
-    scalar, cell = form.box.scalar, form.cell_bytes
+    cell = form.cell_bytes
     row = WINDOW.read(resolve(args.window, frame)).sizes[1] * cell
     copies = [resolve(IMAGE.read(image).copy, frame) for image in (args.image, args.gradient)]
 
     def meet(spot: _Spot) -> Value:
         top = spot.whole(PLACE)
         sums: dict[Type, list[Value]] = {}
-        for group in range(form.groups):
-            for lane, kind in pieces(form.width, scalar):
-                first = top + (lane + group * form.width) * scalar.size
-                sources, targets = (
-                    [copy + (first + down) + across for down in (0, row) for across in (0, cell)]
-                    for copy in copies
-                )
-                at = lane * scalar.size + group * form.group_bytes
-                terms = _meet(form, spot, at, kind, sources, targets)
-                sums[kind] = [*map(operator.add, sums[kind], terms)] if kind in sums else terms
+        for at, lanes in _vectors(form):
+            sources, targets = (
+                [copy + (top + down) + (at + across) for down in (0, row) for across in (0, cell)]
+                for copy in copies
+            )
+            terms, kind = _meet(form, spot, lanes, sources, targets), lanes.kind
+            sums[kind] = [*map(operator.add, sums[kind], terms)] if kind in sums else terms
         total, *others = map(_totals, sums.values())
         return sum(others, total)
 
@@ -191,7 +242,7 @@ def _in_image(form: Form, args: Fields, frame: Pointer) -> Callable[[_Spot], Val
                 channel = group * form.width + lane
                 sources, targets = ([first + channel * step for first, step in c] for c in both)
                 at = lane * scalar.size + group * form.group_bytes
-                terms = _meet(form, spot, at, scalar, sources, targets)
+                terms = _meet(form, spot, _Lanes(scalar, [(at, 1)]), sources, targets)
                 if form.slopes:
                     sums.add(concatenate(terms))
         return sums.get()
@@ -218,20 +269,41 @@ def _write_slopes(box: Box, args: Fields, frame: Pointer, tap: Value, dots: Poin
             (plane + at).store(value)
 
 
-def _spots(form: Form, args: Fields, frame: Pointer, tap: Value) -> Iterator[tuple[Value, _Spot]]:
+def _places(
+    form: Form, args: Fields, frame: Pointer, tap: Value
+) -> Iterator[tuple[Value, Pointer, Pointer, list[Pointer]]]:
+    """Each cell, with its spot's columns, changes and factors."""
     scalar, pitch = form.box.scalar, form.groups * form.group_bytes
-    planes = form.box.planes(resolve(args.spots, frame), SPOT_PLANES * tap, SPOT_PLANES)
-    columns, changes = (
-        resolve(ref, frame) + tap * (form.width * scalar.size)
-        for ref in (args.columns, args.changes)
-    )
+    first = tap * (form.width * scalar.size)
+    if not form.depthwise:
+        columns, changes = (resolve(ref, frame) + first for ref in (args.columns, args.changes))
+        for cell in loop(args.count):
+            yield cell, columns + cell * pitch, changes + cell * pitch, []
+        return
+    weights, sums, grad = (resolve(ref, frame) for ref in (args.weights, args.sums, args.grad))
+    if not form.backward:
+        for cell in loop(args.count):
+            yield cell, sums + cell * pitch, grad, [weights + first]
+        return
+    own = stack(scalar, form.width)  # One running sum over all the boxes would lose accuracy.
+    clear(own, I64(pitch), scalar)
     for cell in loop(args.count):
+        factors = [grad + cell * pitch, weights + first]
+        yield cell, own, grad, factors[: 1 + (form.scatters or form.slopes)]
+    if form.columns:
+        add(sums + first, own, I64(pitch), scalar)
+
+
+def _spots(form: Form, args: Fields, frame: Pointer, tap: Value) -> Iterator[tuple[Value, _Spot]]:
+    scalar = form.box.scalar
+    planes = form.box.planes(resolve(args.spots, frame), SPOT_PLANES * tap, SPOT_PLANES)
+    for cell, columns, changes, factors in _places(form, args, frame, tap):
 
         def whole(plane: int, cell: Value = cell) -> Value:
             return (planes[plane] + cell * I32.size).load(I32).to(I64)
 
         weights = [(plane + cell * scalar.size).load(scalar) for plane in planes[WEIGHT:]]
-        yield cell, _Spot(whole, weights, columns + cell * pitch, changes + cell * pitch)
+        yield cell, _Spot(whole, weights, columns, changes, factors)
 
 
 @kernel
