@@ -62,6 +62,29 @@ def test_tensors_deformed():
         cg.check_grads(deformed, DEFORMED, order=2)
 
 
+def test_labelled_operands():
+    label = pytest.importorskip("xarray").DataArray
+    offset = label(OFFSET, dims=[*"ntyx"])
+    found = cg.deform_conv_backward(label(GRAD), X, offset, WEIGHT, mask=MASK)
+    assert_all_close(found, EXPECTED)
+    assert found.offset.dims == offset.dims
+    x, weight = label(draw((5, 2))[0], {"name": [*"abcde"]}, ["name", "channel"]), np.eye(2)
+    for options in (SAME, {}):  # Sorted outputs are as many as the inputs, but not the same rows.
+        pairs = points.neighbours(CELLS[::-1], 1, **options)
+        y = points.conv(x, weight[..., None, None], pairs)
+        dx, _, db = points.conv_backward(y, x, weight[..., None, None], pairs)
+        assert y.dims == x.dims and ("name" in y.coords) == (options is SAME) and dx.equals(x)
+        assert_close(db, x.data.sum(0), 1e-14)
+
+
+def test_dask_is_refused():
+    lazy = pytest.importorskip("dask.array").from_array
+    with pytest.raises(TypeError, match="deform_conv_backward does not take Dask"):
+        cg.deform_conv_backward(GRAD, X, lazy(OFFSET), WEIGHT)
+    with pytest.raises(TypeError, match="conv does not take Dask"):
+        points.conv(lazy(np.ones((5, 4))), WEIGHT, points.neighbours(CELLS, 2))
+
+
 def test_layers_learn_in_both_libraries():
     torch, layers = pytest.importorskip("torch"), pytest.importorskip("convgrad.torch")
     pairs = points.neighbours(torch.tensor(CELLS), 3, **DOWN)
@@ -80,6 +103,8 @@ def test_layers_learn_in_both_libraries():
         (theirs(*arguments).relu_() ** 2 + (-theirs(*arguments)).relu() ** 2).sum().backward()
         assert_all_close(*([p.grad.data for p in m.parameters()] for m in (ours, theirs)))
         assert repr(theirs).startswith(f"{name}({sizes[0]}, {sizes[1]}, kernel_size=")
+        theirs.reset_parameters()
+        assert not np.array_equal(theirs.weight.detach(), ours.weight.data)
 
 
 @pytest.mark.parametrize("options", [DOWN, SAME])

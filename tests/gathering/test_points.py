@@ -180,7 +180,17 @@ def test_pairs_outlive_their_coordinates_and_can_be_sent():
     sent = pickle.loads(pickle.dumps(pairs))
     assert_same(sent.coordinates, cube(50))
     assert_same(points.conv(x, weight, sent), y)
-    assert not pairs.coordinates.flags.writeable
+    assert not pairs.coordinates.flags.writeable and not sent.coordinates.flags.writeable
+
+
+@pytest.mark.parametrize("damage", [{"pairs": -20}, {"submanifold": True}, {"pairs": 7.0}, {}])
+def test_pairs_whose_sizes_disagree_are_refused(damage):
+    pairs = points.neighbours(coordinates := cube(600), 3, stride=2)
+    x, weight, _, grad = operands(np.random.default_rng(0), coordinates, pairs)
+    pairs._links = pairs._links._replace(**damage)
+    pairs._table = pairs._table[: int(pairs._links.sides[1].end) - (not damage)]
+    with pytest.raises(ValueError, match="the pairs are damaged"):
+        points.conv_backward(grad, x, weight, pickle.loads(pickle.dumps(pairs, 0)))
 
 
 @pytest.mark.parametrize(

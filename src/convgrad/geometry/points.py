@@ -149,9 +149,21 @@ class PointConvolution:
         return replace(self, transposed=not self.transposed)
 
 
+def check_links(links: Links, table_shape: Any) -> None:
+    """Kernels trust these sizes, and pairs may have come from a file."""
+    counts = *links[:3], *links.kernel
+    if (
+        not all(type(count) is int and 0 <= count <= MOST_PAIRS for count in counts)
+        or (links.submanifold and links.inputs != links.outputs)
+        or tuple(table_shape) != (links.sides[1].end,)
+    ):
+        raise ValueError("the pairs are damaged: their sizes disagree; call neighbours() again")
+
+
 def describe_points(shapes: dict[str, Any], links: Any, transposed: bool) -> PointConvolution:
     """Check a call's shapes, which go by their roles, against its pairs."""
     links, weight = Links(*links), tuple(shapes["weight"])
+    check_links(links, shapes["table"])
     if weight[2:] != links.kernel:
         raise ValueError(
             f"weight must be (out, in, *kernel) with the kernel {links.kernel} that the pairs were "

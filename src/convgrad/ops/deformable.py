@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from convgrad.geometry import Ints, Kind, Padding, parse_wrt
 from convgrad.geometry.deformable import DEFORM_NAMES, DeformGradients
 from convgrad.ops.convolution import conv_grad_bias
-from convgrad.ops.dispatch import call, find
+from convgrad.ops.dispatch import call
+from convgrad.ops.labels import adopt_bare
 from convgrad.ops.opaque import opaque
 
 
@@ -73,5 +74,5 @@ def deform_conv_backward(
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     swept = names - {"bias", "mask"} if mask is None else names - {"bias"}
     found = call(Kind.DEFORM_GRADIENTS, arrays, (), None, wrt=swept, **options)
-    bias = conv_grad_bias(find(arrays).adopt("grad", grad, arrays)) if "bias" in names else None
+    bias = conv_grad_bias(adopt_bare("grad", grad, arrays)) if "bias" in names else None
     return DeformGradients._make((*found, bias))

@@ -19,6 +19,7 @@ from convgrad.geometry.coordinates import checked_copy, rank_of
 from convgrad.geometry.points import Links, describe_search
 from convgrad.ops.convolution import conv_grad_bias
 from convgrad.ops.dispatch import call, find
+from convgrad.ops.labels import adopt_bare
 from convgrad.ops.opaque import opaque
 
 
@@ -48,6 +49,9 @@ class Pairs:
     def kernel_size(self) -> tuple[int, ...]:
         """The last axes of a weight that fits these pairs."""
         return self._links.kernel
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pairs, (self._links, self._table, self._coordinates, self._spatial_shape)
 
     def __len__(self) -> int:
         return self._links.pairs
@@ -161,5 +165,4 @@ def conv_backward(
     dx, dw = _call(Kind.POINTS_GRADIENTS, arrays, pairs, transposed=False, wrt=names - {"bias"})
     if "bias" not in names:
         return Gradients(dx, dw, None)
-    rows = find(arrays).adopt("grad", grad, arrays)
-    return Gradients(dx, dw, conv_grad_bias(rows[None], layout="NWC"))
+    return Gradients(dx, dw, conv_grad_bias(adopt_bare("grad", grad, arrays)[None], layout="NWC"))

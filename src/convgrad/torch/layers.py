@@ -14,7 +14,20 @@ from convgrad.torch.host import Tensor
 _OPTIONS = ("stride", "padding", "dilation", "groups")
 
 
-class _PointLayer(torch.nn.Module):  # type: ignore[misc]
+class _Layer(torch.nn.Module):  # type: ignore[misc]
+    def reset_parameters(self) -> None:
+        """Draw the weight and the bias as PyTorch's convolutions do."""
+        bound = prod(self.weight.shape[1:]) ** -0.5
+        for parameter in self.parameters(recurse=False):
+            torch.nn.init.uniform_(parameter, -bound, bound)
+
+    def _describe(self, *names: str) -> str:
+        options = [f"{name}={getattr(self, name)!r}" for name in ("kernel_size", *names)]
+        options += ["bias=False"] * (self.bias is None)
+        return f"{self.in_channels}, {self.out_channels}, {', '.join(options)}"
+
+
+class _PointLayer(_Layer):
     _transposed = False
 
     def __init__(
@@ -33,15 +46,8 @@ class _PointLayer(torch.nn.Module):  # type: ignore[misc]
         self.bias = torch.nn.Parameter(torch.empty(out_channels, dtype=dtype)) if bias else None
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        """Draw the weight and the bias as PyTorch's convolutions do."""
-        bound = prod(self.weight.shape[1:]) ** -0.5
-        for parameter in self.parameters(recurse=False):
-            torch.nn.init.uniform_(parameter, -bound, bound)
-
     def extra_repr(self) -> str:
-        sizes = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"
-        return sizes + ", bias=False" * (self.bias is None)
+        return self._describe()
 
     def forward(self, features: Tensor, pairs: points.Pairs) -> Tensor:
         function = points.conv_transpose if self._transposed else points.conv
@@ -63,7 +69,7 @@ class PointConvTranspose(_PointLayer):
     _transposed = True
 
 
-class DeformConv2d(torch.nn.Module):  # type: ignore[misc]
+class DeformConv2d(_Layer):
     """In place of `torchvision.ops.DeformConv2d`, whose saved states it loads.
 
     >>> DeformConv2d(3, 8, 3, padding=1)(torch.ones(2, 3, 5, 5), torch.zeros(2, 18, 5, 5)).shape
@@ -90,8 +96,7 @@ class DeformConv2d(torch.nn.Module):  # type: ignore[misc]
             setattr(self, name, getattr(plain, name))
 
     def extra_repr(self) -> str:
-        options = [f"{name}={getattr(self, name)!r}" for name in ("kernel_size", *_OPTIONS)]
-        return f"{self.in_channels}, {self.out_channels}, {', '.join(options)}"
+        return self._describe(*_OPTIONS)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor = None) -> Tensor:
         options = {name: getattr(self, name) for name in _OPTIONS}
