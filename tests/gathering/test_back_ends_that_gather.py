@@ -176,6 +176,22 @@ def test_enable_serves_torchvision():
     assert adapter.report().calls("convgrad") == 4
 
 
+def test_enable_keeps_a_nan_offset_from_torchvision():
+    torch, adapter = pytest.importorskip("torch"), pytest.importorskip("convgrad.torch")
+    function = pytest.importorskip("torchvision").ops.deform_conv2d
+    offset = torch.tensor([[[[0.0, np.nan]], [[0.0, 0.0]]]])
+    with adapter.enabled():
+        y = function(torch.ones(1, 1, 1, 2), offset, torch.ones(1, 1, 1, 1))
+    np.testing.assert_array_equal(y.ravel(), [1, np.nan])
+
+
+@pytest.mark.parametrize("name", ["PointConv", "DeformConv2d"])
+def test_pytorch_layers_can_be_made_without_values(name):
+    torch, adapter = pytest.importorskip("torch"), pytest.importorskip("convgrad.torch")
+    layer = torch.nn.utils.skip_init(getattr(adapter, name), 2, 4, 3, dtype=torch.float64)
+    assert (layer.bias.shape, layer.bias.dtype, layer.weight.is_cpu) == ((4,), torch.float64, True)
+
+
 def test_jax_points():
     jax, (function, arrays) = pytest.importorskip("jax"), pointwise(DOWN)
     gradient = jax.grad(lambda *a: function(*a).sum(), (0, 1, 2))

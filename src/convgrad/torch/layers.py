@@ -38,12 +38,13 @@ class _PointLayer(_Layer):
         bias: bool = True,
         *,
         dtype: Any = None,
+        device: Any = None,
     ) -> None:
         super().__init__()
         shape = layer_shape(in_channels, out_channels, kernel_size, self._transposed)
         self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, shape[2:]
-        self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype))
-        self.bias = torch.nn.Parameter(torch.empty(out_channels, dtype=dtype)) if bias else None
+        self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+        self.bias = torch.nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
         self.reset_parameters()
 
     def extra_repr(self) -> str:
@@ -88,10 +89,11 @@ class DeformConv2d(_Layer):
         bias: bool = True,
         *,
         dtype: Any = None,
+        device: Any = None,
     ) -> None:
         super().__init__()
         common = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
-        plain = torch.nn.Conv2d(*common, dtype=dtype)
+        plain = torch.nn.Conv2d(*common, dtype=dtype, device=device)
         for name in ("in_channels", "out_channels", "kernel_size", *_OPTIONS, "weight", "bias"):
             setattr(self, name, getattr(plain, name))
 

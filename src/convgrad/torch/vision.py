@@ -45,7 +45,9 @@ def _reason(tensors: list[Tensor], numbers: tuple[Any, ...], always: bool) -> st
     if weight.dtype not in (torch.float32, torch.float64):
         return "not float32 or float64"
     samples = offset.numel() * x.shape[1] // max(2 * numbers[7], 1)
-    return "" if always or samples >= _FEWEST_SAMPLES else "too small to gain"
+    if always or samples >= _FEWEST_SAMPLES or offset.isnan().any():  # It reads astray on NaN.
+        return ""
+    return "too small to gain"
 
 
 def _compute(tensors: list[Tensor], numbers: tuple[Any, ...]) -> Any:
