@@ -1,5 +1,6 @@
 """`cg.prepare`: filters, their adjoints, operators and streams."""
 
+import copy
 import gc
 import pickle
 import weakref
@@ -172,6 +173,30 @@ def test_the_blocks_of_a_stream_join_into_the_whole_signal(seed):
     blocks = np.split(signal, np.sort(draw.integers(0, 61, 9)), time)
     joined = np.concatenate([stream(block) for block in blocks], time)
     assert_close(joined, reference.conv(signal, weight, bias, **options), 1e-13)
+
+
+@pytest.mark.parametrize(
+    ("taps", "length", "options"),
+    [
+        (1, 4, {}),
+        (5, 6, {"stride": 3}),
+        (5, 4, {"stride": 3}),
+        (2, 10, {"stride": 5}),
+        (5, 3, {"input_dilation": 2, "stride": 3}),
+        (40, 4, {"algorithm": "fft"}),  # whole numbers, so that each run leads to another
+        (5, 3000, {}),
+    ],
+)
+def test_blocks_of_one_length_join_too_and_a_copy_goes_its_own_way(taps, length, options):
+    weight, signal = (np.round(9 * rng.standard_normal((2, 2, n))) for n in (taps, 12 * length))
+    prepared = cg.prepare(weight, padding="causal", **options)
+    blocks = np.split(signal, length * np.array([1, 2, 3, 4, 5, 7, 8, 9, 10, 11]), -1)
+    stream, wanted = prepared.stream(), prepared(signal)
+    first = [stream(block) for block in blocks[:4]]
+    for each in (stream, copy.copy(stream), pickle.loads(pickle.dumps(stream))):
+        assert_same(np.concatenate([*first, *map(each, blocks[4:])], -1), wanted)
+    with pytest.raises(TypeError, match="float32 block does not continue"):
+        stream(blocks[0].astype("f4"))
 
 
 @pytest.mark.parametrize("mode", ["reflect", "circular", "replicate"])

@@ -20,10 +20,11 @@ plans: Cache[Any] = Cache(max_entries=2048, max_bytes=96 << 20)
 
 
 class Call(NamedTuple):
-    """`run(arrays, out)` allocates the results, and runs a plan that holds `nbytes`."""
+    """`run(arrays, out)` allocates the results, and runs a `plan` that holds `nbytes`."""
 
     run: Callable[[Operands, Any], Any]
     nbytes: int
+    plan: Any
 
 
 def adopt(name: str, value: object, operands: Operands) -> Array:
@@ -102,4 +103,4 @@ def prepare(op: Op, arrays: Operands, out: Any, kept: Any = None) -> Call:
     else:
         made = plan(op, *arrays, check_out(out, first[0], first[1], *arrays), kept=kept)
     kernel = made.run
-    return Call(several if len(layouts) > 1 else single, made.nbytes)
+    return Call(several if len(layouts) > 1 else single, made.nbytes, made)

@@ -117,14 +117,14 @@ class Filter:
         """
         return Stream(self._layer, self._padded_by)
 
-    def _padded_by(self, x: Array, before: int) -> Any:
-        """Filter a signal with zeros before it, in place of the filter's own padding."""
+    def _padded_by(self, x: Array, before: int) -> tuple[dense.Call, dense.Operands]:
+        """The call that filters a signal with zeros before it, in place of the filter's padding."""
         call = self._calls.get(key := (before, x.shape, x.strides, x.dtype))
         arrays = x, self._weight, self._bias
         call = call or self._prepare(
             key, Kind.CONV, arrays, None, padding=[(before, 0)], padding_mode="zeros"
         )
-        return call.run(arrays, None)
+        return call, arrays
 
     def _run(self, kind: Kind, arrays: tuple[Any, ...], out: Any, **own: Any) -> Any:
         data = arrays[0]

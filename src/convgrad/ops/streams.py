@@ -1,7 +1,8 @@
 """Filtering a signal that arrives in blocks."""
 
 from collections.abc import Callable
-from typing import Any
+from copy import copy
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,22 @@ from convgrad.geometry.shapes import Layer
 from convgrad.geometry.window import spread
 from convgrad.ops import dense, dispatch
 
+Planner = Callable[[Array, int], tuple[dense.Call, dense.Operands]]
+
+
+class _Steady(NamedTuple):
+    """For blocks that all leave the stream as they found it, but for the held cells' values.
+
+    `run` reads one buffer, of the held cells and then the `room` for a block. Its `tail` is what
+    is held next.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    room: Array
+    tail: Array
+    run: Callable[[], Array]
+
 
 class Stream:
     """What `Filter.stream` returns. It holds one signal's state, so it is for one thread at a time.
@@ -19,7 +36,7 @@ class Stream:
     That state is the cells that later windows will read, and where in them the next window starts.
     """
 
-    def __init__(self, layer: Layer, apply: Callable[[Array, int], Any]) -> None:
+    def __init__(self, layer: Layer, planner: Planner) -> None:
         if len(layer.axes) != 1:
             raise ValueError(f"a stream needs a 1-D filter, not one with {len(layer.axes)} axes")
         (axis,) = layer.axes
@@ -32,25 +49,54 @@ class Stream:
             )
         if axis.mode != "zeros" and before > 0:
             raise ValueError(f"a stream starts from zeros, not from padding_mode {axis.mode!r}")
-        self._apply, self._stride, self._gap = apply, axis.stride, axis.input_dilation
+        self._planner, self._stride, self._gap = planner, axis.stride, axis.input_dilation
         self._time = layer.data_axes[2]
         # The padding is held as cells of zeros, so that every block of one length is the same call.
         self._zeros = -(-max(before, 0) // self._gap)
         self._start = self._zeros * self._gap - before
-        self._held: Array | None = None
+        self._held: Any = None
+        self._last_length = -1
+        self._steady: _Steady | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy must not share the buffer that a steady stream writes to.
+        return vars(self) | {"_held": copy(self._held), "_steady": None}
 
     def __call__(self, block: ArrayLike) -> Any:
         """Return the outputs whose windows end in this block. There may be none."""
-        cells = self._joined(block if type(block) is np.ndarray else _adopted(block))
+        if type(block) is not np.ndarray:
+            block = _adopted(block)
+        if self._steady:
+            shape, dtype, room, tail, run = self._steady
+            if block.shape == shape and block.dtype == dtype:
+                room[...] = block
+                result = run()
+                self._held[...] = tail
+                return result
+        return self._advance(block)
+
+    def _advance(self, block: Array) -> Any:
+        cells, self._steady = self._joined(block), None
         length, start, gap = cells.shape[self._time], self._start, self._gap
         count = max((spread(length, gap) - start - self._extent) // self._stride + 1, 0)
         if count:
-            result = self._apply(cells, -start)
+            call, arrays = self._planner(cells, -start)
+            result = call.run(arrays, None)
         else:  # one window of padding has the result's type and other axes, and checks the block
-            result = self._from(self._apply(self._from(cells, length), self._extent), 1)
-        start += count * self._stride
-        spent = min(start // gap, length)
-        self._held, self._start = self._from(cells, spent), start - spent * gap
+            call, arrays = self._planner(self._from(cells, length), self._extent)
+            result = self._from(call.run(arrays, None), 1)
+        moved = count * self._stride
+        spent = min((start + moved) // gap, length)
+        tail, new = self._from(cells, spent), block.shape[self._time]
+        self._held, self._start = tail, start + moved - spent * gap
+        if count and new == spent == self._last_length and self._start == start:
+            head, room = np.split(cells, [length - new], self._time)
+            run = call.plan.repeater(arrays, result)
+            steady = _Steady(block.shape, block.dtype, room, tail, run)
+            self._held = tail.copy()  # for an interrupt, as the two may overlap
+            head[...] = self._held
+            self._held, self._steady = head, steady
+        self._last_length = new
         return result
 
     def _from(self, cells: Array, first: int) -> Array:

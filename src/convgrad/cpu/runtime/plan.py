@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.runtime import entry, hosts
+from convgrad.cpu.runtime import entry, hosts, native
 from convgrad.cpu.runtime.hosts import PROCESS, Ready, Runtime
+from convgrad.cpu.runtime.memory import SMALL_BYTES, Block
 from convgrad.cpu.runtime.program import Packing, Program, argument
 from convgrad.cpu.runtime.setup import set_up
 from convgrad.geometry import Array
@@ -26,6 +27,7 @@ Write = Callable[[Program, Any], Any]
 """`write(program, layer)` adds the stages. It may know only the layer and `program.sizes`."""
 
 _ENDED = (entry.DONE, entry.MENDED)
+_BRIEF_CYCLES = 100_000
 _LAYER_BYTES = 16 << 20  # past this, a layer's programs are dropped and begun again
 
 
@@ -119,6 +121,34 @@ class Plan:
             raise TypeError(f"the plan takes {self._arguments} arrays, not {len(arrays)}")
         status = runtime.run(ready or self._get(runtime, threads), arrays)
         return status not in _ENDED and self.finish(status, arrays)
+
+    def repeater(self, operands: Sequence[Array | None], like: Array) -> Callable[[], Array]:
+        """A function that runs it on these operands into a new result, for one thread at a time.
+
+        A brief run would take less time than the look-ups before it, so those are done here, once.
+        """
+        ready, shape, dtype = self.ready, like.shape, like.dtype
+        if len(operands) + 1 != self._arguments or not like.flags.c_contiguous:
+            raise TypeError(f"the plan takes {self._arguments - 1} operands and a dense result")
+
+        def usual() -> Array:
+            self.run(*operands, result := hosts.empty(shape, dtype))
+            return result
+
+        is_brief = ready.threads == 1 and ready.cycles < _BRIEF_CYCLES
+        is_small = max(like.nbytes, ready.scratch_bytes) <= SMALL_BYTES
+        if not (is_brief and is_small and hosts.current.get() is PROCESS):
+            return usual
+        run, scratch = native.runner(False), Block(ready.scratch_bytes)
+
+        def brief() -> Array:
+            arrays = *operands, (result := np.empty(shape, dtype))
+            status = run(ready.address, arrays, None, 1, scratch.address, scratch.size)
+            if status not in _ENDED:
+                self.finish(status, arrays)
+            return result
+
+        return brief
 
     def finish(self, status: int, arrays: Sequence[Array | None]) -> bool:
         """Go on from a run that left work undone."""
