@@ -8,8 +8,10 @@ from hostile import Exact, Layer, operands
 from scipy import signal
 
 import convgrad as cg
+from convgrad import reference
 from convgrad.cpu.conv.fft import scheme, script, slices
 from convgrad.cpu.runtime.hosts import Guest
+from convgrad.cpu.runtime.memory import Block
 from convgrad.jit.threads import borrowing
 from convgrad.reference import definition
 
@@ -75,6 +77,19 @@ def test_in_rounds_between_fences_for_any_threads(at_end, sliced):
                 results.append(cg.conv(x, weight, algorithm="fft").copy())
     np.testing.assert_array_equal(*results)
     np.testing.assert_allclose(results[0], signal.correlate(x, weight, "valid"), rtol=1e-12)
+
+
+@pytest.mark.parametrize("size", [(3, 20, 25), (45, 4, 3), (45, 20, 25)])
+def test_slices_of_padding_are_left_out(size, sliced):
+    """Small slices share a box with those of later runs. The scratch starts full of NaN."""
+    rng = np.random.default_rng(0)
+    x, weight = rng.random((1, 1, *size)), rng.random((1, 1, 9, 2, 3))
+    with Guest(lambda size: np.bitwise_not(block := Block(size).bytes, out=block)).hosting():
+        for ends in ((8, 8), (30, 0), (0, 30), (-2, 11), (11, -2)):
+            padding = [ends, (0, 0), (0, 0)]
+            y = cg.conv(x, weight, padding=padding, algorithm="fft")
+            np.testing.assert_allclose(y, reference.conv(x, weight, padding=padding), rtol=1e-12)
+    assert sliced
 
 
 def test_a_large_kernel_takes_slices_in_bounded_scratch():

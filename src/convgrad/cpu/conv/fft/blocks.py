@@ -171,8 +171,7 @@ class Blocks:
         measured = self.form.measured if self.scheme.work.apply else ""
         return self.program.step(steps.to_spectra, words, scalar=self.scalar, measured=measured)
 
-    def multiply(self, by_term: Ref, by_output: Ref, by_both: Ref, row: int, band: int = 0) -> Step:
-        """With a `band`, an output has that many terms, from the one of its own number on."""
+    def multiply(self, by_term: Ref, by_output: Ref, by_both: Ref, row: int) -> Step:
         words = PRODUCTS.pack(
             by_term=by_term.words,
             by_output=by_output.words,
@@ -181,8 +180,7 @@ class Blocks:
             pitch=self.form.pitch,
             row=row,
             outputs=self.form.items(TARGET_BLOCK, self.held),
-            terms=(band, band, band) if band else self.form.items(SOURCE_BLOCK, self.held),
-            shift=self.form.pitch * bool(band),
+            terms=self.form.items(SOURCE_BLOCK, self.held),
         )
         options = {"scalar": self.scalar, "correlate": self.scheme.work.correlate}
         return self.program.step(steps.multiply_spectra, words, **options)

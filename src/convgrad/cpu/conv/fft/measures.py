@@ -28,6 +28,12 @@ class Measures(NamedTuple):
         for k, value in enumerate(self):
             (end + k * value.type.size).store(value)
 
+    def add_to(self, sums: list[Variable], taps: "Measures") -> None:
+        """Add a term's part in an output's measures."""
+        sums[0].add(self.cells * taps.cells)
+        sums[1].add(self.bins * taps.bins)
+        sums[2].add(self.gaps)
+
     def size(self, results: Value) -> Value:
         """What an output's error is the rounding of, given the peak of its results."""
         return higher(higher(abs(self.cells), abs(self.bins)), results) * _ERROR

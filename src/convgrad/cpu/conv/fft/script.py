@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from convgrad.cpu.conv.fft import butterflies, steps
+from convgrad.cpu.conv.fft import band, butterflies, steps
 from convgrad.cpu.conv.fft.blocks import Blocks, Spectra
 from convgrad.cpu.conv.fft.kept import RESULTS, from_spectra
 from convgrad.cpu.conv.fft.rescue import RESCUE, rescue
@@ -14,14 +14,16 @@ from convgrad.cpu.conv.fft.scheme import Scheme
 from convgrad.cpu.conv.fft.slices import ROUND_BYTES, Sliced
 from convgrad.cpu.conv.fft.steps import REPEAT
 from convgrad.cpu.guard import witness
+from convgrad.cpu.model.machine import Bill
 from convgrad.cpu.parts import phases, sums
 from convgrad.cpu.parts.problem import Dealing, Operand, Operands
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, SEAT, SOURCE_BLOCK, TARGET_BLOCK, along_axes
 from convgrad.cpu.runtime.memory import LINE
-from convgrad.cpu.runtime.program import Cut, Program, Stage, Step
+from convgrad.cpu.runtime.program import Cut, Program, Ref, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, even, fixed, pieces, whole
 
 _WITNESSES = 256  # taps
+_SHARE_BYTES = 4096  # of each spectrum, in one chunk of the sums over slices
 
 
 class _Script:
@@ -32,8 +34,14 @@ class _Script:
         self.cycles = program.machine.cycles(scheme.bill)
         in_place = self.work.apply and self.form.counts[1:] == (1, 1)
         self.results = "source spectra" if in_place else "target spectra"
-        self.by_term = self.blocks.room("source spectra", scheme.held[1])
-        self.by_output = self.blocks.room(self.results, scheme.held[0])
+
+    @property
+    def by_term(self) -> Ref:
+        return self.blocks.room("source spectra", self.scheme.held[1])
+
+    @property
+    def by_output(self) -> Ref:
+        return self.blocks.room(self.results, self.scheme.held[0])
 
     def _rescue(self, weight: Operand) -> Size:
         """Its buffers are touched only if it runs."""
@@ -65,7 +73,7 @@ class _Script:
         )
         return program.record(words)
 
-    def _scatter(self, weight: Operand, target: Operand) -> Step:
+    def _scatter(self, weight: Operand, target: Operand, spectra: Ref) -> Step:
         program, blocks, operands, problem = (
             self.program,
             self.blocks,
@@ -84,7 +92,7 @@ class _Script:
             "promise": self.work.promise,
         }
         words = RESULTS.pack(
-            data=blocks.data(side, self.by_output, out=True),
+            data=blocks.data(side, spectra, out=True),
             residual=blocks.move(residual, self.results) if residual else (0, 0),
             bias=side._replace(operand=bias.pick((0, 0))).ref.words,
             scale=side._replace(operand=scale.pick((0, 0))).ref.words,
@@ -136,7 +144,7 @@ class _Script:
                 parts = pieces(4 * program.threads - 3, groups * output_blocks)
         script.append(self.blocks.multiply(self.by_term, self.by_output, *place))
         script = self._repeated(script, SOURCE_BLOCK, term_blocks)
-        script.append(self._scatter(operands.weight, operands.target))
+        script.append(self._scatter(operands.weight, operands.target, self.by_output))
         if operands.fold:  # boxes and phases add to the same cells, so they take turns
             parts = 1
             if self.form.counts[1] > self.work.problem.targets:
@@ -146,26 +154,47 @@ class _Script:
     def in_slices(self, scheme: Sliced) -> None:
         program, operands, blocks, pitch = self.program, self.operands, self.blocks, self.form.pitch
         assert operands.weight and operands.target
-        (groups, _, terms), taps = self.form.counts, scheme.kernel.counts[2]
+        (groups, outputs, terms), taps = self.form.counts, scheme.kernel.counts[2]
         strides = map(fixed, scheme.strides[1:]) if program.packed else scheme.strides[1:]
         spectra = Spectra(operands.weight, scheme.kernel, (0, *strides))
         kernels = program.weights(spectra).stepping(GROUP_BLOCK, taps * pitch)
         span = even(prod(scheme.boxes), ROUND_BYTES // scheme.box_bytes)
         shared = program.shared("slices", span * scheme.box_bytes).stepping(SEAT, scheme.box_bytes)
         shared = shared.stepping(GROUP_BLOCK, terms * pitch)
-        script = [
-            blocks.gather(operands.source, SOURCE_BLOCK, shared.stepping(SOURCE_BLOCK, pitch))
-        ]
-        own = program.machine.cycles(scheme.transforms(SOURCE_BLOCK))
-        stage = self._stage((groups, 1, terms), [], script)
-        program.add(stage._replace(name="transform the slices", cycles=own, span=span))
-        first = shared.stepping(TARGET_BLOCK, scheme.held[0] * pitch)
-        script = [
-            blocks.multiply(first, self.by_output, kernels, 0, band=taps),
-            self._scatter(operands.weight, operands.target),
-        ]
-        stage = self._stage(scheme.blocks[:2], [], script)
-        program.add(stage._replace(cycles=self.cycles - own, span=span))
+        live_terms, live_outputs = map(scheme.live, (SOURCE_BLOCK, TARGET_BLOCK))
+        size = 2 * self.work.vector * self.work.item
+        words = band.BAND.pack(
+            slices=shared.words,
+            kernels=kernels.words,
+            column=program.private("column", (taps + terms + band.HEIGHT) * size).words,
+            terms=program.record(live_terms),
+            outputs=program.record(live_outputs),
+            taps=taps,
+            bytes=self.form.bytes,
+            pitch=pitch,
+            share=(share := min(self.form.bytes, _SHARE_BYTES)),
+        )
+
+        def add(name: str, counts: tuple[int, ...], bill: Bill, *script: Step) -> None:
+            stage, cycles = self._stage(counts, [], list(script)), program.machine.cycles(bill)
+            program.add(stage._replace(name=name, cycles=cycles, span=span))
+
+        add(
+            "transform the slices",
+            (groups, 1, terms),
+            scheme.transforms(SOURCE_BLOCK),
+            program.step(band.skip_padding, live_terms),
+            blocks.gather(operands.source, SOURCE_BLOCK, shared.stepping(SOURCE_BLOCK, pitch)),
+        )
+        step = program.step(band.sum_band, words, scalar=blocks.scalar)
+        add("sum along the first axis", (groups, self.form.bytes // share), scheme.products, step)
+        add(
+            "transform back",
+            (groups, outputs),
+            scheme.transforms(TARGET_BLOCK),
+            program.step(band.skip_padding, live_outputs),
+            self._scatter(operands.weight, operands.target, shared.stepping(TARGET_BLOCK, pitch)),
+        )
 
     def correlate(self) -> Stage:
         scheme, program, operands, held = self.scheme, self.program, self.operands, self.scheme.held

@@ -13,17 +13,19 @@ from math import prod
 import numpy as np
 
 from convgrad.cache import Remembered
+from convgrad.cpu.conv.fft.band import LIVE
 from convgrad.cpu.conv.fft.scheme import LARGEST_BYTES, Scheme, Split, Transforms
 from convgrad.cpu.model.machine import Bill, total
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.phases import Pattern, Phase
 from convgrad.cpu.parts.problem import Work
-from convgrad.cpu.runtime.driver import SOURCE_BLOCK, TARGET_BLOCK
-from convgrad.cpu.runtime.sizes import even, real
+from convgrad.cpu.runtime.driver import INDICES, SOURCE_BLOCK, TARGET_BLOCK
+from convgrad.cpu.runtime.sizes import Size, real, smaller
 
 ROUND_BYTES = 20 << 20
-_OUTPUTS_BYTES, _WEIGHT_BYTES = 3 << 19, 12 << 20
-_FEWEST_TAPS, _MOST_TAPS, _RUNS = 8, 256, (64, 32, 16)
+_WEIGHT_BYTES = 12 << 20
+_FEWEST_TAPS, _MOST_TAPS, _RUNS = 8, 256, (128, 64, 32, 16)
+_PRODUCT = 0.7  # of the usual price, as both factors are near
 
 
 class _Run(Pattern):
@@ -51,7 +53,7 @@ class Sliced(Scheme):
         pattern = _Run(first.pattern.axis._replace(target=run), merges=False)
         self.work, self.kernel, self.shares = work, kernel, True
         self.form = kernel._replace(splits=(Split(pattern, first.parts + 1), *others))
-        self.held = even(run, _OUTPUTS_BYTES // kernel.pitch), 1
+        self.held = 1, 1
         self.blocks = self.form.blocks(self.held)
         self._fit()
 
@@ -60,29 +62,49 @@ class Sliced(Scheme):
         """Of shared scratch."""
         return self.form.counts[0] * self.form.counts[2] * self.form.pitch
 
+    def live(self, index: int) -> list[Size]:
+        """Which terms or outputs are not mere padding. A box of small slices holds several runs."""
+        axes, (_, run, terms) = self.work.problem.axes, self.form.counts
+        first, step = axes[0], self.positions[0] * run
+        fields = {"index": index, "axis": INDICES - len(axes), "step": step}
+        if index == TARGET_BLOCK:
+            return LIVE.pack(count=run, stop=first.target, **fields)
+        if first.mode != "zeros":
+            return LIVE.pack(count=terms, stop=terms, **fields | {"step": 0})
+        low, high = first.before - (step - run), first.before + first.source
+        return LIVE.pack(count=terms, first=low, stop=high, **fields)
+
+    def _slices(self, index: int) -> Size:
+        """About how many terms or outputs are live, in all."""
+        (groups, outputs, terms), first = self.form.counts, self.work.problem.axes[0]
+        batch, runs, *others = map(real, self.boxes)
+        count = smaller(runs * outputs, real(first.target))
+        if index == SOURCE_BLOCK:
+            count = runs * terms
+            if first.mode == "zeros":
+                count = smaller(count, first.source + (runs - 1) * (first.taps - 1))
+        return count * batch * prod(others) * groups
+
     def transforms(self, index: int) -> Bill:
         """For all the terms or all the outputs, by the grid's index."""
-        groups, outputs, terms = self.form.counts
-        count, box = (terms, self.extents) if index == SOURCE_BLOCK else (outputs, self.positions)
-        times = prod(map(real, self.boxes)) * (groups * count)
+        form, box = self.form, self.extents if index == SOURCE_BLOCK else self.positions
+        bills = form.bill(self.work.machine), self._moved(box, index, form.counts[0])
         return total(
-            (times, self.form.bill(self.work.machine)), (times, self._moved(box, index, groups))
+            *((self._slices(index), b) for b in (*bills, {"far spectrum": 2 * form.bytes}))
         )
 
     @Remembered
+    def products(self) -> Bill:
+        each = _PRODUCT * self.kernel.counts[2] * self.form.cells / self.work.vector / 2
+        return total((self._slices(TARGET_BLOCK), {"spectrum product": each}))
+
+    @Remembered
     def bill(self) -> Bill:
-        work, form, taps = self.work, self.form, self.kernel.counts[2]
-        (groups, outputs, terms), boxes = form.counts, prod(map(real, self.boxes))
-        read = self.blocks[1] * (2 * taps + self.held[0]) + terms
-        a_box = {
-            "spectrum product": outputs * taps * form.cells / work.vector / 2,
-            "far spectrum": 2 * read * form.bytes,
-        }
         return total(
             (1, self.transforms(SOURCE_BLOCK)),
+            (1, self.products),
             (1, self.transforms(TARGET_BLOCK)),
-            (boxes * groups, a_box),
-            (int(not work.packed), self.kernel.weight_bill(work.machine)),
+            (int(not self.work.packed), self.kernel.weight_bill(self.work.machine)),
         )
 
     def __str__(self) -> str:

@@ -51,9 +51,9 @@ One run `leads`, and sees to the idle taps."""
 
 PRODUCTS = Record(
     f"by_term:{REF_WORDS} by_output:{REF_WORDS} by_both:{REF_WORDS} "
-    "bytes pitch row shift outputs:3 terms:3"
+    "bytes pitch row outputs:3 terms:3"
 )
-"""From one output to the next, `by_both` moves by a `row` and `by_term` by a `shift`."""
+"""From one output to the next, `by_both` moves by a `row`."""
 REPEAT = Record("index times script* length")
 
 
@@ -190,7 +190,7 @@ def taps_from_spectra(
         report_noise(frame, largest.to(F64) * _ROUNDINGS, size, promise)
 
 
-def _add_product(total: Pair, a: Pair, b: Pair) -> Pair:
+def add_product(total: Pair, a: Pair, b: Pair) -> Pair:
     """With the conjugate of `b`, which makes it a correlation."""
     real = total.real + a.real * b.real + a.imag * b.imag
     return Pair(real, total.imag + a.imag * b.real - a.real * b.imag)
@@ -229,13 +229,13 @@ def multiply_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, correl
                 paired = load(own)
                 for k in loop(terms):
                     sums, source = row + k * pitch, cells + (at + k * pitch)
-                    store(sums, list(map(_add_product, load(sums), load(source), paired)))
+                    store(sums, list(map(add_product, load(sums), load(source), paired)))
                 continue
             totals = [(Variable(full(0)), Variable(full(0))) for _ in places]
-            pairs, shifted = [Pair(*total) for total in totals], cells + (at + t * args.shift)
+            pairs = [Pair(*total) for total in totals]
             for k in loop(terms):
-                factors = load(shifted + k * pitch), load(row + k * pitch)
-                replace(totals, map(_add_product, pairs, *factors))
+                factors = load(cells + (at + k * pitch)), load(row + k * pitch)
+                replace(totals, map(add_product, pairs, *factors))
             with when(adds):
                 replace(totals, map(Pair.plus, pairs, load(own)))
             store(own, pairs)
@@ -243,11 +243,9 @@ def multiply_spectra(arguments: Pointer, frame: Pointer, *, scalar: Type, correl
         end = by_output + (args.bytes + t * pitch)
         sums = [Variable(select(adds, each, 0)) for each in Measures.load(end, scalar)]
         for k in loop(terms):
-            term = Measures.load(cells + (args.bytes + t * args.shift + k * pitch), scalar)
+            term = Measures.load(cells + (args.bytes + k * pitch), scalar)
             taps = Measures.load(by_both + (args.bytes + t * args.row + k * pitch), scalar)
-            sums[0].add(term.cells * taps.cells)
-            sums[1].add(term.bins * taps.bins)
-            sums[2].add(term.gaps)
+            term.add_to(sums, taps)
         Measures(*sums).store(end)
 
 
