@@ -12,6 +12,7 @@ from convgrad.cpu.runtime.sizes import even, pieces, round_up
 
 _SUMS_BYTES = 1 << 20
 _USUAL_BOX_BYTES = 160 << 10
+_FEW_TAPS = 5
 
 
 def schemes(work: Work, lanes: Lanes) -> Iterator[Scheme]:
@@ -19,7 +20,16 @@ def schemes(work: Work, lanes: Lanes) -> Iterator[Scheme]:
         plain = _plain(work, lanes, merges)
         for blocks in _blockings(work, plain):
             scheme = _laid_out(work, plain._replace(blocks=blocks, shortcut=work.shortcut))
-            yield scheme.boxed(work, scheme.budget(work))
+            yield (scheme := scheme.boxed(work, scheme.budget(work)))
+            if _slides_little(work, scheme):
+                yield scheme._replace(may_slide=False)
+
+
+def _slides_little(work: Work, scheme: Scheme) -> bool:
+    """With a stride, a short kernel's windows share few cells, and a small image has short lines.
+    Then `tile`, whose rows may come from any line, can be the faster."""
+    axis = work.problem.all_axes[scheme.sliding_axis]
+    return scheme.lanes == "groups" and 1 < axis.stride * axis.spacing < axis.taps <= _FEW_TAPS
 
 
 def _mergings(work: Work, lanes: Lanes) -> list[bool]:

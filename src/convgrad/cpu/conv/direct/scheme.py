@@ -50,6 +50,7 @@ class Scheme(NamedTuple):
     positions: list[Size]
     box: list[Size]
     shortcut: Shortcut = ""
+    may_slide: bool = True
     packs_as_it_goes: bool = False  # there is one box, so each chunk packs the panels that it uses
 
     @property
@@ -65,7 +66,7 @@ class Scheme(NamedTuple):
         is_across = self.lanes == "groups" or (
             self.lanes == "width" and axis < len(self.patterns) - 1
         )
-        is_narrow = is_across and self.columns == self.merged == 1
+        is_narrow = self.may_slide and is_across and self.columns == self.merged == 1
         return is_narrow and can_slide(self.patterns[axis], self.source_spreads[axis])
 
     @property

@@ -13,7 +13,7 @@ from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
 from convgrad.jit.machine import prefetch, vector
 from convgrad.jit.record import Record
-from convgrad.jit.values import Pointer, Type, Value, Variable, maximum, minimum
+from convgrad.jit.values import I64, Pointer, Type, Value, Variable, maximum, minimum
 
 HEIGHT = 5
 """The outputs that are summed at once: enough to hide a product's latency, in 16 registers."""
@@ -52,7 +52,7 @@ def sum_band(arguments: Pointer, frame: Pointer, *, scalar: Type) -> None:
     (first, stop), (_, outputs) = _live(args.terms, frame), _live(args.outputs, frame)
     size, pitch, taps = 2 * full.size, args.pitch, args.taps
     cells, start = factors + taps * size, FRAME.read(frame).index[TARGET_BLOCK] * args.share
-    spectra = (slices, cells, first, stop), (kernels, factors, 0, taps)
+    spectra = (slices, cells, first, stop), (kernels, factors, I64(0), taps)
     tiles = maximum((outputs + HEIGHT - 1) // HEIGHT, 1)
     fetches = [(high - low + tiles - 1) // tiles for _, _, low, high in spectra]
 
