@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convgrad.cpu.kernels.formats import Format
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
 from convgrad.jit.machine import has_masks, prefetch, vector
@@ -25,6 +26,8 @@ from convgrad.jit.values import (
     select,
     shuffle,
 )
+
+_AT_ONCE, _LONG = 4, 8  # vectors in one turn of the loop, and in a line that is worth that
 
 
 class Line(NamedTuple):
@@ -114,6 +117,16 @@ def copy(
     outer = either(by_channel, rows, channels), either(by_channel, columns, rows)
     # The processor's own prefetcher starts anew on each row, and rows are short.
     ahead = select(outer[0].length > 1, outer[0].source, outer[1].source)
+    with when(dense(inner) & (inner.length >= _LONG * lanes)):
+        for line_to, line in _walk(to, source, *outer):
+            for i in _starts(inner.length, _AT_ONCE * lanes):
+                cells, cells_to = line + i * read.size, line_to + i * write.size
+                for at in range(0, _AT_ONCE * lanes * read.size, LINE):
+                    prefetch(cells + (ahead + at))
+                for k in range(0, _AT_ONCE * lanes, lanes):
+                    value = read.read(cells + k * read.size, vector(scalar))
+                    write.write(cells_to + k * write.size, value)
+        finish()
     for width in sorted({lanes, lanes if masks else side}, reverse=True):
         with when(dense(inner) & (inner.length >= width)):
             for line_to, line in _walk(to, source, *outer):
@@ -207,7 +220,7 @@ def clear(to: Pointer, source: Pointer, shape: Pointer, *, scalar: Type) -> None
     by_channel = channels.to.equals(scalar.size)
     inner = either(by_channel, channels, columns)
     outer = either(by_channel, rows, channels), either(by_channel, columns, rows)
-    for kind in (vector(scalar), scalar.times(2)):
+    for kind in (scalar.times(_AT_ONCE * vector(scalar).lanes), vector(scalar), scalar.times(2)):
         with when(inner.to.equals(scalar.size) & (inner.length >= kind.lanes)):
             for line, _ in _walk(to, source, *outer):
                 for i in _starts(inner.length, kind.lanes):
