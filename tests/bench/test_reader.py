@@ -3,7 +3,7 @@
 import pytest
 
 from convgrad.bench.reader import parse_csv, parse_layer, suite
-from convgrad.bench.sweep import MAX_STEP_FLOPS, random_layers
+from convgrad.bench.sweep import MAX_STEP_FLOPS, random_layers, sweep_layers
 
 PLAIN = "name,in_channels,out_channels,size,kernel,stride\na,3,8,9x7,3,2\nb,4,4,20,5,\n"
 
@@ -73,6 +73,17 @@ def test_transposed_shapes():
 def test_suite_names_are_unique():
     names = [layer.name for layer in suite()]
     assert len(set(names)) == len(names) >= 34
+
+
+def test_a_sweep_goes_to_extremes():
+    layers = sweep_layers(200, seed=1)
+    assert layers[:20] == sweep_layers(20, seed=1)
+    odd = [layer for layer in layers if layer.family == "odd"]
+    assert any(layer.kernel == layer.size for layer in odd)
+    assert any(layer.groups > 1000 for layer in odd)
+    assert any(layer.stride[0] > 30 for layer in odd)
+    assert any(min(layer.size) < 4 and max(layer.size) > 100 for layer in odd)
+    assert all(0 < layer.step_flops <= MAX_STEP_FLOPS for layer in odd)
 
 
 def test_sweep_is_seeded_varied_and_affordable():

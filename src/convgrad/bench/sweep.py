@@ -2,8 +2,9 @@
 
 import math
 import random
+from dataclasses import replace
 
-from convgrad.bench.layer import Layer
+from convgrad.bench.layer import Layer, Shape
 
 MAX_STEP_FLOPS = 3e9
 MAX_STEP_BYTES = 100e6
@@ -14,6 +15,9 @@ _KERNELS = {
     2: (1, 2, 3, 3, 3, 4, 5, 7),
     3: (1, 2, 3, 3, 5),
 }
+_LONGEST_KERNEL = {1: 2000, 2: 48, 3: 12}
+_KINDS = ("dense", "dense", "grouped", "depthwise", "transposed")
+_ODDITIES = ("large kernel", "many groups", "huge stride", "thin image")
 
 
 def _log_uniform(rng: random.Random, low: int, high: int) -> int:
@@ -53,6 +57,33 @@ def _draw(rng: random.Random, name: str, rank: int, kind: str) -> Layer:
     )
 
 
+def _make_odd(rng: random.Random, layer: Layer, oddity: str) -> Layer:
+    """Take one thing about the layer to an extreme. A tiny batch or one channel may come on top."""
+    ones, axis = (1,) * layer.rank, rng.randrange(layer.rank)
+
+    def along(values: Shape, value: int) -> Shape:
+        return (*values[:axis], value, *values[axis + 1 :])
+
+    layer = replace(layer, family="odd", batch=rng.choice((1, layer.batch)))
+    if rng.random() < 0.25:
+        channels = rng.choice(((1, 1), (1, layer.out_channels), (layer.in_channels, 1)))
+        layer = replace(layer, in_channels=channels[0], out_channels=channels[1], groups=1)
+    if oddity == "large kernel":
+        size = tuple(min(n, _LONGEST_KERNEL[layer.rank]) for n in layer.size)
+        kernel = tuple(n - rng.choice((0, 0, 1, 3)) for n in size)
+        kernel = rng.choice((kernel, along(layer.kernel, kernel[axis])))
+        padding = rng.choice(((0,) * layer.rank, tuple(k // 2 for k in kernel)))
+        return replace(layer, size=size, kernel=kernel, padding=padding, dilation=ones)
+    if oddity == "many groups":
+        groups, size = _log_uniform(rng, 1000, 8000), tuple(-(-n // 8) for n in layer.size)
+        inputs, outputs = (groups * rng.choice((1, 1, 2, 4)) for _ in range(2))
+        return replace(layer, in_channels=inputs, out_channels=outputs, groups=groups, size=size)
+    if oddity == "huge stride":
+        return replace(layer, stride=(_log_uniform(rng, 5, max(layer.size)),) * layer.rank)
+    length = rng.choice((1, 2, 3))
+    return replace(layer, size=along(tuple(4 * n for n in layer.size), length))
+
+
 def _affordable(layer: Layer) -> bool:
     return (
         min(layer.output_size) >= 1
@@ -68,8 +99,21 @@ def random_layers(count: int, seed: int) -> list[Layer]:
     for index in range(count):
         # Drawn once, or the size limits would thin out 3-D and transposed layers.
         rank = rng.choice((1, 2, 2, 3))
-        kind = rng.choice(("dense", "dense", "grouped", "depthwise", "transposed"))
+        kind = rng.choice(_KINDS)
         while not _affordable(layer := _draw(rng, f"random-{index}", rank, kind)):
             pass
         layers.append(layer)
+    return layers
+
+
+def sweep_layers(count: int, seed: int) -> list[Layer]:
+    """Random layers, of which every fourth is far from those of any usual network."""
+    rng, layers = random.Random(f"odd {seed}"), random_layers(count, seed)
+    for index in range(3, count, 4):
+        rank, oddity = rng.choice((1, 2, 2, 3)), _ODDITIES[index // 4 % len(_ODDITIES)]
+        while True:
+            usual = _draw(rng, layers[index].name, rank, rng.choice(_KINDS))
+            if _affordable(layer := _make_odd(rng, usual, oddity)):
+                break
+        layers[index] = layer
     return layers

@@ -18,7 +18,7 @@ from convgrad.bench import chart, floor, measure, reader, report
 from convgrad.bench.layer import Layer
 from convgrad.bench.operands import LAYOUTS
 from convgrad.bench.remote import PEERS, PeerProcess
-from convgrad.bench.sweep import random_layers
+from convgrad.bench.sweep import sweep_layers
 from convgrad.bench.table import Report, render
 from convgrad.bench.timing import Pace
 from convgrad.cli import info
@@ -87,7 +87,7 @@ def _choose_layers(args: argparse.Namespace) -> list[Layer]:
     if cells:
         layers = [reader.parse_layer(cells)]
     elif args.sweep:
-        layers = random_layers(args.sweep, args.seed)
+        layers = sweep_layers(args.sweep, args.seed)
     else:
         layers = reader.read_layers(args.file) if args.file else reader.suite()
     if not args.only:
