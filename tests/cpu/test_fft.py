@@ -11,6 +11,7 @@ from scipy import signal
 
 import convgrad as cg
 from convgrad import cpu, reference
+from convgrad.cpu.conv.fft import slices
 from convgrad.cpu.conv.report import report
 from convgrad.geometry import Epilogue, Kind, Op
 
@@ -67,7 +68,8 @@ def test_each_width_of_vector(lanes):
     ("size", "taps"),
     [((300_000,), (140_001,)), ((420, 90), (401, 333)), ((20, 30, 40), (41, 61, 61))],
 )
-def test_a_kernel_too_large_for_one_transform_goes_in_pieces(size, taps, dtype):
+def test_a_kernel_too_large_for_one_transform_goes_in_pieces(size, taps, dtype, monkeypatch):
+    monkeypatch.setattr(slices, "_RUNS", ())  # a volume would be taken in slices
     case = tester.layer((1, 1, *size), (1, 1, *taps), {"padding": "same"})
     x, weight, _, grad = case.arrays("float32")
     padded = np.pad(x[0, 0].astype("f8"), [(n // 2, n // 2) for n in taps])
