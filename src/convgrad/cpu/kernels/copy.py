@@ -1,9 +1,9 @@
 """Copying and zeroing a strided block of rows, columns and channels.
 
 The strides are run-time values, so one kernel serves every layout. It picks the quickest of:
-whole vectors, a transposition in registers, every second element, or one element at a time.
-Ragged ends overlap the vector before them. A line shorter than a vector takes a mask where that is
-quick, and narrower vectors elsewhere.
+whole vectors, one element repeated, a transposition in registers, every second element, or one
+element at a time. Ragged ends overlap the vector before them. A line shorter than a vector takes a
+mask where that is quick, and narrower vectors elsewhere.
 """
 
 from collections.abc import Iterator
@@ -142,6 +142,17 @@ def copy(
             for line_to, line in _walk(to, source, *outer):
                 write.write(line_to, read.read(line, vector(scalar), mask), mask)
             finish()
+
+    def repeats(line: Line) -> Value:
+        return line.to.equals(write.size) & line.source.equals(0) & (line.length >= lanes)
+
+    along = either(repeats(channels), channels, columns)
+    with when(repeats(along)):
+        for line_to, cell in _walk(to, source, rows, either(repeats(channels), columns, channels)):
+            value = vector(scalar)(read.read(cell, scalar))
+            for i in _starts(along.length, lanes):
+                write.write(line_to + i * write.size, value)
+        finish()
 
     into_channels = channels.to.equals(write.size) & columns.source.equals(read.size)
     into_columns = columns.to.equals(write.size) & channels.source.equals(read.size)
