@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cases import Case, assert_close, assert_same
-from cpu.fences import fenced_back_end
+from cpu.fences import fenced_back_end, fenced_copy
 from cpu.tester import definition, layer, planning_for, run_passes
 
 import convgrad as cg
@@ -116,3 +116,16 @@ def test_narrow_groups_with_channels_last(inputs, outputs, algorithm):
     x, weight, bias, grad = case.arrays("float32")
     assert_passes(case, (x, weight, bias, grad), algorithm, 1e-5)
     assert_passes(case, (x[..., ::-1], weight, bias, cropped(grad, 3)), algorithm, 1e-5)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(2, "float16"), (3, "float32"), (3, "uint8")])
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_few_interleaved_channels(channels, dtype, at_end):
+    rng = np.random.default_rng(0)
+    weight = rng.integers(-2, 3, (2, 3, 1, channels)).astype(np.result_type(dtype, "f2"))
+    options = {"groups": channels, "padding": 1, "layout": "NHWC"}
+    with fenced_back_end(at_end):
+        for width in (7, 8, 16, 37):
+            x = fenced_copy(rng.integers(0, 9, (1, 3, width, channels)).astype(dtype), at_end)
+            y = cg.conv(x, weight, algorithm="rows", **options)
+            np.testing.assert_array_equal(y, reference.conv(x, weight, **options))

@@ -1,9 +1,9 @@
 """Copying and zeroing a strided block of rows, columns and channels.
 
 The strides are run-time values, so one kernel serves every layout. It picks the quickest of:
-whole vectors, one element repeated, a transposition in registers, every second element, or one
-element at a time. Ragged ends overlap the vector before them. A line shorter than a vector takes a
-mask where that is quick, and narrower vectors elsewhere.
+whole vectors, one element repeated, a transposition in registers, a shuffle of two or three
+channels, every second element, or one element at a time. Ragged ends overlap the vector before
+them. A line shorter than a vector takes a mask where that is quick, and narrower vectors elsewhere.
 """
 
 from collections.abc import Iterator
@@ -77,6 +77,11 @@ def _starts(count: Value, width: int) -> Iterator[Value]:
         yield minimum(start, last)
 
 
+def _fetch(start: Pointer, size: int) -> None:
+    for at in range(0, size, LINE):
+        prefetch(start + at)
+
+
 def _first(count: Value, lanes: int) -> Value:
     """A mask for so many lanes, which are no more than all."""
     return ((I64(1) << count) - 1).as_lanes(lanes)
@@ -121,8 +126,7 @@ def copy(
         for line_to, line in _walk(to, source, *outer):
             for i in _starts(inner.length, _AT_ONCE * lanes):
                 cells, cells_to = line + i * read.size, line_to + i * write.size
-                for at in range(0, _AT_ONCE * lanes * read.size, LINE):
-                    prefetch(cells + (ahead + at))
+                _fetch(cells + ahead, _AT_ONCE * lanes * read.size)
                 for k in range(0, _AT_ONCE * lanes, lanes):
                     value = read.read(cells + k * read.size, vector(scalar))
                     write.write(cells_to + k * write.size, value)
@@ -176,6 +180,31 @@ def copy(
                         ]
                         for j, value in enumerate(transposed(lines)):
                             write.write(block_to + j * loaded.to, value)
+            finish()
+
+    for count in range(2, side):  # too few channels for that, as in colour images or stereo sound
+        is_few = channels.length.equals(count) & (columns.length >= lanes)
+        with when(is_few & into_columns & columns.source.equals(count * read.size)):
+            for row_to, row in _walk(to, source, rows):
+                for i in _starts(columns.length, lanes):
+                    cells = row + i * (count * read.size)
+                    _fetch(cells + rows.source, count * lanes * read.size)
+                    mixed = read.read(cells, scalar.times(count * lanes))
+                    for c in range(count):
+                        plane = shuffle(mixed, mixed, range(c, count * lanes, count))
+                        write.write(row_to + (i * write.size + c * channels.to), plane)
+            finish()
+        with when(is_few & into_channels & columns.to.equals(count * write.size)):
+            picks = [c * lanes + j for j in range(lanes) for c in range(count)]
+            for row_to, row in _walk(to, source, rows):
+                for i in _starts(columns.length, lanes):
+                    cells, cells_to = row + i * read.size, row_to + i * (count * write.size)
+                    _fetch(cells_to + rows.to, count * lanes * write.size)
+                    planes = [
+                        read.read(cells + c * channels.source, vector(scalar)) for c in range(count)
+                    ]
+                    halves = concatenate(planes[:2]), concatenate(planes[-1:] * 2)
+                    write.write(cells_to, shuffle(*halves, picks))
             finish()
 
     halving = columns.to.equals(write.size) & columns.source.equals(2 * read.size)

@@ -19,6 +19,7 @@ class _Block(NamedTuple):
     columns: Size
     channels: int
     gap: int  # elements between the nearest two in the array
+    is_unbroken: bool  # it has all the channels of neighbouring cells
 
 
 def _run(work: Work, lengths: list[Size], sizes: list[Size], steps: list[int]) -> Size:
@@ -36,12 +37,13 @@ def _run(work: Work, lengths: list[Size], sizes: list[Size], steps: list[int]) -
 
 def _copying(last: bool, order: Order, block: _Block, item: int, inward: bool) -> Bill:
     """For one element, by the route that the `copy` kernel would take through long rows."""
-    width, depth, gap = block
+    width, depth, gap, is_unbroken = block
     crosses = depth > 1 and last == (order == "planes")
     # Whether it is the channels that are adjacent, in the array and in scratch.
     there, here = last and depth > 1, order != "planes" and depth > 1
     row = 1 / (depth if here else width)
-    if gap == 1 and (depth * item >= _SHORTEST_VECTOR or not (there or here)):
+    is_deep = depth * item >= _SHORTEST_VECTOR or (crosses and there and is_unbroken)
+    if gap == 1 and (is_deep or not (there or here)):
         if crosses:
             return {"transposed byte": item, "row": 0.25 / width}
         return {"copied byte": item, "row": row}
@@ -91,7 +93,8 @@ def bill(
         calls, depth = (channels, groups) if order == "groups" else (groups, channels)
         width = extents[-1]
     gap = steps[-1] if not last else 1 if depth > 1 else steps[-1] * problem.groups * each
-    copying = _copying(last, order, _Block(width, depth, gap), item, is_source)
+    is_unbroken = depth == problem.groups * each and steps[-1] == 1
+    copying = _copying(last, order, _Block(width, depth, gap, is_unbroken), item, is_source)
     padded = is_source and any(axis.taps > 1 for axis in problem.axes)
     calls = calls * prod(extents[:-2]) * (pieces * (3 if padded else 1))
     moved = 1 - in_place
