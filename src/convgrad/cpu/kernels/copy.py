@@ -190,9 +190,9 @@ def copy(
                     cells = row + i * (count * read.size)
                     _fetch(cells + rows.source, count * lanes * read.size)
                     mixed = read.read(cells, scalar.times(count * lanes))
-                    for c in range(count):
-                        plane = shuffle(mixed, mixed, range(c, count * lanes, count))
-                        write.write(row_to + (i * write.size + c * channels.to), plane)
+                    for k in range(count):
+                        plane = shuffle(mixed, mixed, range(k, count * lanes, count))
+                        write.write(row_to + (i * write.size + k * channels.to), plane)
             finish()
         with when(is_few & into_channels & columns.to.equals(count * write.size)):
             picks = [c * lanes + j for j in range(lanes) for c in range(count)]
