@@ -93,8 +93,9 @@ def _in_chunks(work: Work, scheme: Scheme, chunks: Size) -> Scheme:
 def _for_threads(program: Program, work: Work, scheme: Scheme, cycles: Size) -> Scheme:
     """A few chunks for each thread. A large weight is split before the data, to be read once."""
     problem, threads = work.problem, program.threads_for(cycles)
-    chunks = clipped(cycles / sums.CHUNK_CYCLES, 1, 4 * threads - 3 * (threads == 1))
     heavy = problem.weights > 1 << 16 and problem.target_cells < problem.targets * problem.taps / 4
+    each = where(heavy, 2, 4) if problem.taps > 1 else 4  # every block gathers the source anew
+    chunks = clipped(cycles / sums.CHUNK_CYCLES, 1, where(threads == 1, 1, each * threads))
     most = where(heavy, scheme.boxes, real(prod(scheme.positions)) / _FEWEST_POSITIONS)
     while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * most < chunks:
         scheme = halved
