@@ -1,15 +1,16 @@
 """Copying and zeroing a strided block of rows, columns and channels.
 
 The strides are run-time values, so one kernel serves every layout. It picks the quickest of:
-whole vectors, a transposition in registers, every second element, or one element at a time.
-Ragged ends overlap the vector before them. A line shorter than a vector takes a mask where that is
-quick, and narrower vectors elsewhere.
+whole vectors, one element repeated, a transposition in registers, a shuffle of two or three
+channels, every second element, or one element at a time. Ragged ends overlap the vector before
+them. A line shorter than a vector takes a mask where that is quick, and narrower vectors elsewhere.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from convgrad.cpu.kernels.formats import Format
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.jit import kernel
 from convgrad.jit.control import finish, loop, when
 from convgrad.jit.machine import has_masks, prefetch, vector
@@ -25,6 +26,8 @@ from convgrad.jit.values import (
     select,
     shuffle,
 )
+
+_AT_ONCE, _LONG = 4, 8  # vectors in one turn of the loop, and in a line that is worth that
 
 
 class Line(NamedTuple):
@@ -74,6 +77,11 @@ def _starts(count: Value, width: int) -> Iterator[Value]:
         yield minimum(start, last)
 
 
+def _fetch(start: Pointer, size: int) -> None:
+    for at in range(0, size, LINE):
+        prefetch(start + at)
+
+
 def _first(count: Value, lanes: int) -> Value:
     """A mask for so many lanes, which are no more than all."""
     return ((I64(1) << count) - 1).as_lanes(lanes)
@@ -115,6 +123,15 @@ def copy(
     outer = either(by_channel, rows, channels), either(by_channel, columns, rows)
     # The processor's own prefetcher starts anew on each row, and rows are short.
     ahead = select(outer[0].length > 1, outer[0].source, outer[1].source)
+    with when(dense(inner) & (inner.length >= _LONG * lanes)):
+        for line_to, line in _walk(to, source, *outer):
+            for i in _starts(inner.length, _AT_ONCE * lanes):
+                cells, cells_to = line + i * read.size, line_to + i * write.size
+                _fetch(cells + ahead, _AT_ONCE * lanes * read.size)
+                for k in range(0, _AT_ONCE * lanes, lanes):
+                    value = read.read(cells + k * read.size, vector(scalar))
+                    write.write(cells_to + k * write.size, value)
+        finish()
     for width in sorted({lanes, lanes if masks else side}, reverse=True):
         with when(dense(inner) & (inner.length >= width)):
             for line_to, line in _walk(to, source, *outer):
@@ -130,6 +147,17 @@ def copy(
             for line_to, line in _walk(to, source, *outer):
                 write.write(line_to, read.read(line, vector(scalar), mask), mask)
             finish()
+
+    def repeats(line: Line) -> Value:
+        return line.to.equals(write.size) & line.source.equals(0) & (line.length >= lanes)
+
+    along = either(repeats(channels), channels, columns)
+    with when(repeats(along)):
+        for line_to, cell in _walk(to, source, rows, either(repeats(channels), columns, channels)):
+            value = vector(scalar)(read.read(cell, scalar))
+            for i in _starts(along.length, lanes):
+                write.write(line_to + i * write.size, value)
+        finish()
 
     into_channels = channels.to.equals(write.size) & columns.source.equals(read.size)
     into_columns = columns.to.equals(write.size) & channels.source.equals(read.size)
@@ -153,6 +181,31 @@ def copy(
                         ]
                         for j, value in enumerate(transposed(lines)):
                             write.write(block_to + j * loaded.to, value)
+            finish()
+
+    for count in range(2, side):  # too few channels for that, as in colour images or stereo sound
+        is_few = channels.length.equals(count) & (columns.length >= lanes)
+        with when(is_few & into_columns & columns.source.equals(count * read.size)):
+            for row_to, row in _walk(to, source, rows):
+                for i in _starts(columns.length, lanes):
+                    cells = row + i * (count * read.size)
+                    _fetch(cells + rows.source, count * lanes * read.size)
+                    mixed = read.read(cells, scalar.times(count * lanes))
+                    for k in range(count):
+                        plane = shuffle(mixed, mixed, range(k, count * lanes, count))
+                        write.write(row_to + (i * write.size + k * channels.to), plane)
+            finish()
+        with when(is_few & into_channels & columns.to.equals(count * write.size)):
+            picks = [c * lanes + j for j in range(lanes) for c in range(count)]
+            for row_to, row in _walk(to, source, rows):
+                for i in _starts(columns.length, lanes):
+                    cells, cells_to = row + i * read.size, row_to + i * (count * write.size)
+                    _fetch(cells_to + rows.to, count * lanes * write.size)
+                    planes = [
+                        read.read(cells + c * channels.source, vector(scalar)) for c in range(count)
+                    ]
+                    halves = concatenate(planes[:2]), concatenate(planes[-1:] * 2)
+                    write.write(cells_to, shuffle(*halves, picks))
             finish()
 
     halving = columns.to.equals(write.size) & columns.source.equals(2 * read.size)
@@ -208,7 +261,7 @@ def clear(to: Pointer, source: Pointer, shape: Pointer, *, scalar: Type) -> None
     by_channel = channels.to.equals(scalar.size)
     inner = either(by_channel, channels, columns)
     outer = either(by_channel, rows, channels), either(by_channel, columns, rows)
-    for kind in (vector(scalar), scalar.times(2)):
+    for kind in (scalar.times(_AT_ONCE * vector(scalar).lanes), vector(scalar), scalar.times(2)):
         with when(inner.to.equals(scalar.size) & (inner.length >= kind.lanes)):
             for line, _ in _walk(to, source, *outer):
                 for i in _starts(inner.length, kind.lanes):
