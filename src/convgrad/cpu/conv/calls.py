@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.conv import ordered, passes, planner
+from convgrad.cpu.conv import exchange, ordered, passes, planner
 from convgrad.cpu.conv.frame import ForWeight, Frame
 from convgrad.cpu.conv.planner import NEVER, Choice, Survey
 from convgrad.cpu.guard.noise import Promise
@@ -256,6 +256,9 @@ class Call:
         if self.is_empty:
             passes.fill(frame, operands.target, operands.ending)
             return []
+        is_bare = transposed and not any(ending[:4]) and target.dtype.char in "fd"
+        if is_bare and exchange.suits(frame, self.layer.weight_axes):
+            return [exchange.input_gradient(frame, operands)]
         frame, taps = frame.cropped(operands.weight)
         frame = self.exact(frame, lambda f: [f.work(f.backward if transposed else f.problem, True)])
         frame.shortcut = None if self.layer.attempt == _FIRST else self.layer.attempt.shortcut
