@@ -37,6 +37,7 @@ class Formula(NamedTuple):
     stores: bool = True
     sums: int = 0
     wide: bool = False  # the terms are float64
+    is_long: bool = False  # its steps wait for each other, so two vectors take them side by side
 
 
 def arguments_of(frame: Pointer, scalar: Type, count: int) -> list[Pointer]:
@@ -44,10 +45,12 @@ def arguments_of(frame: Pointer, scalar: Type, count: int) -> list[Pointer]:
     return [Pointer.at(buffers[argument(place).slot], scalar) for place in range(count)]
 
 
-def vectors(scalar: Type, start: Value | int, end: Value) -> Iterator[tuple[Type, Value]]:
+def vectors(
+    scalar: Type, start: Value | int, end: Value, abreast: int = 1
+) -> Iterator[tuple[Type, Value]]:
     """Cover a run of cells by whole vectors, and then by narrower ones."""
     cell, most = Variable(start), vector(scalar).lanes
-    for lanes in dict.fromkeys((most, min(most, 4), 1)):
+    for lanes in dict.fromkeys((abreast * most, most, min(most, 4), 1)):
         for _ in repeat(lambda: cell + lanes <= end):  # noqa: B023
             yield scalar.times(lanes), cell.get()
             cell.add(lanes)
@@ -98,7 +101,8 @@ class _Chunk:
 
     def across(self) -> None:
         """The sums are (chunks of rows, sheets, sums, width)."""
-        count, columns = self._formula.sums, (self._scalar, self._low, self._high)
+        count = self._formula.sums
+        columns = self._scalar, self._low, self._high, 1 + self._formula.is_long
         if not count:
             for row in loop(self._last, self._first):
                 for kind, column in vectors(*columns):

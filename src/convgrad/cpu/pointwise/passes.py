@@ -34,6 +34,10 @@ def _function(name: str, x: Value) -> activations.Activation:
     return activations.activation(name, x.type.bits)
 
 
+def _is_long(name: str) -> bool:
+    return not activations.activation(name).gates
+
+
 @functools.lru_cache(maxsize=256)
 def _forward(activation: str, normalises: bool, adds: bool) -> Formula:
     def compute(x: Value, *rest: Value) -> tuple[Value]:
@@ -42,7 +46,7 @@ def _forward(activation: str, normalises: bool, adds: bool) -> Formula:
             x = (x - pivot) * scale + shift
         return (_function(activation, x).value(x + rest[0] if adds else x),)
 
-    return Formula(compute, 1 + adds, 3 * normalises)
+    return Formula(compute, 1 + adds, 3 * normalises, is_long=_is_long(activation))
 
 
 def apply(
@@ -82,7 +86,7 @@ def _sums(activation: str, has_result: bool, stored: Stored) -> Formula:
         g = _function(activation, x).backward(at, grad)
         return [*{"": [], "g": [g], "g * scale": [g * scale]}[stored], g, g * (x - pivot)]
 
-    return Formula(compute, 2 + has_result, 3, bool(stored), 2)
+    return Formula(compute, 2 + has_result, 3, bool(stored), 2, is_long=_is_long(activation))
 
 
 def gradient_sums(
@@ -109,7 +113,7 @@ def _backward(activation: str) -> Formula:
         g = _function(activation, x).backward((x - pivot) * scale + shift, grad)
         return (g * scale + ((x - pivot) * slope + level),)
 
-    return Formula(compute, 2, 5)
+    return Formula(compute, 2, 5, is_long=_is_long(activation))
 
 
 def input_gradient(
