@@ -184,7 +184,7 @@ def growth(name: str, args: argparse.Namespace) -> dict[str, str]:
         "job": name,
         "time": duration(few),
         "time for 10x the points": times(many / few),
-        "memory": mebibytes(peaks[0]),
+        "memory, MiB": mebibytes(peaks[0]),
         "memory for 10x the points": times(peaks[1] / peaks[0]),
     }
 
