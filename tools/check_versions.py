@@ -21,6 +21,7 @@ CHECKS = ("oldest", "newest")
 OLDEST_TORCH, OLDEST_JAX = "2.9", "0.6.2"
 PYTHONS = {"oldest": "3.11", "newest": "3.13"}
 FRAMEWORKS = {"torch", "triton", "jax", "jaxlib", "numpy", "ml-dtypes"}
+TESTS = ("tests/torch_adapter", "tests/jax_adapter", "tests/gathering", "tests/filters")
 CONDA = ("--quiet", "--override-channels", "--channel", "conda-forge")
 
 
@@ -78,7 +79,7 @@ def check(name: str, folder: Path, reuse: bool) -> None:
     packages = "--editable=.[torch,jax]", "pytest", "expecttest"
     run(folder / "bin/uv", "pip", "install", "--quiet", "--python", python, *packages)
     run(python, "-W", "error", "tools/train_through_adapters.py")
-    run(python, "-m", "pytest", "-q", "-rs", "tests/torch_adapter", "tests/jax_adapter")
+    run(python, "-m", "pytest", "-q", "-rs", *TESTS)
 
 
 def main() -> None:

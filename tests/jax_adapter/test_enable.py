@@ -50,7 +50,7 @@ def test_flax_linen():
 
 
 def test_flax_nnx_layers_that_were_made_before():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag the newest JAX
     graph, state = nnx.split(nnx.Conv(4, 5, (3, 3), padding="CIRCULAR", rngs=nnx.Rngs(0)))
     compare(lambda state: (nnx.merge(graph, state)(X) ** 2).sum(), state)
 
