@@ -10,6 +10,12 @@ import pytest
 NUMPY_MODES = {"circular": "wrap", "replicate": "edge", "zeros": "constant"}
 
 
+def enable_x64(enabled=True):
+    """JAX's context, which older versions keep elsewhere."""
+    jax = pytest.importorskip("jax")
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)
+
+
 def _layouts(case):
     space = "TDHW"[2 - len(case.input_shape) :]
     layout = case.options.get("layout", f"NC{space}")
@@ -82,7 +88,7 @@ def from_jax(case, x, weight, bias, grad):
         y, pullback = jax.vjp(forward, x, weight, bias)
         return y, *pullback(grad)
 
-    with jax.enable_x64(True):
+    with enable_x64():
         return [np.asarray(array) for array in jax.jit(step)(x, weight, bias, grad)]
 
 

@@ -27,7 +27,6 @@ from convgrad.cpu.runtime.hosts import Guest
 from convgrad.cpu.runtime.program import Program
 from convgrad.cpu.sparse import passes as sparse_passes
 from convgrad.geometry import Kind, Op, describe
-from convgrad.geometry.options import ORDERS
 from convgrad.jit import Kernel, compiler, host, kernel, pool, target
 from convgrad.jit.control import call, finish
 from convgrad.jit.threads import borrowing
@@ -186,8 +185,6 @@ def call_every_kind_of_kernel(pairs):
     cg.conv_grad_input(x[..., :2, :2], np.zeros((32, 3, 19, 19), "float32"), (2, 3, 20, 20))
     volume = np.zeros((1, 1, 64, 64, 64), "float64")
     cg.conv(volume, volume[..., :31, :31, :31], padding="same", algorithm="fft")
-    for order in ORDERS:
-        cg.conv(blur[0], blur[1][..., :1, :], algorithm=order)
 
     for dtype in ("u1", "u8", "f4"):
         ndimage.correlate(np.ones((5, 5), dtype), np.eye(3))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from cases import assert_close
+from oracles import enable_x64
 
 import convgrad as cg
 from convgrad import nn, points, reference
@@ -192,15 +193,11 @@ def test_pytorch_layers_can_be_made_without_values(name):
     assert (layer.bias.shape, layer.bias.dtype, layer.weight.is_cpu) == ((4,), torch.float64, True)
 
 
-def enable_x64(jax):
-    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
-
-
 def test_jax_points():
     jax, (function, arrays) = pytest.importorskip("jax"), pointwise(DOWN)
     gradient = jax.grad(lambda *a: function(*a).sum(), (0, 1, 2))
     stack = np.stack([2 * arrays[0], arrays[0]], 1)
-    with enable_x64(jax):
+    with enable_x64():
         each = jax.jit(jax.vmap(gradient, (1, None, None)))(stack, *arrays[1:])
         change = jax.jit(lambda *a: jax.jvp(function, a, a)[1].sum())(*arrays)
     expected = by_tensors(function, arrays)
@@ -217,7 +214,7 @@ def test_jax_deformed():
     def loss(*arrays):
         return (deformed(*arrays) * GRAD).sum()
 
-    with enable_x64(jax):
+    with enable_x64():
         gradient = jax.jit(jax.grad(jax.checkpoint(loss), range(5)))
         for _ in range(2):  # The second call stays in native code.
             assert_all_close(gradient(*DEFORMED), EXPECTED)

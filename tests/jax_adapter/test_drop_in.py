@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 import pytest
+from oracles import enable_x64
 
 jax = pytest.importorskip("jax")
 
@@ -17,8 +18,6 @@ from jax.test_util import check_grads  # noqa: E402
 from convgrad.jax import conv_general_dilated  # noqa: E402
 
 CALLBACK = "@convgrad"
-
-enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 
 @pytest.fixture(autouse=True)

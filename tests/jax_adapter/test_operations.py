@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+from oracles import enable_x64
 
 import convgrad as cg
 from convgrad import reference
@@ -27,8 +28,6 @@ OPTIONS = {
     "groups": 2,
 }
 POOL = {"layout": "NWHC", "stride": 2, "padding": [(3, 1), (0, -1)]}
-
-enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 
 @pytest.fixture(autouse=True)

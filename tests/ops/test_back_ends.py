@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from cases import Case, assert_close, random_array, random_case
+from oracles import enable_x64
 
 import convgrad as cg
 from convgrad import reference
@@ -71,7 +72,7 @@ def on_cupy(patch, stack):
 
 def on_jax(patch, stack):
     jax = pytest.importorskip("jax")
-    stack.enter_context((jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64())
+    stack.enter_context(enable_x64())
     return BackEnd(jax.numpy.asarray, run=lambda function, *arrays: jax.jit(function)(*arrays))
 
 

@@ -36,9 +36,9 @@ MODES = {
 }
 
 
-def remembered(plan: Callable[..., Result]) -> Callable[..., Result]:
+def remembered(plan: Callable[..., Result], most: int = 64) -> Callable[..., Result]:
     """Keep what a function returns for plain arguments. Parsing costs more than a small filter."""
-    kept = functools.lru_cache(maxsize=64, typed=True)(plan)
+    kept = functools.lru_cache(maxsize=most, typed=True)(plan)
 
     def call(*arguments: Any) -> Result:
         if not _PLAIN.issuperset(map(type, arguments)):

@@ -1,12 +1,12 @@
 """Filters that change a signal's rate."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from convgrad.filters import arrays, linear, sliding
+from convgrad.filters.arguments import remembered
 from convgrad.filters.arrays import DType, along, cast
 from convgrad.filters.borders import LINEAR_MODES, Border, extended
 from convgrad.filters.products import in_precision
@@ -26,15 +26,9 @@ _FEW_TAPS = 32  # in each phase, for each input cell between results; an FFT nee
 _MOST_PHASES = 1024
 
 
+@functools.partial(remembered, most=16)
 def low_pass(up: int, down: int, window: Any, dtype: DType) -> Array:
     """Design `resample_poly`'s filter, which takes longer than applying it to a short clip."""
-    items = window if isinstance(window, tuple) else [window]
-    is_key = all(isinstance(item, Hashable) for item in items)
-    return (_designed if is_key else _designed.__wrapped__)(up, down, window, dtype)
-
-
-@functools.lru_cache(maxsize=16)
-def _designed(up: int, down: int, window: Any, dtype: DType) -> Array:
     from scipy.signal import firwin
 
     if (taps := 20 * max(up, down) + 1) > _MOST_TAPS:

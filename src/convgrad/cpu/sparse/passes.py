@@ -100,7 +100,7 @@ def correlate(run: Run, op: Op, grad: Data, x: Data) -> Iterator[tuple[slice, Ar
     """Weight gradients along a first axis: the batch's sum, or each example's, a few at a time."""
     conv, each = op.geometry, op.kind is not Kind.GRAD_WEIGHT
     sparse = [a for a in (x, grad) if isinstance(a, Entries)]
-    dtype, orders = sparse[0].dtype, [sparse, sparse[::-1]]
+    dtype, orders = sparse[0].dtype, [sparse, sparse[::-1]][: len(sparse)]
     offers = [(scheme_for(conv, dtype, order[0] is x, True), order) for order in orders]
     scheme, sparse = min(offers, key=lambda pair: pair[0].cycles(*map(len, pair[1])))
 
