@@ -117,6 +117,20 @@ def test_a_mask_that_hides_nothing_and_a_window_of_arrays():
     assert_allclose(found, scipy.signal.resample_poly(X, 3, 2), atol=1e-12)
 
 
+@pytest.mark.parametrize("padtype", ["constant", "wrap", "line", "mean"])
+@pytest.mark.parametrize("shape", [(2,), (333,), (1001, 2)])
+def test_clips_that_share_a_length(shape, padtype):
+    x = RNG.standard_normal(shape)
+    for options in ({}, {"window": [0.2, 0.5, 0.3]}):
+        found, expected = (
+            each.resample_poly(x, 33, 7, padtype=padtype, **options)
+            for each in (signal, scipy.signal)
+        )
+        assert_allclose(found, expected, atol=1e-12, strict=True)
+    taps = RNG.random(70)
+    assert_allclose(signal.upfirdn(taps, x, 33, 7, 0), scipy.signal.upfirdn(taps, x, 33, 7, 0))
+
+
 def test_complex64_is_rounded_after_each_axis():
     x = (RNG.standard_normal((9, 11)) * (100 + 30j)).astype("complex64")
     found = ndimage.gaussian_filter(x, 1, (2, 0))

@@ -35,7 +35,7 @@ def convolve(first: Any, second: Any, parts: Parts, dtype: DType, algorithm: str
         is_alike = max(cells) < 16 * min(cells) and wanted > 1024
         if min(cells) >= _HUGE and is_alike and dtype.kind not in "biu":
             return _in_one_transform(x, kernel, parts, dtype)
-        kernel = _lengthened(kernel, axes)
+        kernel = lengthened(kernel, axes)
     return extend_and_convolve(x, kernel, parts, dtype, "zeros", 0, algorithm)
 
 
@@ -85,16 +85,16 @@ def _is_finite(array: Any) -> bool:
     return type_of(array).kind in "biu" or bool(np.isfinite(array).all())
 
 
-def _lengthened(kernel: Any, axes: Sequence[int]) -> Any:
-    """Add zeros up to one of eight lengths in an octave, since each length needs a program."""
-    shape = list(kernel.shape)
+def lengthened(array: Any, axes: Sequence[int]) -> Any:
+    """Add zeros up to one of eight lengths in an octave, since a new length is slow to plan."""
+    shape = list(array.shape)
     for axis in axes:
         if shape[axis] > 32:
             shape[axis] += -shape[axis] % (1 << shape[axis].bit_length() - 4)
-    if tuple(shape) == kernel.shape:
-        return kernel
-    longer = np.zeros(shape, kernel.dtype)
-    longer[tuple(map(slice, kernel.shape))] = kernel
+    if tuple(shape) == array.shape:
+        return array
+    longer = np.zeros(shape, array.dtype)
+    longer[tuple(map(slice, array.shape))] = array
     return longer
 
 

@@ -9,7 +9,7 @@ from convgrad.filters import arrays, linear, sliding
 from convgrad.filters.arguments import remembered
 from convgrad.filters.arrays import DType, along, cast
 from convgrad.filters.borders import LINEAR_MODES, Border, extended
-from convgrad.filters.products import in_precision
+from convgrad.filters.products import in_precision, lengthened
 from convgrad.geometry import Array
 from convgrad.geometry.window import NUMPY_MODES
 
@@ -23,7 +23,8 @@ LEVELS = ("maximum", "mean", "median", "minimum")
 
 _MOST_TAPS = 2**22
 _FEW_TAPS = 32  # in each phase, for each input cell between results; an FFT needs more to gain
-_MOST_PHASES = 1024
+_MANY_PHASES, _MOST_PHASES = 32, 1024
+_CLIP_CELLS = 1 << 17
 
 
 @functools.partial(remembered, most=16)
@@ -54,12 +55,17 @@ def resampled(
         cells = max(before, 0) // up, max(after, 0) // up
         x = extended(cast(x, dtype), axis, *cells, mode, cval)
         before, after, mode = before - cells[0] * up, after - cells[1] * up, "zeros"
-    border = Border(before, after, mode, rates[1], up)
-    kernel, borders = linear.on_axis(x.ndim, axis, arrays.flip(taps, [0]), border)
     # The planner would change its choice with the length, and each change costs a new program.
     is_short = taps.shape[0] <= _FEW_TAPS * up * rates[1] and up <= _MOST_PHASES
     algorithm = "rows" if is_short and arrays.is_on_host(x) else "auto"
-    return sliding.correlate(*in_precision(x, kernel, dtype), borders, algorithm)
+    # With many phases, setting up a new length takes longer than filtering a short clip.
+    is_plain = type(x) is np.ndarray and type(taps) is np.ndarray
+    if is_clip := is_plain and is_short and up >= _MANY_PHASES and x.size <= _CLIP_CELLS:
+        x, after = lengthened(x, [axis]), max(after, taps.shape[0] - 1)
+    border = Border(before, after, mode, rates[1], up)
+    kernel, borders = linear.on_axis(x.ndim, axis, arrays.flip(taps, [0]), border)
+    y = sliding.correlate(*in_precision(x, kernel, dtype), borders, algorithm)
+    return np.ascontiguousarray(along(y, axis, slice(len(wanted)))) if is_clip else y
 
 
 def level_of(x: Any, axis: int, name: str) -> Any:
