@@ -154,6 +154,13 @@ def call_every_kind_of_kernel(pairs):
     for algorithm in ALGORITHMS:
         cg.conv(x, weight, algorithm=algorithm, **options)
         cg.conv_grad_weight(x, x, weight.shape, algorithm=algorithm, **options)
+    cg.conv(
+        np.zeros((9, 2, 2, 64), "f4"),
+        np.zeros((5, 5, 1, 64), "f4"),
+        padding=2,
+        groups=64,
+        layout="NHWC",
+    )
     cg.conv_grad_weight_norms(x, x, weight.shape, **options)
     cg.conv_grad_input(x, weight, x.shape, padding_mode="reflect", **options)
     # Conversions are where LLVM is most likely to call a library.

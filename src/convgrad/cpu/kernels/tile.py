@@ -31,6 +31,7 @@ from convgrad.jit.values import (
     select,
 )
 
+MOST_ROWS = 9  # each row takes a general register for its address
 _UNROLL = 4
 _ENTRY = 8 // _UNROLL  # the bytes of the list of lines that go with one product
 MOST_FETCHING = _UNROLL * OVERRUN
@@ -58,6 +59,7 @@ class Shape(NamedTuple):
     x_vector: bool
     y_vector: bool
     y_packed: bool = True  # y's rows follow each other; else `depth` has (x, y) offset pairs
+    y_listed: bool = False  # it has such pairs even so, as some of the rows are left out
     masked: bool = False  # only the lanes in range(*lanes) count
     epilogue: Epilogue = Epilogue()  # without the bias and the residual, which are arguments
 
@@ -78,9 +80,10 @@ class _Run:
         first = number * args.run
         self.count = minimum(args.run, args.depth_count - first)
         self.unrolled = self.count & -_UNROLL
-        self.depth = args.depth + first * (8 if shape.y_packed else 16)
+        self.in_turn = shape.y_packed and not shape.y_listed
+        self.depth = args.depth + first * (8 if self.in_turn else 16)
         self.row_bytes = shape.columns * self.y_type.size
-        self.skip = first * (self.row_bytes * shape.y_packed)
+        self.skip = first * (self.row_bytes * self.in_turn)
         self.channels = args.channels - self.skip
         adjacent = shape.y_packed or not shape.x_vector
         self.y_column = self.y_type.size if adjacent else args.y_column
@@ -100,7 +103,7 @@ class _Run:
         ys = [y + j * self.y_column for j in range(shape.columns)]
 
         def step(d: Value) -> None:
-            if shape.y_packed:
+            if self.in_turn:
                 x_at, y_at = depth[d], d * self.row_bytes
             else:
                 x_at, y_at = depth[2 * d], depth[2 * d + 1]
@@ -161,6 +164,11 @@ class _Run:
             cell.store(total)
 
 
+def addend_distance(args: Fields, frame: Pointer) -> Value:
+    buffers, slot = FRAME.read(frame).buffers, args.addend[0]
+    return select(slot > 0, buffers[slot] - buffers[args.out[0]] + args.addend[1], 0)
+
+
 @kernel
 def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
     args = TILE.read(arguments)
@@ -188,8 +196,7 @@ def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
             out.add(inner[3])
 
     x, y, out = (resolve(ref, frame) for ref in (args.x, args.y, args.out))
-    buffers, slot = FRAME.read(frame).buffers, args.addend[0]
-    apart = select(slot > 0, buffers[slot] - buffers[args.out[0]] + args.addend[1], 0)
+    apart = addend_distance(args, frame)
     for number in loop(args.runs):
         run = _Run(args, shape, number, apart)
         for turn in loop(outer[0]):

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from convgrad.cpu.kernels.tile import MOST_FETCHING, TILE, Shape, tile
+from convgrad.cpu.kernels.tile import MOST_FETCHING, MOST_ROWS, TILE, Shape, tile
 from convgrad.cpu.model.machine import Machine
 from convgrad.cpu.runtime.program import Program, Ref, Step, Table
 from convgrad.cpu.runtime.sizes import Size, larger, pieces, where
 
-_MOST_ROWS = 9  # each row takes a general register for its address
 _LATENCY = 4
 
 
 def heights(machine: Machine, columns: int) -> tuple[int, int]:
     """The tallest tile whose sums and factors fit in registers, and a short one for ends."""
-    tall = min((machine.target.registers - columns - 1) // columns, _MOST_ROWS)
+    tall = min((machine.target.registers - columns - 1) // columns, MOST_ROWS)
     return tall, 4 if tall > 4 else tall - 1
 
 
@@ -31,8 +30,9 @@ def _cover(rows: Size, tall: int, short: int, columns: int) -> tuple[Size, Size]
     return rows // tall + too_many, where(too_many, 0, shorts)
 
 
-def _best_cover(rows: Size, tall: int, short: int, columns: int) -> tuple[Size, Size]:
+def cover(rows: Size, shape: Shape) -> tuple[Size, Size]:
     """The same, but two short tiles may also stand in for a tall one and an end."""
+    (tall, short), columns = shape.heights, shape.columns
     talls, shorts = _cover(rows, tall, short, columns)
     is_better = _step_cycles(short, columns) < _step_cycles(tall, columns)
     swaps = is_better & (talls > 0) & (shorts == 1) & (tall + rows % tall <= 2 * short)
@@ -68,7 +68,7 @@ class Rows:
         self.program, self.shape = program, shape
         tall, short = shape.heights
         rows = prod(table.length for table in tables)
-        self._tiles = _best_cover(rows, tall, short, shape.columns)
+        self._tiles = cover(rows, shape)
         length = (self._tiles[0] + 1) * tall + self._tiles[1] * short
         self._address = program.outer(*tables, length=length).address
 

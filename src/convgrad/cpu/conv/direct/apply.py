@@ -1,11 +1,14 @@
 """A direct pass that applies the weight: gather a box, run the tile over it, scatter the result."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import starmap
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from convgrad.cpu.conv.direct.clipping import Clipped
 from convgrad.cpu.conv.direct.grid import Grid, Walk
 from convgrad.cpu.conv.direct.panels import Panels
 from convgrad.cpu.conv.direct.scheme import DEPTH
@@ -38,16 +41,17 @@ class Apply:
             ref = program.weights(panels).stepping(GROUP_BLOCK, self.moves[0] * self.panel_bytes)
             self.panels = ref.stepping(TARGET_BLOCK, self.moves[1] * self.panel_bytes)
         ending = self.ending.epilogue._replace(bias=False, residual=False)
-        self.ordered, self.shape = panels.ordered, grid.shape(False)._replace(epilogue=ending)
+        self.layout, self.shape = panels, grid.shape(False)._replace(epilogue=ending)
         adds = self.ending.residual or scheme.adds(grid.work.problem)
         self.axis = 0 if adds else scheme.sliding_axis
-        self.depths = list(map(self._lines if self.axis else self._depth, grid.phases))
+        depth = self._taps if scheme.clips else self._lines if self.axis else self._depth
+        self.depths: list[Any] = list(map(depth, grid.phases))
 
     def _depth(self, phase: tuple[int, ...]) -> Table:
         grid = self.grid
         channels = grid.program.progression(grid.work.problem.sources, grid.source.channel_stride)
         taps = (grid.taps(a, n) for a, n in enumerate(phase) if a)
-        return grid.program.outer(*self.ordered(channels, taps))
+        return grid.program.outer(*self.layout.ordered(channels, taps))
 
     def _tap_bytes(self, phase: tuple[int, ...], axis: int) -> int:
         """In a panel. The batch's axis stands for the channels."""
@@ -61,6 +65,17 @@ class Apply:
             places = np.arange(count) * self._tap_bytes(phase, a)
             tables.append(grid.taps(a, phase[a], places[:1] if a == self.axis else places))
         return grid.program.outer(*tables)
+
+    def _taps(self, phase: tuple[int, ...]) -> list[Table]:
+        """Where the channels are, and the taps along each axis, in the source and in the panel."""
+        grid, (_, *counts) = self.grid, self.grid.tap_counts(phase)
+        sources = grid.work.problem.sources
+        step, steps = self.layout.row_steps(sources, counts, self.row_bytes)
+        taps = (
+            grid.taps(a, phase[a], np.arange(n) * s)
+            for a, (n, s) in enumerate(zip(counts, steps, strict=True), 1)
+        )
+        return [grid.program.progression(sources, grid.source.channel_stride, step), *taps]
 
     def _last_axis(self, count: Size) -> Table:
         """The (source, target) offsets at which the rows of the tile start along the last axis."""
@@ -76,7 +91,7 @@ class Apply:
 
         return grid.program.tabulate(pieces(count, vector), entry, 2)
 
-    def _multiply(self, walk: Walk, depth: Table, row: int, units: Any, count: int) -> list[Step]:
+    def _multiply(self, walk: Walk, depth: Any, row: int, units: Any, count: int) -> list[Step]:
         """One phase, whose weights begin at this `row` of each of `count` panels."""
         grid, program, target, a = self.grid, self.grid.program, self.target, self.axis
         lines, start = grid.cells(walk, target)
@@ -99,17 +114,22 @@ class Apply:
                 residual.ref.slot,
                 residual.ref.offset - target.side.operand.ref.offset,
             )
-        rows = Rows(program, self.shape, tables)
+        multiply: Callable[..., Step]
+        if grid.scheme.clips:
+            first = self.layout.taps_first
+            multiply = Clipped(grid, self.shape, walk.phase, tables, depth, first).multiply
+        else:
+            multiply = partial(Rows(program, self.shape, tables).multiply, depth=depth)
         # One step sweeps only as many panels as stay in the core's cache.
-        swept = max(min(depth.length, DEPTH), 1) * self.row_bytes
+        length = grid.work.problem.sources * prod(grid.tap_counts(walk.phase))
+        swept = max(min(length, DEPTH), 1) * self.row_bytes
         most = even(count, grid.work.machine.room * 5 // 16 // swept)
         return [
-            rows.multiply(
+            multiply(
                 x,
                 y.plus(first * steps[1]),
                 out.plus(first * steps[2]),
-                depth,
-                DEPTH,
+                most=DEPTH,
                 adds=self.ending.residual is not None,
                 out_column=target.channel_stride,
                 **fields,
@@ -126,7 +146,7 @@ class Apply:
             self.unit_bytes,
             scheme.unit * target.group_stride,
         )
-        units, script, row = (scheme.units_in(groups), *steps), [], epilogue.ROWS
+        units, script, row = (groups, *steps), [], epilogue.ROWS
         if self.unpacked:
             script += self.unpacked.pack(
                 grid.program, self.panels, scheme.panels_in(targets), self.moves

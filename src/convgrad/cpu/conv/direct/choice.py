@@ -11,8 +11,9 @@ from convgrad.cpu.parts.problem import Work
 from convgrad.cpu.runtime.sizes import even, pieces, round_up
 
 _SUMS_BYTES = 1 << 20
-_USUAL_BOX_BYTES = 160 << 10
+_USUAL_BOX_BYTES, _LARGEST_WINDOW_BYTES = 160 << 10, 400 << 10
 _FEW_TAPS = 5
+_WIDE_CELL, _MOST_LISTED = 33, 1 << 15
 
 
 def schemes(work: Work, lanes: Lanes) -> Iterator[Scheme]:
@@ -23,6 +24,21 @@ def schemes(work: Work, lanes: Lanes) -> Iterator[Scheme]:
             yield (scheme := scheme.boxed(work, scheme.budget(work)))
             if _slides_little(work, scheme):
                 yield scheme._replace(may_slide=False)
+            if _may_clip(work, scheme):
+                yield scheme._replace(may_slide=False, clips=True)
+
+
+def _may_clip(work: Work, scheme: Scheme) -> bool:
+    problem = work.problem
+    if any(axis.mode != "zeros" for axis in problem.axes) or work.shortcut or scheme.merged > 1:
+        return False
+    if scheme.lanes == "groups":
+        fits = scheme.blocks[0] >= min(problem.groups, _WIDE_CELL)
+        return fits and problem.sources == problem.targets == 1 and scheme.depth <= _MOST_LISTED
+    is_deep = (
+        scheme.blocks[0] == 1 and problem.taps > 1 and (problem.groups == 1 or problem.targets > 4)
+    )
+    return scheme.lanes == "channels" and is_deep and scheme.depth <= _MOST_LISTED
 
 
 def _slides_little(work: Work, scheme: Scheme) -> bool:
@@ -91,8 +107,13 @@ def _blockings(work: Work, scheme: Scheme) -> list[tuple[int, int, int]]:
 def _laid_out(work: Work, scheme: Scheme) -> Scheme:
     """The scheme with the layouts in scratch that suit a box of the usual size."""
     groups, targets, sources = scheme.blocks
-    cells = _USUAL_BOX_BYTES / (round_up(groups, scheme.unit) * (targets + sources) * work.item)
-    length = max(cells, 64) ** (1 / len(work.problem.axes))
+    unit = round_up(groups, scheme.unit) * work.item
+    length = max(_USUAL_BOX_BYTES / (unit * (targets + sources)), 64) ** (
+        1 / len(work.problem.axes)
+    )
+    window = prod(spread(p.offsets, p.advance, length).cells(1) for p in scheme.patterns)
+    if window * sources * unit > _LARGEST_WINDOW_BYTES:  # it would leave no room for a box
+        length = 2
     adjacent = [False] * len(work.problem.axes) + [scheme.lanes == "width"]
 
     def on_target(pattern: Pattern, adjacent: bool) -> Spread:

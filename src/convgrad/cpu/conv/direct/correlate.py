@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import starmap
-from math import prod
 from typing import Any
 
 import numpy as np
 
+from convgrad.cpu.conv.direct.clipping import Clipped
 from convgrad.cpu.conv.direct.grid import Grid, Walk
 from convgrad.cpu.conv.direct.panels import Panels
 from convgrad.cpu.conv.direct.scheme import POSITIONS
@@ -56,12 +56,10 @@ class Correlate:
         yield end, (count - rest - start, count - start)
 
     def _rows(self, sources: int, phase: tuple[int, ...], slid: int) -> tuple[list[Table], int]:
-        """A phase's (channel, tap) pairs, in the source and in the sums. Along an axis that is
+        """A phase's channels and its taps, in the source and in the sums. Along an axis that is
         `slid`, only its first tap is listed, and the bytes to the next one's sums come too."""
         grid, kernel = self.grid, [axis.taps for axis in self.grid.work.problem.axes]
-        lengths = self.panels.ordered(sources, kernel)
-        steps = [prod(lengths[a + 1 :]) * self.row_bytes for a in range(len(lengths))]
-        step = steps.pop(-1 if self.panels.taps_first else 0)
+        step, steps = self.panels.row_steps(sources, kernel, self.row_bytes)
         tables, apart = [], 0
         for a, tap_bytes in enumerate(steps, 1):
             places = grid.scheme.patterns[a].phases[phase[a]].taps * tap_bytes
@@ -69,7 +67,7 @@ class Correlate:
                 places, apart = places[:1], int(np.diff(places).max(initial=0))
             tables.append(grid.taps(a, phase[a], places))
         channels = grid.program.progression(sources, grid.source.channel_stride, step)
-        return self.panels.ordered(channels, tables), apart
+        return [channels, *tables], apart
 
     def _multiply(self, sources: int, walk: Walk, **levels: Any) -> list[Step]:
         """The steps for one phase, if it has any taps."""
@@ -81,7 +79,16 @@ class Correlate:
         tables, apart = self._rows(sources, walk.phase, a)
         lines, start = grid.cells(walk, self.paired)
         refs = grid.source.ref, self.paired.ref.plus(start), self.sums
+        columns: dict[str, Any] = {
+            "y_column": self.paired.channel_stride,
+            "out_column": self.row_bytes // scheme.columns,
+        }
+        if scheme.clips:
+            cells, first = list(starmap(program.progression, lines)), self.panels.taps_first
+            clipped = Clipped(grid, grid.shape(True), walk.phase, cells, tables, first)
+            return [clipped.multiply(*refs, POSITIONS[scheme.lanes], True, **(columns | levels))]
         outer, script = list(starmap(program.progression, lines[:-1])), []
+        tables = self.panels.ordered(tables[0], tables[1:])
         rows = sliding or Rows(program, grid.shape(True), tables)
         for last, lanes in self._last_axis(walk.counts[-1]):
             cells, fields = [*outer, last], {"lanes": lanes, **levels}
@@ -89,9 +96,7 @@ class Correlate:
                 del cells[a]
                 script.append(rows.step(program, refs, tables, apart, cells, lines[a], **fields))
             else:
-                fields["y_column"] = self.paired.channel_stride
-                fields["out_column"] = grid.work.vector * grid.work.item
-                depth = program.outer(*cells)
+                depth, fields = program.outer(*cells), fields | columns
                 script.append(rows.multiply(*refs, depth, POSITIONS[scheme.lanes], True, **fields))
         return script
 
@@ -103,7 +108,7 @@ class Correlate:
             scheme.unit * paired.group_stride,
             self.unit_bytes,
         )
-        units = (scheme.units_in(groups), *steps)
+        units = (groups, *steps)
         panels = (
             scheme.panels_in(targets),
             0,

@@ -4,11 +4,13 @@ from math import prod
 
 from convgrad.cpu.conv.direct.scheme import DEPTH, POSITIONS, UNALIGNED, Scheme, strays
 from convgrad.cpu.conv.direct.sliding import SUMMED_POSITIONS, Results
+from convgrad.cpu.kernels import lanewise
 from convgrad.cpu.model.machine import Bill, spill, total
 from convgrad.cpu.parts import tiles, traffic
 from convgrad.cpu.parts.boxes import Spread
+from convgrad.cpu.parts.phases import shift_of
 from convgrad.cpu.parts.problem import Work
-from convgrad.cpu.runtime.sizes import Size, pieces, real
+from convgrad.cpu.runtime.sizes import Size, larger, pieces, real, smaller, whole
 
 
 def _reloads(work: Work, scheme: Scheme, weights: float) -> float:
@@ -42,8 +44,23 @@ def _slid(work: Work, scheme: Scheme, rows: Size, load: float) -> tuple[Size, Si
     )
 
 
+def _summing(work: Work, scheme: Scheme, runs: Size) -> Bill:
+    """What a box's weight gradient takes besides its products, if they come in so many runs."""
+    panels = scheme.units_in(scheme.blocks[0]) * scheme.panels_in(scheme.blocks[1])
+    vectors, past_core = panels * scheme.depth * scheme.columns, work.machine.past_core
+    sums = vectors * work.vector * work.item
+    bill = {"sum": runs * vectors, "far sum": runs * (sums * past_core(sums))}
+    if scheme.lanes == "channels":  # each panel reads all the source's box
+        cells = prod(map(Spread.cells, scheme.source_spreads, scheme.box))
+        size = cells * scheme.blocks[2] * work.item
+        bill["far tile"] = size * panels * past_core(2 * size) * past_core(sums)
+    return bill
+
+
 def _arithmetic(work: Work, scheme: Scheme) -> Bill:
     """The tile's work on one box."""
+    if scheme.clips:
+        return _clipped_arithmetic(work, scheme)
     machine, lanes, columns, box = work.machine, scheme.lanes, scheme.columns, scheme.box
     panels = scheme.units_in(scheme.blocks[0]) * scheme.panels_in(scheme.blocks[1])
     phases = prod(len(pattern.phases) for pattern in scheme.patterns)
@@ -69,14 +86,63 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
             bill[f"{lanes} summed"] = phases * panels * loop
         else:
             bill[f"{lanes} slid summed"] = panels * slid_summed
-        bill["sum"] = runs * (panels * scheme.depth * columns)
-        bill["far sum"] = runs * (sums * machine.past_core(sums))
-        if lanes == "channels":  # each panel reads all the source's box
-            size = (
-                prod(map(Spread.cells, scheme.source_spreads, box)) * scheme.blocks[2] * work.item
-            )
-            far = machine.past_core(2 * size) * machine.past_core(sums)
-            bill["far tile"] = size * panels * far
+        bill |= _summing(work, scheme, runs)
+    return bill
+
+
+def _clipping(work: Work, scheme: Scheme) -> tuple[Size, Size]:
+    """About the share of the products that meet the source, and the regions in a box."""
+    live: Size = 1.0
+    regions: Size = 1.0
+    for axis, pattern, positions, box in list(
+        zip(work.problem.all_axes, scheme.patterns, scheme.positions, scheme.box, strict=True)
+    )[1:]:
+        offsets = max((phase.offsets for phase in pattern.phases), key=len).tolist() or [0]
+        taps, a, shift = len(offsets), pattern.advance, shift_of(axis)
+        b = offsets[1] - offsets[0] if taps > 1 else 1
+        lost, cuts = 0.0, 0
+        for over in (
+            -shift - offsets[0],
+            shift + (positions - 1) * a + offsets[-1] + 1 - axis.source,
+        ):
+            over = larger(over, 0)
+            n = real(smaller(pieces(over, b), taps))  # the taps that reach past this end
+            lost += n * (over + (a - 1) / 2 - (n - 1) * (b / 2)) / a
+            cuts += smaller(n, pieces(over, a))
+        live *= larger(1 - lost / positions / taps, 1 / taps)
+        regions *= smaller(1 + cuts / pieces(positions, box), box)
+    return live, regions
+
+
+def _clipped_arithmetic(work: Work, scheme: Scheme) -> Bill:
+    machine, columns, rows = work.machine, scheme.columns, prod(scheme.box)
+    panels = scheme.units_in(scheme.blocks[0]) * scheme.panels_in(scheme.blocks[1])
+    phases = prod(len(pattern.phases) for pattern in scheme.patterns)
+    live, regions = _clipping(work, scheme)
+    depth, vectors = scheme.depth / phases, panels * scheme.depth * columns
+    sums, halves = vectors * work.vector * work.item, work.apply + work.correlate
+    bill: Bill = {"step": 3, "region": halves * phases * regions}
+    bill["element"] = halves * phases * (regions * live * depth + rows)
+    if scheme.lanes == "groups":
+        narrow = panels - scheme.blocks[0] // (lanewise.WIDTH * work.vector) * lanewise.WIDTH
+        taps, alone = scheme.depth * live, smaller(regions, rows)  # cells with a tile each
+        bill["lanewise"] = taps * (panels + narrow) * (halves * rows + work.apply * alone)
+        bill["lanewise result"] = work.apply * phases * (panels + narrow) * rows
+        bill["lanewise sum"] = work.correlate * panels * taps * regions
+        cells = prod(p.advance for p in scheme.patterns) + halves * phases
+        bill["lanewise memory"] = work.memory_share * rows * (cells * panels)
+        return bill
+    ragged = whole(2 * (regions - 1))  # rows that only fill up a region's last tile
+    if work.apply:
+        loop = tiles.cycles(machine, rows + ragged, columns, depth * live)
+        bill["clipped"] = phases * panels * loop
+        bill["far weight"] = regions * live * (sums * machine.past_core(sums))
+        bill["memory weight"] = sums * machine.from_memory(work.problem.weights * work.item)
+    if work.correlate:
+        loop = tiles.cycles(machine, (round(depth) or 1) + ragged, columns, rows * live)
+        bill["channels summed"] = phases * panels * loop
+        runs = larger(pieces(rows, POSITIONS["channels"]) * live, 1.0)
+        bill |= _summing(work, scheme, runs)
     return bill
 
 
@@ -100,20 +166,20 @@ def _in_place(work: Work, scheme: Scheme) -> tuple[Size, Size]:
     """Whether the tile is likely to reach the source, and the target, in their own arrays."""
     problem, last = work.problem, work.problem.axes[-1]
     inside = prod(axis.spacing == 1 and axis.before <= 0 for axis in problem.axes)
-    inside *= scheme.shortcut != "sparse"
-    whole = problem.targets % scheme.width == 0 and scheme.merged == 1
+    inside = 1 if scheme.clips else inside * (scheme.shortcut != "sparse")
+    filled = problem.targets % scheme.width == 0 and scheme.merged == 1
     if scheme.lanes == "width":
         source, target = (
             (not work.channels_last or problem.groups * channels == 1) and gap == 1
             for channels, gap in ((problem.sources, last.stride), (problem.targets, last.spacing))
         )
         fits = not scheme.adds(problem) and scheme.box[-1] >= work.vector
-        return inside * source * fits, whole * target * fits
+        return inside * source * fits, filled * target * fits
     if scheme.lanes == "groups":
-        fits = work.channels_last and problem.groups % work.vector == 0
+        fits = work.channels_last and (scheme.clips or problem.groups % work.vector == 0)
         return inside * (fits and problem.sources == 1), fits and problem.targets == 1
     planar = scheme.source_order == "planes"
-    return inside * (work.channels_last or planar), whole and work.channels_last
+    return inside * (work.channels_last or planar), filled and work.channels_last
 
 
 def _traffic(work: Work, scheme: Scheme) -> Bill:
@@ -122,8 +188,8 @@ def _traffic(work: Work, scheme: Scheme) -> Bill:
     paired_stays = target_stays
     if work.correlate and work.channels_last:
         cell, last = problem.groups * work.item, problem.axes[-1]
-        source_stays *= 1 - strays(work, scheme.lanes, cell * problem.sources * last.stride)
-        paired_stays *= 1 - strays(work, scheme.lanes, cell * problem.targets * last.spacing)
+        source_stays *= 1 - strays(work, scheme, cell * problem.sources * last.stride)
+        paired_stays *= 1 - strays(work, scheme, cell * problem.targets * last.spacing)
     source = scheme.source_order, scheme.source_spreads, box, (groups, sources), True
     joined = targets % scheme.width == 0 and scheme.merged == 1
     target = scheme.target_order, scheme.target_spreads, box, (groups, targets), joined

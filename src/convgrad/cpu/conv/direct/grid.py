@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import reduce
 from itertools import product
-from math import gcd
+from math import gcd, prod
 from operator import and_, eq
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from convgrad.cache import Remembered
 from convgrad.cpu.conv.direct.scheme import Scheme, strays
 from convgrad.cpu.conv.direct.sliding import Line
+from convgrad.cpu.kernels.clip import room_for
 from convgrad.cpu.kernels.tile import Shape
 from convgrad.cpu.parts import phases, tiles
 from convgrad.cpu.parts.boxes import Box, InPlace, Packed, Side
@@ -59,6 +60,8 @@ class Grid:
         self._adds_twice = scheme.lanes == "width" and bool(adds)
         self.sifted = operands.sifted
         self.source = self._place_source(operands)
+        listed = {"cells": prod(scheme.box), "taps": scheme.depth} if scheme.clips else {}
+        self.rooms = [program.private(f"{name} listed", room_for(n)) for name, n in listed.items()]
 
     @Remembered
     def overlaps(self) -> Size:
@@ -79,7 +82,8 @@ class Grid:
         if scheme.lanes == "width":
             return inside & (box.pitches[-1] == item) & self.overlaps
         if scheme.lanes == "groups":
-            return problem.groups % self.work.vector == 0 and inside & (box.group_stride == item)
+            fits = scheme.clips or problem.groups % self.work.vector == 0
+            return fits and inside & (box.group_stride == item)
         planar = is_source and scheme.source_order == "planes"
         return planar or inside & (box.channel_stride == item)
 
@@ -96,7 +100,7 @@ class Grid:
         return inside
 
     def _keeps_close(self, box: InPlace) -> Size:
-        return 1 - strays(self.work, self.scheme.lanes, box.pitches[-1])
+        return 1 - strays(self.work, self.scheme, box.pitches[-1])
 
     def _place_source(self, operands: Operands) -> Box:
         work, scheme = self.work, self.scheme
@@ -104,7 +108,7 @@ class Grid:
         origins = list(map(phases.shift_of, work.problem.all_axes))
         side = Side.source(work, operands.source, scheme.blocks, scheme.box, advances, origins)
         box = InPlace(side)
-        stays = self._reads_inside(side) & self._has_vectors(box, True)
+        stays = (scheme.clips or self._reads_inside(side)) & self._has_vectors(box, True)
         moved = self._adds_twice or self.sifted or operands.source.filter
         if not (moved or scheme.shortcut == "sparse") and stays & (
             self._keeps_close(box) if operands.gradient else 1
@@ -184,7 +188,10 @@ class Grid:
 
     def levels(self, units: Any, panels: Any, correlate: bool = False) -> dict[str, Any]:
         """The tile's two repeats. Groups in lanes move within a cache line, so they go inside."""
-        count, *steps = units
+        groups, *steps = units
+        units = (count := self.scheme.units_in(groups)), *steps
+        if self.scheme.lanes == "groups" and self.scheme.clips:
+            return {"inner": units, "lanes": (0, groups - (count - 1) * self.scheme.unit)}
         if self.scheme.lanes == "groups" and self.scheme.sliding_axis and panels[0] == 1:
             # A line's worth of groups goes through the whole box, which then stays near.
             few = gcd(count, pieces(LINE, self.work.vector * self.work.item))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import product
+from math import prod
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -50,6 +51,12 @@ class Panels(NamedTuple):
     def ordered(self, channels: Item, taps: Iterable[Item]) -> list[Item]:
         """The axes of a panel's rows, in the order in which the layout's weights have them."""
         return [*taps, channels] if self.taps_first else [channels, *taps]
+
+    def row_steps(self, sources: int, taps: Sequence[int], row: int) -> tuple[int, list[int]]:
+        """The bytes from one channel's row to the next, and the same for each axis's taps."""
+        lengths = self.ordered(sources, taps)
+        steps = [prod(lengths[a + 1 :]) * row for a in range(len(lengths))]
+        return steps.pop(-1 if self.taps_first else 0), steps
 
     @property
     def depths(self) -> list[int]:

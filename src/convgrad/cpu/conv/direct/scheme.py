@@ -23,13 +23,13 @@ UNALIGNED = 1.45
 _ROW_COST = {"channels": 1, "groups": 6, "width": 17}  # in cells
 
 
-def strays(work: Work, lanes: Lanes, pitch: Size) -> Size:
+def strays(work: Work, scheme: Scheme, pitch: Size) -> Size:
     """Whether a weight gradient should pack cells that are `pitch` bytes apart in their array.
 
     A round pitch crowds them into a few cache sets. With groups in the lanes there is too little
     arithmetic to hide a walk through main memory that the prefetcher cannot follow.
     """
-    if lanes == "width":
+    if (lanes := scheme.lanes) == "width" or (lanes == "groups" and scheme.clips):
         return False
     return (pitch % 256 == 0) | (lanes == "groups" and work.memory_share > 0.3)
 
@@ -51,6 +51,7 @@ class Scheme(NamedTuple):
     box: list[Size]
     shortcut: Shortcut = ""
     may_slide: bool = True
+    clips: bool = False  # products with the padding are left out
     packs_as_it_goes: bool = False  # there is one box, so each chunk packs the panels that it uses
 
     @property
@@ -149,4 +150,4 @@ class Scheme(NamedTuple):
         panels = {"separable": "an axis at a time", "sparse": "without the zeros"}.get(
             self.shortcut, f"panels of {self.width}"
         )
-        return f"{self.lanes} in the lanes, {panels}{merged}"
+        return f"{self.lanes} in the lanes, {panels}{merged}{', no padding' * self.clips}"

@@ -64,7 +64,7 @@ class Separable:
             units = scheme.unit * steps[0], self.panels.panel_bytes, scheme.unit * steps[1]
             refs = source.ref, self.lines.plus(row * row_bytes), target.ref
             rows: list[Any] = self._rows(counts, source, target)
-            fields = grid.levels((scheme.units_in(groups), *units), (1, 0, 0, 0))
+            fields = grid.levels((groups, *units), (1, 0, 0, 0))
             fields |= {
                 "biased": int(ends and self.ending.bias is not None),
                 "channels": -row * row_bytes,
