@@ -14,6 +14,7 @@ Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Padding: TypeAlias = str | SupportsIndex | Sequence[str | Ints]
 Modes: TypeAlias = str | Sequence[str]
 
+STEADY = "ordered-steadily"  # direct sums whose order no size changes, for a layer taken in pieces
 BY_TAP, BY_LINE, AS_MEAN = ORDERS = "ordered-by-tap", "ordered-by-line", "ordered-as-mean"
 """Algorithms that round as `ndimage.correlate`, `correlate1d` and `uniform_filter` do. Any other
 pass or layer takes them for "direct"."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from convgrad.cpu.conv import direct, fft, spreading, winograd
 from convgrad.cpu.parts.problem import Offer, Work
 from convgrad.cpu.runtime.sizes import Size, cheapest, fixed, shown, smaller, where
-from convgrad.geometry.options import ORDERS
+from convgrad.geometry.options import ORDERS, STEADY
 
 
 class Algorithm(NamedTuple):
@@ -54,7 +54,7 @@ class Choice(NamedTuple):
 
 
 def check_name(request: str) -> None:
-    if request not in ("auto", *ALGORITHM_NAMES, *ORDERS):
+    if request not in ("auto", *ALGORITHM_NAMES, *ORDERS, STEADY):
         names = ", ".join(map(repr, ("auto", *ALGORITHM_NAMES)))
         raise ValueError(f"algorithm must be one of {names}, not {request!r}")
 
@@ -67,7 +67,7 @@ class Survey:
         self._reasons: dict[str, str] = {}
         self.choices: list[Choice] = []
         for algorithm in ALGORITHMS:
-            asked = request in ("auto", algorithm.name, algorithm.local and "direct")
+            asked = request in ("auto", algorithm.name, *["direct", STEADY] * algorithm.local)
             self._reasons[algorithm.name] = f"algorithm={request!r} was asked for"
             for form, work in enumerate(works) if asked and algorithm.folds >= folds else ():
                 answer = algorithm.offers(work)
@@ -76,6 +76,8 @@ class Survey:
                         answer if isinstance(answer, str) else _TOO_LARGE
                     )
                 for offer in () if isinstance(answer, str) else answer:
+                    if request == STEADY and not offer.is_steady:
+                        continue
                     cycles = work.machine.cycles(offer.bill) * (1 if algorithm.local else _HANDICAP)
                     score = where(offer.fits, cycles, NEVER)
                     self.choices.append(Choice(form, algorithm, offer, score, {}))

@@ -272,3 +272,4 @@ class Offer(NamedTuple):
     bill: Bill  # for all of it, on one core
     write: Callable[[Program, Operands], None]
     fits: Size = True  # whether its scratch stays within bounds
+    is_steady: bool = False  # all such offers for a short kernel take the same sums in one order

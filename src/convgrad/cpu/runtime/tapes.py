@@ -1,6 +1,7 @@
 """Where work on arrays is left: done at once, or put on a tape and replayed in one native call."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -60,7 +61,8 @@ class Tape(Host):
 
     def __init__(self) -> None:
         self.buffers: list[Array] = []
-        self.constants: list[Array] = []
+        self.held: list[object] = []
+        self.held_bytes = 0
         self.work: list[tuple[Task, list[Place | None]]] = []
         self._numbers: dict[int, int] = {}
 
@@ -74,9 +76,20 @@ class Tape(Host):
         return self.stand_in(shape, dtype, np.empty(shape, dtype).strides)
 
     def constant(self, array: Array) -> Array:
-        self.constants.append(array)
+        self.hold(array)
         self._numbers[id(_owner(array))] = -1
         return array
+
+    def hold(self, thing: object, nbytes: int = 0) -> None:
+        """Keep what the work points into, for as long as it can be replayed."""
+        self.held.append(thing)
+        self.held_bytes += nbytes
+
+    def branch(self) -> "Tape":
+        """An empty tape that knows the same constants."""
+        other = Tape()
+        other._numbers = {owner: n for owner, n in self._numbers.items() if n < 0}
+        return other
 
     def place(self, array: Array) -> Place:
         if id(owner := _owner(array)) not in self._numbers:
@@ -117,7 +130,7 @@ class Replay:
     """A tape's work. Each run is given its `outer` buffers, and the others share an arena."""
 
     def __init__(self, tape: Tape, outer: Sequence[int]) -> None:
-        offsets, self._size = tape.share(outer)
+        offsets, self.arena_bytes = tape.share(outer)
         bases = {-1: (NO_BASE, 0)}
         bases |= {buffer: (ARENA_BASE, offset) for buffer, offset in offsets.items()}
         bases |= {buffer: (ARENA_BASE + 1 + n, 0) for n, buffer in enumerate(outer)}
@@ -127,12 +140,16 @@ class Replay:
             return place._replace(buffer=base, offset=offset + place.offset)
 
         self._work = [(task, [p and based(p) for p in places]) for task, places in tape.work]
-        self._constants, self._outer = tape.constants, len(outer)
+        self._held, self._outer = tape.held, len(outer)
         self._last: tuple[object, list[tuple[int, Ready | None]]] = None, []
         self.nbytes = sum(getattr(task, "nbytes", 0) + 2048 for task, _ in self._work)
+        self.nbytes += tape.held_bytes
 
-    def _stretches(self) -> list[tuple[int, Ready | None]]:
-        """Where each run of plans ends, and its program. Python does the other tasks."""
+    def __len__(self) -> int:
+        return len(self._work)
+
+    def _sequence(self) -> tuple[Ready, list[Ready | None]]:
+        """The record of all calls, as yet with no needs, and the program of each that is a plan."""
         programs = [task.ready if isinstance(task, Plan) else None for task, _ in self._work]
         calls = np.zeros((len(programs), CALL.words), np.int64)
         for call, program, (_, places) in zip(calls, programs, self._work, strict=True):
@@ -141,7 +158,18 @@ class Replay:
             call[:] = CALL.pack(program=program.address if program else 0, places=words)
         words = SEQUENCE.pack(run=entry.run.address(), arguments=2, calls=calls.ctypes.data)
         record = np.array(words, np.int64)
-        empty = Ready(record.ctypes.data, 0, 1, 0, 0, (record, calls, programs))
+        return Ready(record.ctypes.data, 0, 1, 0, 0, (record, calls, programs)), programs
+
+    def whole(self) -> Ready:
+        """One program for `run_each`, of a tape that has only plans."""
+        empty, programs = self._sequence()
+        if None in programs:
+            raise RuntimeError("internal error: native code cannot replay a task of Python's")
+        return functools.reduce(_joined, filter(None, programs), empty)
+
+    def _stretches(self) -> list[tuple[int, Ready | None]]:
+        """Where each run of plans ends, and its program. Python does the other tasks."""
+        empty, programs = self._sequence()
         stretches: list[tuple[int, Ready | None]] = []
         for end, program in enumerate(programs, 1):
             last = stretches[-1][1] if stretches else None
@@ -158,7 +186,7 @@ class Replay:
         runtime, (terms, stretches) = hosts.current.get(), self._last
         if terms != (now := (runtime, get_num_threads())):
             self._last = now, (stretches := self._stretches())
-        arena = runtime.empty((self._size,), _BYTE)
+        arena = runtime.empty((self.arena_bytes,), _BYTE)
         bases, turn = np.array([0, 0, 0, 0, *addresses], np.int64), 0
         for end, program in stretches:
             while turn < end:

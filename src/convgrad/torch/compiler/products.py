@@ -18,7 +18,7 @@ from convgrad.torch.compiler.finishes import Affine
 from convgrad.torch.compiler.steps import Needs, Options, Step, dense, letters, perform
 from convgrad.torch.host import Tensor
 
-_NARROW = 8  # With fewer channels than this on both sides, vectors are better laid along rows.
+NARROW = 8  # With fewer channels than this on both sides, vectors are better laid along rows.
 
 
 @functools.lru_cache(maxsize=2048)
@@ -46,8 +46,13 @@ class Conv(Step):
     def __post_init__(self) -> None:
         self.gates = bool(self.activation)
 
+    def op(self, x: Order, weight: Order, ending: Epilogue, **changes: Any) -> Op:
+        """For shapes that have their channels last, and with some of the options changed."""
+        options = tuple((dict(self.options) | changes).items())
+        return _convolution(options, channels_last(len(x)), x, weight, ending)
+
     def _order(self, x: Array, weight: Array) -> Order:
-        is_narrow = max(x.shape[1], *weight.shape[:2]) < _NARROW
+        is_narrow = max(x.shape[1], *weight.shape[:2]) < NARROW
         return order_of(x) if is_narrow else channels_last(x.ndim)
 
     def _enter(self, host: Host, data: Array) -> Array:

@@ -6,14 +6,17 @@ and native code goes from one program to the next.
 
 import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from convgrad.cpu.runtime.tapes import Host
+from convgrad.cpu.runtime.tapes import Tape
 from convgrad.geometry import Array
+from convgrad.torch.compiler import bands
 from convgrad.torch.compiler.calls import Node, example
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.steps import Permute, Step
@@ -31,6 +34,7 @@ class _Line(NamedTuple):
 class _Region:
     def __init__(self, lines: list[_Line], inputs: int, results: list[int], uses: Any) -> None:
         self._lines, self._inputs, self._results, self._uses = lines, inputs, results, uses
+        self._users = Counter([*results, *(place for line in lines for place in line.operands)])
         # Models of one class share their compiled code, and so this region.
         self._weights: dict[tuple[int, ...], Weights] = {}
 
@@ -43,12 +47,34 @@ class _Region:
             self._weights[key] = weights
         return weights
 
-    def _work(self, weights: Weights, host: Host, *inputs: Array) -> list[Array]:
-        values = list(inputs)
+    def _links(self, weights: Weights, first: int, values: list[Any]) -> list[bands.Link]:
+        """The light convolutions from this line on, each the only user of the one before."""
+        links: list[bands.Link] = []
+        for number, (step, places) in enumerate(self._lines[first:], self._inputs + first):
+            layer = weights.layers.get(step)  # type: ignore[call-overload]
+            if not layer or (links and (places[0] != number - 1 or self._users[number - 1] > 1)):
+                break
+            if links:
+                shape = links[-1].shape
+            else:
+                shape = np.moveaxis(values[places[0] or 0], 1, -1).shape if step.axes[1:] else ()
+            if not (link := bands.link_for(step, layer, shape, places[1] is not None)):
+                break
+            links.append(link)
+        return links if links[1:] and any(link.is_depthwise for link in links) else []
+
+    def _work(self, weights: Weights, host: Tape, *inputs: Array) -> list[Array]:
+        values: list[Any] = list(inputs)
         for array in weights.arrays:
             host.constant(array)
-        for step, places in self._lines:
+        while (number := len(values) - self._inputs) < len(self._lines):
+            step, places = self._lines[number]
             operands: list[Any] = [None if place is None else values[place] for place in places]
+            if links := self._links(weights, number, values):
+                added = [line.operands[1] for line in self._lines[number:][: len(links)]]
+                residuals = [None if place is None else values[place] for place in added]
+                values += [*[None] * (len(links) - 1), bands.run(host, links, operands[0], residuals)]
+                continue
             if layer := weights.layers.get(step):  # type: ignore[call-overload]
                 operands += [layer.weight, layer.bias, layer.scale, layer.packed]
             values.append(step.forward(host, *operands)[0])
@@ -58,7 +84,8 @@ class _Region:
         def region(*tensors: Tensor) -> list[Tensor]:
             with threads():
                 weights = self._weights_of(tensors[self._inputs :])
-            return weights.recordings.play(partial(self._work, weights), tensors[: self._inputs])
+            work, inputs = partial(self._work, weights), tensors[: self._inputs]
+            return weights.recordings.play(work, inputs, torch.get_num_threads())
 
         return region
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from convgrad.cpu import PackedWeight
 from convgrad.cpu.pointwise.fingerprint import Fingerprint
+from convgrad.cpu.pointwise.sweep import Order
 from convgrad.geometry import Array
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.recordings import Recordings
 from convgrad.torch.host import Tensor, address_of, to_array
 
 
-class _Layer:
+class Layer:
     def __init__(self, step: Conv, weight: Array, bias: Any, *lines: Any) -> None:
         self._step, self._bias, self._lines = step, bias, lines
         self._packed: dict[tuple[int, ...], PackedWeight] = {}
@@ -47,8 +48,17 @@ class _Layer:
 
     def packed(self, view: Array) -> PackedWeight:
         """The forms of the weight, as a step has transposed it."""
-        new = PackedWeight(None, view, self.bias, self.scale)
-        return self._packed.setdefault(view.shape + view.strides, new)
+        return self._forms(view, self.bias, self.scale)
+
+    def part(self, order: Order, channels: slice) -> tuple[Array, Any, Any, PackedWeight]:
+        """The weight, bias, scale and forms for some of the result's channels."""
+        bias, scale = (None if line is None else line[channels] for line in (self.bias, self.scale))
+        view = self.weight[channels].transpose(order)
+        return view, bias, scale, self._forms(view, bias, scale)
+
+    def _forms(self, view: Array, bias: Any, scale: Any) -> PackedWeight:
+        key = view.ctypes.data, *view.shape, *view.strides
+        return self._packed.setdefault(key, PackedWeight(None, view, bias, scale))
 
 
 class Weights:
@@ -63,7 +73,7 @@ class Weights:
         self._marks: object = self._look(tensors)
         self._locks: dict[int, threading.Lock] = {}  # by process, so no fork inherits one held
         self.layers = {
-            step: _Layer(step, *(None if place is None else arrays[place] for place in places))  # type: ignore[arg-type]
+            step: Layer(step, *(None if place is None else arrays[place] for place in places))  # type: ignore[arg-type]
             for step, places in uses.items()
         }
         folded = (a for layer in self.layers.values() for a in (layer.bias, layer.scale))

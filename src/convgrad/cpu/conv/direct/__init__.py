@@ -14,7 +14,13 @@ def offers(work: Work, lanes: Lanes) -> list[Offer] | str:
         return "there is only one group"
     if work.shortcut and lanes not in _SHORTCUT_LANES[work.shortcut]:
         return f"it has no form for a {work.shortcut} weight"
+    is_usual = lanes == ("channels" if work.problem.groups == 1 else "groups")
     return [
-        Offer(str(scheme), estimate.bill(work, scheme), partial(script.write, work, scheme))
+        Offer(
+            str(scheme),
+            estimate.bill(work, scheme),
+            partial(script.write, work, scheme),
+            is_steady=is_usual and not scheme.clips,
+        )
         for scheme in choice.schemes(work, lanes)
     ] or "the two gradients cannot share their boxes"
