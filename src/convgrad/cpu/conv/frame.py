@@ -14,6 +14,7 @@ from convgrad.cpu.parts.problem import Axis, DType, Operand, Problem, Shortcut, 
 from convgrad.cpu.runtime.program import Program
 from convgrad.cpu.runtime.sizes import Size, fixed, larger, pieces, real, smaller
 from convgrad.geometry import Axes
+from convgrad.geometry.options import STEADY
 
 _MOST_PHASES, _MOST_MERGED = 1 << 10, 1 << 20
 _FAST = "winograd", "fft"  # which need windows that overlap
@@ -63,7 +64,7 @@ class Frame:
         is_worth = (prod(map(real, counts)) < _MOSTLY_LIVE * self.problem.taps) & (
             reduce(smaller, counts) > 0
         )
-        if self.request in _FAST or not is_worth:
+        if self.request in (*_FAST, STEADY) or not is_worth:
             return self, weight
         other, axes, ref = copy(self), [], weight.ref
         for axis, span, stride in zip(self.problem.axes, spans, weight.strides[3:], strict=True):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from convgrad.cpu.kernels import epilogue
 from convgrad.cpu.kernels.ahead import OVERRUN
 from convgrad.cpu.runtime.driver import FRAME, REF_WORDS, resolve
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, when
@@ -27,6 +28,7 @@ from convgrad.jit.values import (
     Value,
     Variable,
     concatenate,
+    maximum,
     minimum,
     select,
 )
@@ -39,14 +41,15 @@ MOST_FETCHING = _UNROLL * OVERRUN
 
 TILE = Record(
     f"x:{REF_WORDS} y:{REF_WORDS} out:{REF_WORDS} rows* tiles:2 depth* depth_count run runs "
-    "outer:4 inner:4 y_column out_column adds addend:2 biased channels lanes:2"
+    "outer:4 inner:4 y_column out_column adds addend:2 biased channels lanes:2 beyond"
 )
 """`rows` has (x, out) offsets, and runs on for one tile past the last, for prefetching. `tiles`
 counts the tiles of each height. The depth is summed in `runs` of `run` products, and each is added
 to the one before in memory; so is the first if it `adds`. That one can instead be added to an
 `addend` laid out like `out`, given by its slot and by how much greater its offset is. `outer` and
 `inner` repeat the work outside and inside the loop over rows, as (count, step of x, of y, of out).
-`channels` is how far from a packed y the epilogue's rows are.
+`channels` is how far from a packed y the epilogue's rows are, and `beyond` how far the y that
+is likely to be wanted next.
 """
 
 
@@ -60,6 +63,7 @@ class Shape(NamedTuple):
     y_vector: bool
     y_packed: bool = True  # y's rows follow each other; else `depth` has (x, y) offset pairs
     y_listed: bool = False  # it has such pairs even so, as some of the rows are left out
+    streams: bool = False  # y comes from far away, so each `outer` turn fetches the next one's
     masked: bool = False  # only the lanes in range(*lanes) count
     epilogue: Epilogue = Epilogue()  # without the bias and the residual, which are arguments
 
@@ -84,6 +88,10 @@ class _Run:
         self.depth = args.depth + first * (8 if self.in_turn else 16)
         self.row_bytes = shape.columns * self.y_type.size
         self.skip = first * (self.row_bytes * self.in_turn)
+        # The tiles of a turn share the fetching evenly. There are hints enough for two to do it.
+        self.hints = -(-self.row_bytes * _UNROLL // (2 * LINE)) * shape.streams
+        in_all = maximum(args.tiles[0] + args.tiles[1], 2) * max(self.hints, 1)
+        self.gap = (in_all + (self.row_bytes * _UNROLL - 1)) // in_all if shape.streams else 0
         self.channels = args.channels - self.skip
         adjacent = shape.y_packed or not shape.x_vector
         self.y_column = self.y_type.size if adjacent else args.y_column
@@ -96,8 +104,9 @@ class _Run:
         self.counts = (lane >= args.lanes[0].to(I32)) & (lane < args.lanes[1].to(I32))
 
     def multiply(
-        self, xs: list[Pointer], y: Pointer, ahead: tuple[Variable, Value] | None
+        self, xs: list[Pointer], y: Pointer, ahead: tuple[Variable, Value] | None, far: Value
     ) -> list[list[Variable]]:
+        """If y streams, this tile's share of the next one begins `far` from this one."""
         shape, full, depth = self.shape, self.full, self.depth
         sums = [[Variable(full(0)) for _ in range(shape.columns)] for _ in xs]
         ys = [y + j * self.y_column for j in range(shape.columns)]
@@ -117,10 +126,13 @@ class _Run:
             for d in loop(self.unrolled, done.get(), _UNROLL):
                 hint(d)
                 for k in range(_UNROLL):
+                    for _ in range((self.hints + k) // _UNROLL):
+                        prefetch(Pointer.at(coming))
+                        coming.add(self.gap)
                     step(d + k)
             done.set(self.unrolled)
 
-        done = Variable(0)
+        done, coming = Variable(0), Variable((y + far).address)
         if ahead:  # slots for loads are scarce, so a tile with nothing to fetch has its own loop
             cursor, end = ahead
             with when(cursor < end):
@@ -177,7 +189,9 @@ def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
     listed = FRAME.read(frame).ahead
     ahead = Variable(listed[0]), listed[1]
 
-    def row_of_tiles(run: _Run, height: int, rows: Pointer, starts: list[Pointer]) -> None:
+    def row_of_tiles(
+        run: _Run, height: int, rows: Pointer, starts: list[Pointer], far: Value
+    ) -> None:
         xs = [Variable((starts[0] + rows[2 * i]).address) for i in range(height)]
         y, out = (Variable(start.address) for start in starts[1:])
         for _ in loop(inner[0]):
@@ -186,7 +200,7 @@ def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
                     prefetch(Pointer.at(out) + rows[2 * (i + height) + 1])
             fetches = shape.fetches and height == shape.heights[0]
             sums = run.multiply(
-                list(map(Pointer.at, xs)), Pointer.at(y), ahead if fetches else None
+                list(map(Pointer.at, xs)), Pointer.at(y), ahead if fetches else None, far
             )
             outs = [Pointer.at(out) + rows[2 * i + 1] for i in range(height)]
             run.finish(Pointer.at(y), outs, sums)
@@ -199,14 +213,17 @@ def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
     apart = addend_distance(args, frame)
     for number in loop(args.runs):
         run = _Run(args, shape, number, apart)
+        after = select(run.complete, args.beyond - run.skip, run.count * run.row_bytes)
         for turn in loop(outer[0]):
             starts = [
                 base + turn * step
                 for base, step in zip((x, y + run.skip, out), outer[1:], strict=True)
             ]
             rows = Variable(args.rows.address)
+            far = Variable(select(turn + 1 < outer[0], outer[2], after - turn * outer[2]))
             for kind, height in enumerate(shape.heights):
                 for _ in loop(args.tiles[kind]):
-                    row_of_tiles(run, height, Pointer.at(rows), starts)
+                    row_of_tiles(run, height, Pointer.at(rows), starts, far)
+                    far.add(run.unrolled // _UNROLL * run.hints * run.gap)
                     rows.add(16 * height)
     listed[0] = ahead[0]

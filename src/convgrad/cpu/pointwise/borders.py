@@ -43,7 +43,9 @@ def _plan(shape: tuple[int, ...], item: int, inside: tuple[tuple[int, int], ...]
         count, step = prod(shape[:axis]), prod(shape[axis + 1 :]) * item
         for start, length in ((0, first), (stop, shape[axis] - stop)):
             words, pitch = length * step // F32.size, shape[axis] * step
-            slabs.append(_SLAB.pack(start=start * step, count=count * (length > 0), pitch=pitch, words=words))
+            slabs.append(
+                _SLAB.pack(start=start * step, count=count * (length > 0), pitch=pitch, words=words)
+            )
     return Plan(_write, len(slabs), slabs, 1)
 
 

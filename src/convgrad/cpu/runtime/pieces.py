@@ -38,7 +38,11 @@ def _piece(arguments: Pointer, frame: Pointer) -> None:
     bases[0], bases[1], bases[entry.NO_BASE] = 0, own[1], 0
     for i in loop(args.count):
         bases[ARENA_BASE + 1 + i] = resolve(args.arrays + i * (8 * REF_WORDS), frame).address
-    memory, runtime, given = stack(I64, native.ARENA.words), stack(I64, RUNTIME.words), stack(I64, 2)
+    memory, runtime, given = (
+        stack(I64, native.ARENA.words),
+        stack(I64, RUNTIME.words),
+        stack(I64, 2),
+    )
     start, size = resolve(args.scratch, frame).address, args.scratch_bytes
     native.ARENA.write(memory, start=start, used=0, size=size, alignment=entry.ALIGNMENT)
     RUNTIME.write(runtime, allocate=args.allocate, release=args.release, memory=memory.address)
@@ -59,7 +63,10 @@ def _write(program: Program, count: int) -> None:
         scratch=program.private("scratch", scratch).words,
         scratch_bytes=scratch,
         count=count,
-        arrays=[*(word for ref in arrays for word in ref), *[0] * REF_WORDS * (MOST_ARGUMENTS - count)],
+        arrays=[
+            *(word for ref in arrays for word in ref),
+            *[0] * REF_WORDS * (MOST_ARGUMENTS - count),
+        ],
     )
     step = program.step(_piece, words)
     program.add(Stage("pieces", [], [Cut(examples), Cut(pieces)], cycles, lambda *_: [step]))

@@ -18,6 +18,7 @@ from convgrad.cpu.runtime.tapes import Tape
 from convgrad.geometry import Array
 from convgrad.torch.compiler import bands
 from convgrad.torch.compiler.calls import Node, example
+from convgrad.torch.compiler.links import Link, link_for
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.steps import Permute, Step
 from convgrad.torch.compiler.weights import Weights
@@ -47,18 +48,16 @@ class _Region:
             self._weights[key] = weights
         return weights
 
-    def _links(self, weights: Weights, first: int, values: list[Any]) -> list[bands.Link]:
+    def _links(self, weights: Weights, first: int, x: Array) -> list[Link]:
         """The light convolutions from this line on, each the only user of the one before."""
-        links: list[bands.Link] = []
+        links: list[Link] = []
         for number, (step, places) in enumerate(self._lines[first:], self._inputs + first):
-            layer = weights.layers.get(step)  # type: ignore[call-overload]
-            if not layer or (links and (places[0] != number - 1 or self._users[number - 1] > 1)):
+            if type(step) is not Conv or step not in weights.layers:
                 break
-            if links:
-                shape = links[-1].shape
-            else:
-                shape = np.moveaxis(values[places[0] or 0], 1, -1).shape if step.axes[1:] else ()
-            if not (link := bands.link_for(step, layer, shape, places[1] is not None)):
+            if links and (places[0] != number - 1 or self._users[number - 1] > 1):
+                break
+            shape = links[-1].shape if links else np.moveaxis(x, 1, -1).shape
+            if not (link := link_for(step, weights.layers[step], shape, places[1] is not None)):
                 break
             links.append(link)
         return links if links[1:] and any(link.is_depthwise for link in links) else []
@@ -70,10 +69,11 @@ class _Region:
         while (number := len(values) - self._inputs) < len(self._lines):
             step, places = self._lines[number]
             operands: list[Any] = [None if place is None else values[place] for place in places]
-            if links := self._links(weights, number, values):
+            if links := self._links(weights, number, operands[0]):
                 added = [line.operands[1] for line in self._lines[number:][: len(links)]]
                 residuals = [None if place is None else values[place] for place in added]
-                values += [*[None] * (len(links) - 1), bands.run(host, links, operands[0], residuals)]
+                result = bands.run(host, links, operands[0], residuals)
+                values += [None] * (len(links) - 1) + [result]
                 continue
             if layer := weights.layers.get(step):  # type: ignore[call-overload]
                 operands += [layer.weight, layer.bias, layer.scale, layer.packed]

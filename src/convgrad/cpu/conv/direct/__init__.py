@@ -20,7 +20,7 @@ def offers(work: Work, lanes: Lanes) -> list[Offer] | str:
             str(scheme),
             estimate.bill(work, scheme),
             partial(script.write, work, scheme),
-            is_steady=is_usual and not scheme.clips,
+            is_steady=is_usual and scheme.keeps_order,
         )
         for scheme in choice.schemes(work, lanes)
     ] or "the two gradients cannot share their boxes"

@@ -21,6 +21,8 @@ from convgrad.cpu.runtime.driver import GROUP_BLOCK, TARGET_BLOCK
 from convgrad.cpu.runtime.program import Spans, Step, Table
 from convgrad.cpu.runtime.sizes import Size, even, pieces, smaller
 
+_FEW_CELLS = 1000  # beyond these, the first boxes bring the weight in for the others
+
 
 class Apply:
     def __init__(self, grid: Grid, operands: Operands) -> None:
@@ -42,6 +44,11 @@ class Apply:
             self.panels = ref.stepping(TARGET_BLOCK, self.moves[1] * self.panel_bytes)
         ending = self.ending.epilogue._replace(bias=False, residual=False)
         self.layout, self.shape = panels, grid.shape(False)._replace(epilogue=ending)
+        # A kept weight has been pushed out of the caches since its last use, by the other layers.
+        problem = grid.work.problem
+        is_dense = scheme.lanes == "channels" and problem.groups == 1 and not scheme.clips
+        if program.packed and is_dense and problem.target_cells <= _FEW_CELLS:
+            self.shape = self.shape._replace(streams=True)
         adds = self.ending.residual or scheme.adds(grid.work.problem)
         self.axis = 0 if adds else scheme.sliding_axis
         depth = self._taps if scheme.clips else self._lines if self.axis else self._depth
@@ -120,6 +127,11 @@ class Apply:
             multiply = Clipped(grid, self.shape, walk.phase, tables, depth, first).multiply
         else:
             multiply = partial(Rows(program, self.shape, tables).multiply, depth=depth)
+        if self.shape.streams:
+            fields |= {"outer": (count, *steps), "inner": (1, 0, 0, 0), "beyond": count * steps[1]}
+            return [
+                multiply(x, y, out, most=DEPTH, adds=self.ending.residual is not None, **fields)
+            ]
         # One step sweeps only as many panels as stay in the core's cache.
         length = grid.work.problem.sources * prod(grid.tap_counts(walk.phase))
         swept = max(min(length, DEPTH), 1) * self.row_bytes

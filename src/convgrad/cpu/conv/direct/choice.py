@@ -22,7 +22,7 @@ def schemes(work: Work, lanes: Lanes) -> Iterator[Scheme]:
         for blocks in _blockings(work, plain):
             scheme = _laid_out(work, plain._replace(blocks=blocks, shortcut=work.shortcut))
             yield (scheme := scheme.boxed(work, scheme.budget(work)))
-            if _slides_little(work, scheme):
+            if _slides_little(work, scheme) or (work.packed and not scheme.keeps_order):
                 yield scheme._replace(may_slide=False)
             if _may_clip(work, scheme):
                 yield scheme._replace(may_slide=False, clips=True)

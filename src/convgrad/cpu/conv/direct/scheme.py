@@ -75,6 +75,12 @@ class Scheme(NamedTuple):
         """The last that it can slide along, or 0."""
         return max(filter(self.slides, range(len(self.patterns))), default=0)
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether it takes all the taps of a short kernel, and in row-major order."""
+        later = self.patterns[self.sliding_axis + 1 :] if self.sliding_axis else ()
+        return not self.clips and all(pattern.axis.taps == 1 for pattern in later)
+
     def sliding_taps(self, work: Work, sources: int, counts: list[int]) -> Taps | None:
         """How the gradient of a phase with so many taps along each axis slides, if it does."""
         if not (a := self.sliding_axis):

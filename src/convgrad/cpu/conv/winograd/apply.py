@@ -69,6 +69,7 @@ class Apply:
             first = place.at(scheme.panels_in(strip.start), run.start)
             if self.as_it_goes:
                 script += self.weights.forward(program, place, Part(scheme.targets, 0, panels, run))
+            then = (strip.start, run.stop) if run.stop < scheme.sources else (strip.stop, 0)
             slabs, channels = np.divmod(run, scheme.slab)
             columns = np.repeat(slabs, grid.tilings.pieces), grid.depth(channels)
             step = rows.multiply(
@@ -78,6 +79,7 @@ class Apply:
                 program.combine(columns, (grid.slab_bytes, 1)),
                 DEPTH,
                 adds=run.start > 0,
+                beyond=place.at(scheme.panels_in(then[0]), then[1]).offset - first.offset,
                 outer=(scheme.points, grid.point_bytes, place.point_bytes, self.point_bytes),
                 inner=(scheme.panels_in(len(strip)), 0, place.panel_bytes, grid.row_bytes),
             )
@@ -87,7 +89,8 @@ class Apply:
     def body(self, blocks: Spans, box: Spans) -> list[Step]:
         grid, scheme, program, target = self.grid, self.grid.scheme, self.grid.program, self.target
         pitches = scheme.source_pitch, scheme.result_pitch
-        rows = Rows(program, grid.shape, [program.progression(grid.tile_count(box), *pitches)])
+        shape = grid.shape._replace(streams=program.packed)
+        rows = Rows(program, shape, [program.progression(grid.tile_count(box), *pitches)])
         starts = grid.tile_table(target, box, scheme.result_pitch)
         sizes, script = [span.size for span in box], []
         settling = self.guard.steps(box)

@@ -1,0 +1,142 @@
+"""The light convolutions that can form a chain, and the best way to cut a chain into pieces.
+
+A piece is a *band* of rows, with the few around it that it needs, or a *slice* of the channels.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from convgrad.cpu.model.machine import spill
+from convgrad.cpu.pointwise.sweep import channels_last
+from convgrad.cpu.runtime import hosts
+from convgrad.cpu.runtime.sizes import pieces
+from convgrad.geometry import Epilogue, Kind, Op
+from convgrad.geometry.window import Window
+from convgrad.jit import get_num_threads
+from convgrad.torch.compiler.products import NARROW, Conv
+from convgrad.torch.compiler.weights import Layer
+
+_LONGEST_KERNEL, _FEW_CHANNELS, _MOST_LINKS, _MOST_BANDS = 7, 4, 6, 256
+_SLICE_UNIT, _BOX_CELLS = 16, 160
+# Costs, in products of a dense layer: a depthwise product, a weight read by one more piece, a cell
+# that outgrows its core's cache, one that goes to the others, and starting a program.
+_DEPTHWISE, _WEIGHT, _SPILLED, _SHARED, _PROGRAM = 2, 8, 16, 30, 25_000
+
+Rows = tuple[int, int]
+Piece = tuple[Rows, range]
+"""Of the chain's result: rows, and channels."""
+
+
+class Link(NamedTuple):
+    """A step, its op on the whole input, and its result's shape, which has the channels last."""
+
+    step: Conv
+    layer: Layer
+    op: Op
+    shape: tuple[int, ...]
+    windows: Sequence[Window]
+    is_depthwise: bool
+    is_pointwise: bool
+
+    def needs(self, rows: Rows) -> Rows:
+        """The rows of the input that these results read, the padding's included."""
+        w = self.windows[0]
+        return rows[0] * w.stride - w.before, (rows[1] - 1) * w.stride - w.before + w.extent
+
+
+def _is_usual(w: Window) -> bool:
+    """Whether it is short, and meets the input wherever it stands."""
+    is_padded = 0 <= min(w.before, w.after) <= max(w.before, w.after) < w.extent
+    return is_padded and w.mode == "zeros" and w.input_dilation == 1 and w.kernel <= _LONGEST_KERNEL
+
+
+def link_for(step: Conv, layer: Layer, shape: tuple[int, ...], has_residual: bool) -> Link | None:
+    """The step on an input of this shape, if it is of a kind that direct sums suit."""
+    if step.axes != tuple(range(len(shape))) or len(layer.weight) < NARROW:
+        return None
+    given = layer.bias is not None, layer.scale is not None, has_residual
+    weight = layer.weight.transpose(channels_last(len(shape))).shape
+    op = step.op(shape, weight, Epilogue(*given, step.activation))
+    conv, result = op.geometry, op.shapes[0] or (0,)
+    if op.kind is not Kind.CONV or op.algorithm not in ("auto", "direct") or 0 in result + shape:
+        return None
+    is_dense, windows = conv.groups == 1, conv.windows
+    is_depthwise = conv.in_channels == conv.groups == conv.out_channels
+    is_pointwise = is_dense and all(w.kernel == w.stride == 1 for w in windows)
+    is_light = is_depthwise or is_pointwise or (is_dense and conv.in_channels <= _FEW_CHANNELS)
+    link = Link(step, layer, op, result, windows, is_depthwise, is_pointwise)
+    return link if is_light and all(map(_is_usual, windows)) else None
+
+
+def rows_of(chain: Sequence[Link], band: Rows) -> list[Rows]:
+    """The rows of each link's result that a band of the last one takes."""
+    rows = [band]
+    for link in chain[:0:-1]:
+        first, stop = link.needs(rows[0])
+        rows.insert(0, (max(first, 0), min(stop, link.windows[0].size)))
+    return rows
+
+
+def _cost(chain: Sequence[Link], piece: Piece, room: float) -> float:
+    """For one example. A core's cache has `room` for so many cells."""
+    work, size, share = 0.0, 0.0, len(piece[1]) / chain[-1].shape[-1]
+    for link, (first, stop) in zip(chain, rows_of(chain, piece[0]), strict=True):
+        cells = (stop - first) * prod(link.shape[2:-1])
+        each = cells * (_DEPTHWISE if link.is_depthwise else 1) + _WEIGHT
+        work += link.layer.weight.size * share * each + _SPILLED * size * spill(size, room)
+        size = cells * link.shape[-1] * share
+    return work + _SHARED * size + _PROGRAM * len(chain)
+
+
+def _alone(link: Link) -> float:
+    """The same for a whole layer, which its own program cuts up."""
+    cells = prod(link.shape[:-1])
+    each = cells * (_DEPTHWISE if link.is_depthwise else 1) + _WEIGHT * pieces(cells, _BOX_CELLS)
+    return float(link.layer.weight.size * each + _SHARED * prod(link.shape))
+
+
+def _piece(shape: Sequence[int], sliced: bool, count: int, number: int) -> Piece:
+    _, rows, *_, channels = shape
+    if not sliced:
+        return (rows * number // count, rows * (number + 1) // count), range(channels)
+    units = pieces(channels, _SLICE_UNIT)
+    first, stop = (units * n // count * _SLICE_UNIT for n in (number, number + 1))
+    return (0, rows), range(first, min(stop, channels))
+
+
+def _cuts(chain: Sequence[Link], threads: int) -> Iterator[tuple[bool, int]]:
+    """Whether an example is sliced, and into how many pieces it goes."""
+    _, rows, *_, channels = chain[-1].shape
+    counts = sorted({m << n for m in (1, threads, 3 * threads) for n in range(9)})
+    yield from ((False, n) for n in counts if n <= min(rows, _MOST_BANDS))
+    if len(chain) == 2 and chain[0].is_pointwise and chain[1].is_depthwise:
+        yield from ((True, n) for n in counts if 2 * _SLICE_UNIT * n <= channels)
+
+
+def cut_up(links: Sequence[Link], item: int) -> Iterator[tuple[int, list[Piece]]]:
+    """The length of each chain that the links form, and its pieces. A link alone has none."""
+    threads, room = get_num_threads(), hosts.current.get().machine.room / item
+
+    def time(chain: Sequence[Link], sliced: bool, count: int) -> float:
+        shape = chain[-1].shape
+        samples = (_piece(shape, sliced, count, n) for n in {count // 2, count - 1})
+        longest = max(_cost(chain, piece, room) for piece in samples)
+        return float(pieces(shape[0] * count, threads) * longest)
+
+    # From each link on: the least time, and the length and the cut of the chain that begins there.
+    best: dict[int, tuple[float, int, bool, int]] = {len(links): (0, 0, False, 0)}
+    for first in reversed(range(len(links))):
+        options = [(_alone(links[first]) / threads + _PROGRAM + best[first + 1][0], 1, False, 0)]
+        for end in range(first + 2, min(first + _MOST_LINKS, len(links)) + 1):
+            chain = links[first:end]
+            options += [
+                (time(chain, *cut) + best[end][0], len(chain), *cut)
+                for cut in _cuts(chain, threads)
+            ]
+        best[first] = min(options)
+    first = 0
+    while first < len(links):
+        _, length, sliced, count = best[first]
+        first += length
+        yield length, [_piece(links[first - 1].shape, sliced, count, n) for n in range(count)]
