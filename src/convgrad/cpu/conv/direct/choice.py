@@ -82,11 +82,12 @@ def _blockings(work: Work, scheme: Scheme) -> list[tuple[int, int, int]]:
     # A weight gradient's running sums have a vector for each weight, unless channels fill one.
     pair_bytes = problem.taps * work.item * (1 if dense else work.vector)
     if scheme.merged == 1:
-        most = (128 if dense else 24) if work.correlate and not work.apply else 1024
+        most = (256 if dense else 24) if work.correlate and not work.apply else 1024
         if work.correlate:
             most = min(most, _SUMS_BYTES // (pair_bytes * width) * width)
         targets = even(targets, most, width)
-    room = work.machine.room * 3 // 4 if dense and not work.apply else _SUMS_BYTES
+    # Each panel of dense sums reads all the source's box, so the two share the core's cache.
+    room = work.machine.room * (2 + work.apply) // 4 if dense else _SUMS_BYTES
     if work.correlate:
         sources = even(sources, room // (pair_bytes * round_up(targets, width)))
     if sources < problem.sources and work.apply:
