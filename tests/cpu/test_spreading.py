@@ -109,3 +109,13 @@ def test_signals_shorter_than_the_kernel_share_a_few_forms_of_the_weight():
     for length in range(1, 101):
         assert (prepared(np.ones((1, 4, length), "float32")) == 4 * length).all()
     assert len(prepared._packed.forms) <= 6
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_several_boxes_share_the_panels_that_their_chunk_packs(last):
+    case = layer((2, 340, 13, 15), (200, 340, 1, 1), {}, last)
+    plan = cg.explain(case.input_shape, case.weight_shape, algorithm="dense", **case.options)
+    assert "pack the weight" not in plan.forward.program
+    assert " 1 boxes" not in plan.forward.program
+    arrays = case.arrays("float32")
+    assert check(case, arrays, definition(case, arrays), "dense", "float32", threads=[1, 64])

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from convgrad.cpu.kernels.ahead import FORESEE, LIST_BYTES, REGION, STRETCH, foresee
 from convgrad.cpu.parts.boxes import Box, Spread
-from convgrad.cpu.parts.problem import Work
-from convgrad.cpu.runtime.driver import BOX_AXES
+from convgrad.cpu.parts.problem import Operand, Work
+from convgrad.cpu.runtime.driver import BOX_AXES, GROUP_BLOCK, TARGET_BLOCK
 from convgrad.cpu.runtime.program import Program, Step
 from convgrad.cpu.runtime.sizes import Size, where
 
@@ -58,3 +58,18 @@ def foresee_steps(program: Program, work: Work, boxes: Sequence[Coming]) -> list
         count=len(boxes) * wanted,
     )
     return [program.step(foresee, words)]
+
+
+def foresee_weight(program: Program, weight: Operand, targets: int) -> Step:
+    """The step for the weights of the next block, which is so many targets of one group."""
+    ref = weight.ref.stepping(GROUP_BLOCK, weight.strides[0])
+    ref = ref.stepping(TARGET_BLOCK, targets * weight.strides[1])
+    axes = list(zip(weight.strides[1:], (targets, *weight.shape[2:]), strict=True))
+    ref = ref.plus(sum(min(stride, 0) * (n - 1) for stride, n in axes))
+    axes = sorted((abs(stride), n) for stride, n in axes)
+    axes += [(0, 1)] * (1 + BOX_AXES - len(axes))
+    words = [w for s, n in axes for w in STRETCH.pack(extent=n, step=1, size=n, stride=s)]
+    region = REGION.pack(array=ref.words, stretches=words, is_next=1)
+    lines = program.private("lines to fetch", LIST_BYTES)
+    words = FORESEE.pack(lines=lines.words, regions=program.record(region), count=1)
+    return program.step(foresee, words)

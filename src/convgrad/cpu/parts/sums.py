@@ -61,10 +61,10 @@ def count_parts(work: Work, blocks: int, boxes: Size, cycles: Size, a_part: floa
     return smaller(power, boxes // results)
 
 
-def starves(program: Program, chunks: Size, cycles: Size) -> Size:
-    """Whether work in so many equal chunks would leave a good part of the threads idle."""
+def starves(program: Program, chunks: Size, cycles: Size, spare: int = 4) -> Size:
+    """Whether work in so many equal chunks would leave over one in `spare` of its time idle."""
     threads = program.threads_for(cycles)
-    return round_up(chunks, threads) * 4 > chunks * 5
+    return round_up(chunks, threads) * spare > chunks * (spare + 1)
 
 
 def boxes_for(work: Work, blocks: int, cycles: Size, a_part: float) -> Size:

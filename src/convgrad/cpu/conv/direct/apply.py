@@ -36,8 +36,7 @@ class Apply:
             scheme.units_in(scheme.blocks[0]) * panels.in_unit,
             scheme.panels_in(scheme.blocks[1]),
         )
-        self.unpacked = panels if scheme.packs_as_it_goes else None
-        if self.unpacked:
+        if scheme.packs_as_it_goes:
             self.panels = program.private("panels", self.moves[1] * self.panel_bytes)
         else:
             ref = program.weights(panels).stepping(GROUP_BLOCK, self.moves[0] * self.panel_bytes)
@@ -150,6 +149,10 @@ class Apply:
             for first in range(0, count, most)
         ]
 
+    def pack(self, blocks: Spans) -> list[Step]:
+        count = self.grid.scheme.panels_in(blocks[1].size)
+        return self.layout.pack(self.grid.program, self.panels, count, self.moves)
+
     def body(self, blocks: Spans, box: Spans) -> list[Step]:
         grid, scheme, source, target = self.grid, self.grid.scheme, self.grid.source, self.target
         groups, targets, sizes = blocks[0].size, blocks[1].size, [span.size for span in box]
@@ -159,10 +162,6 @@ class Apply:
             scheme.unit * target.group_stride,
         )
         units, script, row = (groups, *steps), [], epilogue.ROWS
-        if self.unpacked:
-            script += self.unpacked.pack(
-                grid.program, self.panels, scheme.panels_in(targets), self.moves
-            )
         if self.ending.residual and isinstance(target, Packed):
             script += target.gather(sizes, groups, targets, operand=self.ending.residual)
         for walk, depth in zip(grid.walks(box), self.depths, strict=True):

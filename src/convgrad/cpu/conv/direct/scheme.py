@@ -52,7 +52,7 @@ class Scheme(NamedTuple):
     shortcut: Shortcut = ""
     may_slide: bool = True
     clips: bool = False  # products with the padding are left out
-    packs_as_it_goes: bool = False  # there is one box, so each chunk packs the panels that it uses
+    packs_as_it_goes: bool = False  # a chunk has all the boxes, and packs the panels that it uses
 
     @property
     def sweeps(self) -> list[tuple[int, list[Spread]]]:

@@ -14,13 +14,13 @@ from convgrad.cpu.conv.direct.scheme import Scheme
 from convgrad.cpu.conv.direct.separable import Separable
 from convgrad.cpu.conv.direct.stencil import Stencil
 from convgrad.cpu.parts import sums
-from convgrad.cpu.parts.ahead import Coming, foresee_steps
+from convgrad.cpu.parts.ahead import Coming, foresee_steps, foresee_weight
 from convgrad.cpu.parts.boxes import InPlace
 from convgrad.cpu.parts.problem import Dealing, Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, where
 
-_FEWEST_POSITIONS, _MANY_TAPS = 24, 36
+_FEWEST_POSITIONS, _FEW_POSITIONS, _MANY_TAPS, _HEAVY = 24, 400, 36, 1 << 16
 _APPLYING: dict[str, type[Apply | Separable | Stencil]] = {
     "": Apply,
     "separable": Separable,
@@ -32,7 +32,9 @@ def write(work: Work, scheme: Scheme, program: Program, operands: Operands) -> N
     cycles = work.machine.cycles(estimate.bill(work, scheme))
     if operands.gradient is None:
         work = work._replace(correlate=False)
-        cut = _for_threads(program, work, scheme, cycles)
+        cut = _as_it_goes(program, work, scheme, cycles) or _for_threads(
+            program, work, scheme, cycles
+        )
         if operands.fold:  # the boxes decide the order in which copies of a cell are added
             cut = cut._replace(box=scheme.box)
         _add(program, work, cut, operands, cycles)
@@ -93,26 +95,34 @@ def _in_chunks(work: Work, scheme: Scheme, chunks: Size) -> Scheme:
 def _for_threads(program: Program, work: Work, scheme: Scheme, cycles: Size) -> Scheme:
     """A few chunks for each thread. A large weight is split before the data, to be read once."""
     problem, threads = work.problem, program.threads_for(cycles)
-    heavy = problem.weights > 1 << 16 and problem.target_cells < problem.targets * problem.taps / 4
+    heavy = problem.weights > _HEAVY and problem.target_cells < problem.targets * problem.taps / 4
     each = where(heavy, 2, 4) if problem.taps > 1 else 4  # every block gathers the source anew
     chunks = clipped(cycles / sums.CHUNK_CYCLES, 1, where(threads == 1, 1, each * threads))
     most = where(heavy, scheme.boxes, real(prod(scheme.positions)) / _FEWEST_POSITIONS)
     while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * most < chunks:
         scheme = halved
-    return _as_it_goes(program, work, scheme, heavy) or _in_chunks(work, scheme, chunks)
+    return _in_chunks(work, scheme, chunks)
 
 
-def _as_it_goes(program: Program, work: Work, scheme: Scheme, heavy: Size) -> Scheme | None:
-    """Panels that are used once need not leave the core's cache, if the source is small."""
-    (groups, targets, sources), room = scheme.blocks, work.machine.room
+def _as_it_goes(program: Program, work: Work, scheme: Scheme, cycles: Size) -> Scheme | None:
+    """If the source is small, a chunk takes all of it through a few panels that it packs itself.
+    They never leave the core's cache, and the next ones' weights are fetched meanwhile."""
+    problem, (groups, targets, sources), room = work.problem, scheme.blocks, work.machine.room
     panel = scheme.depth * scheme.width * work.item
     if program.packed or scheme.lanes != "channels" or groups * scheme.merged > 1 or panel > room:
         return None
-    is_small = work.problem.source_cells * (sources * work.item) <= room // 4
-    if not heavy & is_small & (scheme.boxes == 1):
+    if problem.weights <= _HEAVY:
         return None
-    targets = even(targets, room // 2 // panel * scheme.width, scheme.width)
-    return scheme._replace(blocks=(1, targets, sources), packs_as_it_goes=True)
+    # Every block reads the source again, and mostly has to gather it again too.
+    most = room * (8 if work.channels_last and problem.taps == 1 else 2)
+    is_small = problem.source_cells * (sources * work.item) <= most
+    if not is_small & (real(prod(scheme.positions)) <= _FEW_POSITIONS):
+        return None
+    targets = even(problem.targets, room * 3 // 8 // panel * scheme.width, scheme.width)
+    cut: Scheme | None = scheme._replace(blocks=(1, targets, sources), packs_as_it_goes=True)
+    while cut and sums.starves(program, problem.blocks(cut.blocks), cycles, spare=8):
+        cut = _halved(cut, False)
+    return cut
 
 
 def _add(
@@ -137,7 +147,10 @@ def _add(
     if not grid.shape(False).fetches and not (scheme.sliding_axis and scheme.depth >= _MANY_TAPS):
         # There is too little arithmetic to hide all the traffic, so copies bring their own.
         coming = [each for each in coming if scheme.sliding_axis and isinstance(each.box, InPlace)]
-    ahead = foresee_steps(program, work, coming)
+    if scheme.packs_as_it_goes and operands.weight:
+        ahead = [foresee_weight(program, operands.weight, scheme.blocks[1])]
+    else:
+        ahead = foresee_steps(program, work, coming)
 
     def body(blocks: Spans, box: Spans) -> list[Step]:
         script = grid.source.gather([span.size for span in box], blocks[0].size, blocks[2].size)
@@ -147,6 +160,8 @@ def _add(
     if correlate:
         stage = stage._replace(before=correlate.before, after=correlate.after)
         stage = sums.dealt(stage, correlate.partials)
+    elif scheme.packs_as_it_goes and isinstance(applying, Apply):
+        stage = stage._replace(before=applying.pack, parts=1)
     elif operands.fold:  # the boxes of one example add to the same cells
         stage = stage._replace(parts=grid.boxes[0].pieces)
     program.add(stage)
