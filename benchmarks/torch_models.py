@@ -4,7 +4,6 @@ Models from torchvision and Transformers are skipped where those are not install
 a C++ compiler, and some minutes for each model the first time.
 """
 
-import contextlib
 import copy
 import json
 import os
@@ -57,34 +56,41 @@ def onnx_session(model, x):
     return lambda: [torch.from_numpy(session.run(None, feed)[0])]
 
 
+def within(way, function, *arguments):
+    """A user switches the kernels once, so that is no part of a step."""
+    if not way.startswith("enable()"):
+        return function(*arguments)
+    from convgrad.torch import enabled
+
+    with enabled():
+        return function(*arguments)
+
+
 def runner(model, x, way, copies=True):
     """A function that runs the model once. It gives the output, and in training the gradients."""
     if way == "ONNX Runtime":
         return onnx_session(model, x)
-    scope, model = contextlib.nullcontext, copy.deepcopy(model) if copies else model
+    model = copy.deepcopy(model) if copies else model
     if x.ndim == 4 and way.endswith(("last", "Inductor")):
         model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
     elif way.endswith("last"):
         return None
     call = model
-    if way.startswith("enable()"):
-        from convgrad.torch import enabled as scope
-    elif way == "compiled":
+    if way == "compiled":
         call = torch.compile(model, backend="convgrad")
     elif way == "Inductor":
         call = torch.compile(model, options={"freezing": not model.training})
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def step():
-        with scope():
-            optimizer.zero_grad()
-            y = call(x)
-            (y - 1).square().mean().backward()
-            optimizer.step()
+        optimizer.zero_grad()
+        y = call(x)
+        (y - 1).square().mean().backward()
+        optimizer.step()
         return [y.detach(), *(p.grad for p in model.parameters() if p.grad is not None)]
 
     def infer():
-        with scope(), torch.no_grad():
+        with torch.no_grad():
             return [call(x)]
 
     return step if model.training else infer
@@ -105,7 +111,7 @@ def check(name, runs):
     expected = first_results(runs["eager"])
     for way, run in runs.items():
         if way != "eager":
-            found = first_results(run)
+            found = within(way, first_results, run)
             if way == "Inductor" and len(found) > 1:  # It draws other random numbers.
                 continue
             for ours, theirs, limit in zip(found, expected, (1e-3, 1e-1), strict=False):
@@ -144,10 +150,10 @@ def alone(args, name, mode, way):
 def be_alone(args):
     model, x = build(args.names[0], args.modes[0], args.shrink)
     start = time.perf_counter()
-    (run := runner(model, x, args.alone, copies=False))()
+    within(args.alone, run := runner(model, x, args.alone, copies=False))
     seconds = time.perf_counter() - start
     for _ in range(3):
-        run()
+        within(args.alone, run)
     # `getrusage` would count the parent's peak too.
     peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
     print(json.dumps([seconds, int(peak) >> 10]))
@@ -163,7 +169,10 @@ def measure(args, name, mode):
     runs = {way: runner(model, x, way) for way in WAYS[mode] if way not in args.skip}
     runs = {way: run for way, run in runs.items() if run}
     check(name, runs)
-    rounds = [[turn(run, args.seconds) for run in runs.values()] for _ in range(args.rounds)]
+    rounds = [
+        [within(way, turn, run, args.seconds) for way, run in runs.items()]
+        for _ in range(args.rounds)
+    ]
     best = dict(zip(runs, map(min, zip(*rounds, strict=True)), strict=True))
     rivals = min(t for way, t in best.items() if not way.startswith(("enable", "compiled")))
     ratio = rivals / best["compiled"]
