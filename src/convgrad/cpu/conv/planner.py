@@ -14,6 +14,8 @@ from convgrad.cpu.parts.problem import Offer, Work
 from convgrad.cpu.runtime.sizes import Size, cheapest, fixed, shown, smaller, where
 from convgrad.geometry.options import ORDERS, STEADY
 
+_SHORT_KERNEL, _ENOUGH_VECTORS = 49, 3
+
 
 class Algorithm(NamedTuple):
     name: str
@@ -22,6 +24,21 @@ class Algorithm(NamedTuple):
     """Whether each result is its defining sum, untouched by any other cell."""
     folds: bool = True
     """Whether it can take `Operands.fold`."""
+    is_hopeless: Callable[[Work], bool] = lambda work: False
+    """Whether another is so sure to be faster that its offers are not worth the time to price."""
+
+
+def _fills_groups(work: Work) -> bool:
+    """Whether it is a plain depthwise layer, with whole vectors of groups side by side."""
+    problem = work.problem
+    is_short = problem.taps <= _SHORT_KERNEL and all(axis.spacing <= 2 for axis in problem.axes)
+    is_wide = work.channels_last and problem.groups >= _ENOUGH_VECTORS * work.vector
+    return is_short and is_wide and problem.sources == problem.targets == 1
+
+
+def _fills_lanes(work: Work) -> bool:
+    is_wide = work.channels_last and work.problem.targets >= _ENOUGH_VECTORS * work.vector
+    return is_wide or _fills_groups(work)
 
 
 def _dense(work: Work) -> list[Offer] | str:
@@ -31,10 +48,10 @@ def _dense(work: Work) -> list[Offer] | str:
 
 # The earlier one wins a tie.
 ALGORITHMS = (
-    Algorithm("dense", _dense),
+    Algorithm("dense", _dense, is_hopeless=_fills_groups),
     Algorithm("depthwise", partial(direct.offers, lanes="groups")),
-    Algorithm("rows", partial(direct.offers, lanes="width")),
-    Algorithm("winograd", winograd.offers, local=False, folds=False),
+    Algorithm("rows", partial(direct.offers, lanes="width"), is_hopeless=_fills_lanes),
+    Algorithm("winograd", winograd.offers, local=False, folds=False, is_hopeless=_fills_groups),
     Algorithm("fft", fft.offers, local=False),
 )
 ALGORITHM_NAMES = ("direct", *(algorithm.name for algorithm in ALGORITHMS))
@@ -42,6 +59,7 @@ ALGORITHM_NAMES = ("direct", *(algorithm.name for algorithm in ALGORITHMS))
 # An algorithm that is not local has to be clearly faster to be worth its looser error.
 _HANDICAP = 1.08
 NEVER = 1e300
+_HOPELESS = "with the channels last, they fill the vectors of another algorithm better"
 _TOO_LARGE = "its transformed tiles or weights would not fit in bounded scratch"
 
 
@@ -70,7 +88,8 @@ class Survey:
             asked = request in ("auto", algorithm.name, *["direct", STEADY] * algorithm.local)
             self._reasons[algorithm.name] = f"algorithm={request!r} was asked for"
             for form, work in enumerate(works) if asked and algorithm.folds >= folds else ():
-                answer = algorithm.offers(work)
+                is_left_out = request != algorithm.name and algorithm.is_hopeless(work)
+                answer = _HOPELESS if is_left_out else algorithm.offers(work)
                 if not form:
                     self._reasons[algorithm.name] = (
                         answer if isinstance(answer, str) else _TOO_LARGE
