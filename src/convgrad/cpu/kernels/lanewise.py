@@ -7,6 +7,8 @@ cells by several of those, so it stays full on the few cells of a border, and it
 lines in the order in which they lie. The last vector has only `lanes[1]` channels.
 """
 
+from collections.abc import Iterator
+
 from convgrad.cpu.kernels import epilogue
 from convgrad.cpu.kernels.tile import TILE, Shape, addend_distance
 from convgrad.cpu.runtime.driver import resolve
@@ -64,20 +66,31 @@ def lanewise(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
                 for cell, total in zip(cells, totals, strict=True):
                     cell.store(total, each)
 
-    def column(unit: Value, width: int, mask: Value | None) -> None:
+    def tiles() -> Iterator[tuple[Pointer, int]]:
         rows = Variable(args.rows.address)
         for kind, height in enumerate(HEIGHTS):
             for _ in loop(args.tiles[kind]):
-                block(Pointer.at(rows), height, unit, width, mask)
+                yield Pointer.at(rows), height
                 rows.add(16 * height)
+
+    def strips() -> Iterator[tuple[Value, int, Value | None]]:
+        for unit in loop(wide, step=WIDTH):
+            yield unit, WIDTH, None
+        for unit in loop(units, start=wide):
+            lanes = select(unit + 1 < units, full.lanes, last_lanes)
+            yield unit, 1, ((I64(1) << lanes) - 1).as_lanes(full.lanes)
 
     for number in loop(args.runs):
         done = minimum((number + 1) * args.run, args.depth_count)
         first, stop = (depth.address + 16 * n for n in (number * args.run, done))
         adds, complete = (number | args.adds).differs(0), done.equals(args.depth_count)
         biased, apart = number.equals(0) & args.biased.differs(0), select(number > 0, 0, distance)
-        for unit in loop(wide, step=WIDTH):
-            column(unit, WIDTH, None)
-        for unit in loop(units, start=wide):
-            lanes = select(unit + 1 < units, full.lanes, last_lanes)
-            column(unit, 1, ((I64(1) << lanes) - 1).as_lanes(full.lanes))
+        # Results go out in the order in which they lie. A gradient's taps share a strip's cells.
+        if applies:
+            for rows, height in tiles():
+                for strip in strips():
+                    block(rows, height, *strip)
+        else:
+            for strip in strips():
+                for rows, height in tiles():
+                    block(rows, height, *strip)

@@ -9,7 +9,6 @@ import numpy as np
 from convgrad.cpu.conv.direct.clipping import Clipped
 from convgrad.cpu.conv.direct.grid import Grid, Walk
 from convgrad.cpu.conv.direct.panels import Panels
-from convgrad.cpu.conv.direct.scheme import POSITIONS
 from convgrad.cpu.conv.direct.sliding import Taps
 from convgrad.cpu.parts.boxes import Packed
 from convgrad.cpu.parts.problem import Ending, Operand, Partials
@@ -86,7 +85,7 @@ class Correlate:
         if scheme.clips:
             cells, first = list(starmap(program.progression, lines)), self.panels.taps_first
             clipped = Clipped(grid, grid.shape(True), walk.phase, cells, tables, first)
-            return [clipped.multiply(*refs, POSITIONS[scheme.lanes], True, **(columns | levels))]
+            return [clipped.multiply(*refs, scheme.run, True, **(columns | levels))]
         outer, script = list(starmap(program.progression, lines[:-1])), []
         tables = self.panels.ordered(tables[0], tables[1:])
         rows = sliding or Rows(program, grid.shape(True), tables)
@@ -97,7 +96,7 @@ class Correlate:
                 script.append(rows.step(program, refs, tables, apart, cells, lines[a], **fields))
             else:
                 depth, fields = program.outer(*cells), fields | columns
-                script.append(rows.multiply(*refs, depth, POSITIONS[scheme.lanes], True, **fields))
+                script.append(rows.multiply(*refs, depth, scheme.run, True, **fields))
         return script
 
     def body(self, blocks: Spans, box: Spans) -> list[Step]:

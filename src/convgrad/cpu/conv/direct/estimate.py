@@ -2,7 +2,7 @@
 
 from math import prod
 
-from convgrad.cpu.conv.direct.scheme import DEPTH, POSITIONS, UNALIGNED, Scheme, strays
+from convgrad.cpu.conv.direct.scheme import DEPTH, UNALIGNED, Scheme, strays
 from convgrad.cpu.conv.direct.sliding import SUMMED_POSITIONS, Results
 from convgrad.cpu.kernels import lanewise
 from convgrad.cpu.model.machine import Bill, spill, total
@@ -80,7 +80,7 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
         bill["far weight"] = weights * machine.past_core(weights)
         bill["memory weight"] = weights * machine.from_memory(work.problem.weights * work.item)
     if work.correlate:
-        runs = pieces(rows, POSITIONS[lanes] if slid_summed is None else SUMMED_POSITIONS)
+        runs = pieces(rows, scheme.run if slid_summed is None else SUMMED_POSITIONS)
         if slid_summed is None:
             loop = tiles.cycles(machine, round(depth) or 1, columns, rows, load)
             bill[f"{lanes} summed"] = phases * panels * loop
@@ -141,7 +141,7 @@ def _clipped_arithmetic(work: Work, scheme: Scheme) -> Bill:
     if work.correlate:
         loop = tiles.cycles(machine, (round(depth) or 1) + ragged, columns, rows * live)
         bill["channels summed"] = phases * panels * loop
-        runs = larger(pieces(rows, POSITIONS["channels"]) * live, 1.0)
+        runs = larger(pieces(rows, scheme.run) * live, 1.0)
         bill |= _summing(work, scheme, runs)
     return bill
 

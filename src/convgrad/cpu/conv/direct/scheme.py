@@ -16,8 +16,8 @@ Lanes = Literal["channels", "groups", "width"]
 
 DEPTH = 576
 """The most products that one register sums before it is added to memory."""
-POSITIONS = {"channels": 160, "groups": 96, "width": 512}
-"""The same for a weight gradient, small enough that the cells read stay in the nearest caches."""
+_POSITIONS = {"channels": 160, "groups": 96, "width": 512}
+_STREAMS = 16
 UNALIGNED = 1.45
 """The cost of a load along the width, which may cross a cache line."""
 _ROW_COST = {"channels": 1, "groups": 6, "width": 17}  # in cells
@@ -74,6 +74,12 @@ class Scheme(NamedTuple):
     def sliding_axis(self) -> int:
         """The last that it can slide along, or 0."""
         return max(filter(self.slides, range(len(self.patterns))), default=0)
+
+    @property
+    def run(self) -> int:
+        """The most positions that a tile sums at once for a weight gradient. Their cells stay in
+        the nearest caches, or if read in place are few enough for the prefetcher to follow."""
+        return _STREAMS if self.clips and self.lanes == "groups" else _POSITIONS[self.lanes]
 
     @property
     def keeps_order(self) -> bool:
