@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.pooling.lanes import Lanes
-from convgrad.cpu.pooling.walk import CELL, DX, OUT, WINNERS, Offsets, Walk, Window, X
+from convgrad.cpu.pooling.walk import DX, OUT, WINNERS, Offsets, Walk, Window, X
 from convgrad.cpu.runtime.driver import BOX_AXES, FRAME, INDICES, REF_WORDS, report_doubt, resolve
 from convgrad.jit import kernel
 from convgrad.jit.control import call, finish, loop, when
@@ -74,15 +74,15 @@ class Order(NamedTuple):
 
 
 def _winner(window: Window, task: Task) -> tuple[Value, Value]:
-    """The best value, and its position as if it were in the first lane's window."""
+    """The best value, and how far it is from its window's first tap."""
     order, count = Order.of(window.ports[X].form, task.largest), window.lanes.width
     best = Variable(order.scalar.times(count)(order.worst))
-    where = Variable(task.position.times(count)(window.first_tap[CELL].to(task.position)))
+    where = Variable(task.position.times(count)(0))
     for tap, value in window.cells(order.scalar):
         value, old = order.flip(value), best.get()
         wins = order.beats(value, old)
         best.set(select(wins, value, old))
-        where.set(select(wins, where.type(tap[CELL].to(task.position)), where))
+        where.set(select(wins, where.type(window.distance(tap, task.position)), where))
     return order.flip(best.get()), where.get()
 
 
@@ -90,7 +90,7 @@ def extreme(window: Window, run: Run) -> None:
     best, where = _winner(window, run.task)
     window.ports[OUT].write(window.offsets[OUT], best)
     if WINNERS in window.ports:
-        where += window.lane_positions(run.task.position)
+        where += window.first_positions(run.task.position)
         window.ports[WINNERS].write(
             window.offsets[WINNERS], select(window.empty, -1, where).to(I64)
         )
@@ -107,17 +107,19 @@ def any_or_all(window: Window, run: Run) -> None:
 def extreme_grad(window: Window, run: Run) -> None:
     _, where = _winner(window, run.task)
     grad = window.ports[OUT].read(window.offsets[OUT], run.task.sums)
-    window.spread(lambda tap: select(where.equals(tap[CELL].to(run.task.position)), grad, 0))
+    window.spread(
+        lambda tap: select(where.equals(window.distance(tap, run.task.position)), grad, 0)
+    )
 
 
 def credit(window: Window, run: Run) -> None:
     """`scatter` in whole vectors, for indices that each lie in their own window."""
     position = run.task.position
     index = window.ports[WINNERS].read(window.offsets[WINNERS], I64)
-    where = index.to(position) - window.lane_positions(position)
+    where = index.to(position) - window.first_positions(position)
 
     def won(tap: Offsets) -> Value:
-        return where.equals(tap[CELL].to(position))
+        return where.equals(window.distance(tap, position))
 
     found = Variable(index.to(position).equals(-1).to(position))
     for tap in window.real_taps():

@@ -63,9 +63,7 @@ class Port:
         self._write(offset, self._pieces, value)
 
     def add(self, offset: Value, value: Value) -> None:
-        if self._lanes.adds:
-            value = self.read(offset, value.type.times(1)) + value
-        self.write(offset, value)
+        self._add(offset, self._pieces, value)
 
     def read_pair(self, offset: Value, scalar: Type) -> tuple[Value, Value]:
         """The tap at `offset` and the next one."""
@@ -76,9 +74,13 @@ class Port:
     def add_pair(self, offset: Value, even: Value, odd: Value) -> None:
         count = self._lanes.width
         both = shuffle(even, odd, [i // 2 + i % 2 * count for i in range(2 * count)])
+        self._add(offset, self._groups, both)
+
+    def _add(self, offset: Value, pieces: list[Value], value: Value) -> None:
         if self._lanes.adds:
-            both = self._read(offset, self._groups, even.type.times(2 * self._lanes.run)) + both
-        self._write(offset, self._groups, both)
+            kind = value.type.times(value.type.lanes // len(pieces))
+            value = self._read(offset, pieces, kind) + value
+        self._write(offset, pieces, value, fetches=not self._lanes.adds)
 
     def _fetch_ahead(self, first: Pointer, pieces: list[Value], count: int) -> None:
         """Windows visit lines in an order that the processor's own prefetching follows badly."""
@@ -91,9 +93,12 @@ class Port:
         self._fetch_ahead(first, pieces, kind.lanes)
         return concatenate([self.form.read(first + piece, kind) for piece in pieces])
 
-    def _write(self, offset: Value, pieces: list[Value], value: Value) -> None:
+    def _write(
+        self, offset: Value, pieces: list[Value], value: Value, fetches: bool = True
+    ) -> None:
         first, size = self.base + offset, value.type.lanes // len(pieces)
-        self._fetch_ahead(first, pieces, size)
+        if fetches:
+            self._fetch_ahead(first, pieces, size)
         if value.type.is_float:
             value = value.to(self.form.type if self.form.size > 2 else F32)
         for i, piece in enumerate(pieces):

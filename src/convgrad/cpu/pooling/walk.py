@@ -165,10 +165,15 @@ class Window:
                 yield even, values[0]
             yield odd, values[1]
 
-    def lane_positions(self, scalar: Type) -> Value:
-        """How far each lane's window is from the first lane's, in flattened positions."""
+    def first_positions(self, scalar: Type) -> Value:
+        """The flattened position of each lane's first real tap."""
         last = len(self.axes) - 1
-        return self.lanes.numbers(scalar, last) * self.axes[last].pitches[CELL].to(scalar)
+        apart = self.lanes.numbers(scalar, last) * self.axes[last].pitches[CELL].to(scalar)
+        return apart + self.first_tap[CELL].to(scalar)
+
+    def distance(self, tap: Offsets, scalar: Type) -> Value:
+        """From there to a tap. It is the same in every window, and so is worked out only once."""
+        return (tap[CELL] - self.first_tap[CELL]).to(scalar)
 
     def real_taps(self) -> Iterator[Offsets]:
         return self._taps(self.first_tap, self._counts, 2)
