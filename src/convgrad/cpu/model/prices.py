@@ -22,10 +22,11 @@ _PRICES: dict[str, tuple[float, float]] = {
     "reload": (0.27, 0.124),  # added to such a cycle if its cells have left the nearest cache
     "sum": (1.3, 2.09),  # a vector added to running sums
     "spread vector": (1.7, 1.04),  # or a part of one, added to a target's cells
-    # Without the padding: a region in which the same taps meet the source, and a cycle of the tile
-    # there. For depthwise layers it is a product, a result, a sum and a vector from main memory.
+    # Without the padding: a region in which the same taps meet the source, a cycle of the tile there
+    # and a cell. A depthwise layer has products, results, sums and vectors from main memory.
     "region": (285, 285),
-    "clipped": (1.15, 1.3),
+    "clipped": (1.25, 1.4),
+    "clipped cell": (12, 12),
     "lanewise": (1.25, 1.35),
     "lanewise result": (1.5, 1.5),
     "lanewise sum": (3, 3),

@@ -132,6 +132,7 @@ def _clipped_arithmetic(work: Work, scheme: Scheme) -> Bill:
         cells = prod(p.advance for p in scheme.patterns) + halves * phases
         bill["lanewise memory"] = work.memory_share * rows * (cells * panels)
         return bill
+    bill["clipped cell"] = halves * phases * rows
     ragged = whole(2 * (regions - 1))  # rows that only fill up a region's last tile
     if work.apply:
         loop = tiles.cycles(machine, rows + ragged, columns, depth * live)
