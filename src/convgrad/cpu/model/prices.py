@@ -22,7 +22,7 @@ _PRICES: dict[str, tuple[float, float]] = {
     "reload": (0.27, 0.124),  # added to such a cycle if its cells have left the nearest cache
     "sum": (1.3, 2.09),  # a vector added to running sums
     "spread vector": (1.7, 1.04),  # or a part of one, added to a target's cells
-    # Without the padding: a region in which the same taps meet the source, a cycle of the tile there
+    # Without the padding: a region in which the same taps meet the source, a cycle of the tile
     # and a cell. A depthwise layer has products, results, sums and vectors from main memory.
     "region": (285, 285),
     "clipped": (1.25, 1.4),
