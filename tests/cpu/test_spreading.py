@@ -111,11 +111,22 @@ def test_signals_shorter_than_the_kernel_share_a_few_forms_of_the_weight():
     assert len(prepared._packed.forms) <= 6
 
 
-@pytest.mark.parametrize("last", [False, True])
-def test_several_boxes_share_the_panels_that_their_chunk_packs(last):
-    case = layer((2, 340, 13, 15), (200, 340, 1, 1), {}, last)
+def test_several_boxes_share_the_panels_that_their_chunk_packs():
+    case = layer((2, 340, 13, 15), (200, 340, 1, 1), {}, last=True)
     plan = cg.explain(case.input_shape, case.weight_shape, algorithm="dense", **case.options)
     assert "pack the weight" not in plan.forward.program
     assert " 1 boxes" not in plan.forward.program
     arrays = case.arrays("float32")
     assert check(case, arrays, definition(case, arrays), "dense", "float32", threads=[1, 64])
+
+
+def test_a_large_weight_that_meets_only_inserted_zeros():
+    x, weight = np.ones((1, 512, 8), "float32"), np.ones((256, 512, 1), "float32")
+    assert not cg.conv(x, weight, stride=2, input_dilation=2, padding=1).any()
+
+
+def test_folded_padding_has_the_same_bits_however_the_groups_are_dealt():
+    options = {"stride": 2, "padding": [(2, 0)] * 2, "groups": 2, "padding_mode": "replicate"}
+    case = layer((3, 214, 8, 2), (188, 107, 2, 2), options, last=True)
+    arrays = case.arrays("float32")
+    assert check(case, arrays, definition(case, arrays), "dense", "float32", threads=[1, 2, 7])

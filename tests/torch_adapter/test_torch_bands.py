@@ -1,6 +1,7 @@
 """Chains of light convolutions, which the compiler cuts into pieces for each core."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -105,3 +106,23 @@ def test_a_result_with_another_user_is_kept_whole():
 
     x = torch.randn(1, 16, 40, 40)
     torch.testing.assert_close(torch.compile(both, backend="convgrad")(x), both(x))
+
+
+@torch.no_grad()
+def test_dynamic_shapes_keep_a_chain_for_callers_on_several_threads(cuts):
+    model = block(2, 16, 96, kernel_size=3, padding=1).eval()
+    compiled = torch.no_grad()(torch.compile(model, backend="convgrad", dynamic=True))
+    inputs = [torch.randn(1, 16, size, 50) for size in (40, 41, 47)] * 4
+    compiled(inputs[0])
+    assert cuts
+    with ThreadPoolExecutor(4) as pool:
+        for x, result in zip(inputs, pool.map(compiled, inputs), strict=True):
+            torch.testing.assert_close(result, model(x))
+
+
+@torch.no_grad()
+def test_a_large_image_gets_thin_bands(cuts):
+    torch.set_num_threads(2)
+    model = block(2, 8, 96, kernel_size=3, padding=1).eval()
+    torch.compile(model, backend="convgrad")(torch.randn(1, 8, 360, 640))
+    assert max(stop - first for cut in cuts for (first, stop), _ in cut) <= 16

@@ -60,6 +60,9 @@ def _runs(axis: Fields, frame: Pointer, ranges: Pointer) -> Iterator[None]:
 def _tabulate(axes: Pointer, ranges: Pointer, side: Value, room: Pointer) -> Value:
     """Write every sum of one entry from each axis's range, and return how many there are."""
     length = Variable(1)
+    for a in loop(AXES):  # were one empty, the others' entries could outgrow the room
+        first, stop = (ranges[4 * a + 2 * side + k] for k in (0, 1))
+        length.set(select(stop > first, length, 0))
     room.store(_PAIR(0))
     for back in loop(AXES):
         a = AXES - 1 - back

@@ -322,6 +322,8 @@ class Packed:
             outer, inner = (1, 0, 0), (groups * channels, *inner[1:])
         # Where a cell's groups are together on both sides, each cache line is then visited once.
         by_cell = outer[0] > 1 and self.order != "planes" and abs(stride) < abs(side.strides[-1])
+        if side.windows:  # a fold rounds once a block, so its groups must not decide the blocks
+            by_cell = False
         if self.order == "groups" and channels > 1 and not by_cell:
             outer, inner = inner, outer
         words = TRANSFER.pack(

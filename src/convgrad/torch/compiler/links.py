@@ -10,7 +10,7 @@ from typing import NamedTuple
 from convgrad.cpu.model.machine import spill
 from convgrad.cpu.pointwise.sweep import channels_last
 from convgrad.cpu.runtime import hosts
-from convgrad.cpu.runtime.sizes import pieces
+from convgrad.cpu.runtime.sizes import pieces, round_up
 from convgrad.geometry import Epilogue, Kind, Op
 from convgrad.geometry.window import Window
 from convgrad.jit import get_num_threads
@@ -18,9 +18,9 @@ from convgrad.torch.compiler.products import NARROW, Conv
 from convgrad.torch.compiler.weights import Layer
 
 _LONGEST_KERNEL, _FEW_CHANNELS, _MOST_LINKS, _MOST_BANDS = 7, 4, 6, 256
-_SLICE_UNIT, _BOX_CELLS = 16, 160
+_SLICE_UNIT, _WIDEST_SLICE, _BOX_CELLS, _LAST_CACHE_BYTES = 16, 192, 160, 4 << 20
 # Costs, in products of a dense layer: a depthwise product, a weight read by one more piece, a cell
-# that outgrows its core's cache, one that goes to the others, and starting a program.
+# that outgrows its core's cache, one that goes to the others or to memory, and starting a program.
 _DEPTHWISE, _WEIGHT, _SPILLED, _SHARED, _PROGRAM = 2, 8, 16, 30, 25_000
 
 Rows = tuple[int, int]
@@ -78,13 +78,14 @@ def rows_of(chain: Sequence[Link], band: Rows) -> list[Rows]:
     return rows
 
 
-def _cost(chain: Sequence[Link], piece: Piece, room: float) -> float:
-    """For one example. A core's cache has `room` for so many cells."""
+def _cost(chain: Sequence[Link], piece: Piece, rooms: tuple[float, float]) -> float:
+    """For one example. A core's cache and its part of the last have `rooms` for so many cells."""
     work, size, share = 0.0, 0.0, len(piece[1]) / chain[-1].shape[-1]
     for link, (first, stop) in zip(chain, rows_of(chain, piece[0]), strict=True):
         cells = (stop - first) * prod(link.shape[2:-1])
         each = cells * (_DEPTHWISE if link.is_depthwise else 1) + _WEIGHT
-        work += link.layer.weight.size * share * each + _SPILLED * size * spill(size, room)
+        work += link.layer.weight.size * share * each
+        work += size * (_SPILLED * spill(size, rooms[0]) + _SHARED * spill(size, rooms[1]))
         size = cells * link.shape[-1] * share
     return work + _SHARED * size + _PROGRAM * len(chain)
 
@@ -110,18 +111,22 @@ def _cuts(chain: Sequence[Link], threads: int) -> Iterator[tuple[bool, int]]:
     _, rows, *_, channels = chain[-1].shape
     counts = sorted({m << n for m in (1, threads, 3 * threads) for n in range(9)})
     yield from ((False, n) for n in counts if n <= min(rows, _MOST_BANDS))
-    if len(chain) == 2 and chain[0].is_pointwise and chain[1].is_depthwise:
-        yield from ((True, n) for n in counts if 2 * _SLICE_UNIT * n <= channels)
+    # Each slice keeps its own packed weights, so all sizes of image get the same ones.
+    slices = round_up(pieces(channels, _WIDEST_SLICE), threads)
+    is_pair = len(chain) == 2 and chain[0].is_pointwise and chain[1].is_depthwise
+    if is_pair and 2 * _SLICE_UNIT * slices <= channels:
+        yield True, slices
 
 
 def cut_up(links: Sequence[Link], item: int) -> Iterator[tuple[int, list[Piece]]]:
     """The length of each chain that the links form, and its pieces. A link alone has none."""
     threads, room = get_num_threads(), hosts.current.get().machine.room / item
+    rooms = room, max(room, _LAST_CACHE_BYTES / item)
 
     def time(chain: Sequence[Link], sliced: bool, count: int) -> float:
         shape = chain[-1].shape
         samples = (_piece(shape, sliced, count, n) for n in {count // 2, count - 1})
-        longest = max(_cost(chain, piece, room) for piece in samples)
+        longest = max(_cost(chain, piece, rooms) for piece in samples)
         return float(pieces(shape[0] * count, threads) * longest)
 
     # From each link on: the least time, and the length and the cut of the chain that begins there.

@@ -100,9 +100,14 @@ def _runs(graph: Any) -> Iterator[list[Node]]:
             del node.meta["step"]
         if "step" in node.meta and not example(node).requires_grad and not _changes_any(node, step):
             run.append(node)
-        elif run and node.op.startswith(("call", "output")):
+        elif run and node.op.startswith(("call", "output")) and not _reads_number(node):
             yield run
             run = []
+
+
+def _reads_number(node: Node) -> bool:
+    """With `dynamic=True`, a module's floats come in as tensors, and are read between the steps."""
+    return bool(node.target == "item" and node.args[0].op == "placeholder")
 
 
 def _changes_any(node: Node, step: Step) -> bool:

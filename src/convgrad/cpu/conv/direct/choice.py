@@ -12,7 +12,7 @@ from convgrad.cpu.runtime.sizes import even, pieces, round_up
 
 _SUMS_BYTES = 1 << 20
 _USUAL_BOX_BYTES, _LARGEST_WINDOW_BYTES = 160 << 10, 400 << 10
-_FEW_TAPS = 5
+_FEW_TAPS, _SMALL_WINDOW = 5, 9
 _WIDE_CELL, _MOST_LISTED = 129, 1 << 15
 
 
@@ -98,7 +98,8 @@ def _blockings(work: Work, scheme: Scheme) -> list[tuple[int, int, int]]:
     # Narrow groups go together, up to a few sizes of cell.
     channels = max(sources, targets * scheme.merged)
     is_lanewise = scheme.lanes == "groups" and channels == 1 and work.channels_last
-    cells = (16, 64, 256, 1024) if is_lanewise and problem.groups > 256 else (1, 16, 64, 256)
+    is_wide = is_lanewise and problem.groups > 256 and problem.taps <= _SMALL_WINDOW
+    cells = (16, 64, 256, 1024) if is_wide else (1, 16, 64, 256)
     counts = {round_up(max(n // channels, 1), scheme.unit) for n in cells}
     if work.correlate:
         most = max(room // (pair_bytes * sources * round_up(targets, width)), 1) * scheme.unit

@@ -109,20 +109,23 @@ def _as_it_goes(program: Program, work: Work, scheme: Scheme, cycles: Size) -> S
     They never leave the core's cache, and the next ones' weights are fetched meanwhile."""
     problem, (groups, targets, sources), room = work.problem, scheme.blocks, work.machine.room
     panel = scheme.depth * scheme.width * work.item
-    if program.packed or scheme.lanes != "channels" or groups * scheme.merged > 1 or panel > room:
+    if program.packed or scheme.lanes != "channels" or groups * scheme.merged > 1:
         return None
-    if problem.weights <= _HEAVY:
+    if problem.weights <= _HEAVY or not 0 < panel <= room:
         return None
     # Every block reads the source again, and mostly has to gather it again too.
-    most = room * (8 if work.channels_last and problem.taps == 1 else 2)
-    is_small = problem.source_cells * (sources * work.item) <= most
+    stays = work.channels_last and problem.taps == 1
+    is_small = problem.source_cells * (sources * work.item) <= room * (8 if stays else 2)
     if not is_small & (real(prod(scheme.positions)) <= _FEW_POSITIONS):
         return None
     targets = even(problem.targets, room * 3 // 8 // panel * scheme.width, scheme.width)
     cut: Scheme | None = scheme._replace(blocks=(1, targets, sources), packs_as_it_goes=True)
     while cut and sums.starves(program, problem.blocks(cut.blocks), cycles, spare=8):
         cut = _halved(cut, False)
-    return cut
+    if cut is None or stays:
+        return cut
+    spared = work.machine.cycles({"memory weight": 3 * problem.weights * work.item})
+    return cut if work.machine.cycles(estimate.bill(work, cut)) < cycles + spared else None
 
 
 def _add(
