@@ -98,7 +98,7 @@ def test_one_program_serves_many_sizes_whatever_came_before(name, algorithm, mon
 OFFERS = {
     "dense": [
         ((2, 8, 41, 43), (8, 4, 8, 8), {"stride": 2, "groups": 2}, "phases as channels"),
-        ((2, 24, 21, 23), (40, 12, 3, 3), {"groups": 2}, "apply the weight and correlate"),
+        ((2, 48, 21, 23), (24, 24, 3, 3), {"groups": 2}, "apply the weight and correlate"),
         ((3, 2, 61, 47), (90, 1, 5, 3), {"groups": 2, "stride": 2, "padding": 3}, "taps as"),
         ((5, 70, 8, 9), (24, 70, 7, 7), {}, "taps as"),
     ],

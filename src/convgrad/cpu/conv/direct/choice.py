@@ -12,7 +12,7 @@ from convgrad.cpu.runtime.sizes import even, pieces, round_up
 
 _SUMS_BYTES = 1 << 20
 _USUAL_BOX_BYTES, _LARGEST_WINDOW_BYTES = 160 << 10, 400 << 10
-_FEW_TAPS, _SMALL_WINDOW = 5, 9
+_FEW_TAPS, _FEW_CHANNELS, _SMALL_WINDOW = 5, 4, 9
 _WIDE_CELL, _MOST_LISTED = 129, 1 << 15
 
 
@@ -29,16 +29,19 @@ def schemes(work: Work, lanes: Lanes) -> Iterator[Scheme]:
 
 
 def _may_clip(work: Work, scheme: Scheme) -> bool:
-    problem = work.problem
-    if any(axis.mode != "zeros" for axis in problem.axes) or work.shortcut or scheme.merged > 1:
+    """Whether it can leave the padding out, and might gain by that."""
+    problem, axes = work.problem, work.problem.axes
+    if any(axis.mode != "zeros" for axis in axes) or work.shortcut or scheme.merged > 1:
+        return False
+    if scheme.depth > _MOST_LISTED:
         return False
     if scheme.lanes == "groups":
-        fits = scheme.blocks[0] >= min(problem.groups, _WIDE_CELL)
-        return fits and problem.sources == problem.targets == 1 and scheme.depth <= _MOST_LISTED
-    is_deep = (
-        scheme.blocks[0] == 1 and problem.taps > 1 and (problem.groups == 1 or problem.targets > 4)
-    )
-    return scheme.lanes == "channels" and is_deep and scheme.depth <= _MOST_LISTED
+        is_wide = scheme.blocks[0] >= min(problem.groups, _WIDE_CELL)
+        return is_wide and problem.sources == problem.targets == 1
+    is_dense = problem.groups == 1 or (scheme.blocks[0] == 1 and problem.targets > _FEW_CHANNELS)
+    # A few channels are cheap to copy, unless each window has to be copied by itself.
+    is_dear = problem.sources > _FEW_CHANNELS or any(a.stride > a.reach + 1 for a in axes)
+    return scheme.lanes == "channels" and problem.taps > 1 and is_dense and is_dear
 
 
 def _slides_little(work: Work, scheme: Scheme) -> bool:
