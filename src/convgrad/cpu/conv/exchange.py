@@ -16,7 +16,7 @@ from convgrad.geometry import Axes
 
 _MOST_EXAMPLES = 16  # each count needs a program
 _AT_ONCE, _MOST_STAGES = 256, 32  # More filters in a stage would leave a box short rows.
-_FEWEST_WEIGHTS, _SHORTEST_FILTER = 1 << 16, 256
+_FEWEST_WEIGHTS, _SHORTEST_FILTER = 1 << 13, 256
 
 
 def suits(frame: Frame, weight_axes: Axes) -> bool:
