@@ -36,10 +36,16 @@ class Block(nn.Sequential):
         return y + x if y.shape == x.shape else y
 
 
-def block(rank, narrow, wide, **options):
+class Squeeze(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.mean(tuple(range(2, x.ndim)), keepdim=True)) * x
+
+
+def block(rank, narrow, wide, is_gated=False, **options):
     conv, norm = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "BatchNorm"))
     layers = [conv(narrow, wide, 1, bias=False), norm(wide), nn.ReLU6()]
-    layers += [conv(wide, wide, groups=wide, **options), nn.SiLU(), conv(wide, narrow, 1)]
+    layers += [conv(wide, wide, groups=wide, **options), nn.SiLU()]
+    layers += [Squeeze(conv(wide, wide, 1), nn.Sigmoid())] * is_gated + [conv(wide, narrow, 1)]
     layers[1].running_mean.normal_()
     return Block(*layers)
 
@@ -54,7 +60,8 @@ def random_model(seed):
         dilation = [rng.choice((1, 1, 1, 2)) for _ in kernel]
         padding = [k // 2 * d for k, d in zip(kernel, dilation, strict=True)]
         options = {"stride": rng.choice((1, 1, 2, 3)), "padding": padding, "dilation": dilation}
-        layers.append(block(rank, narrow, rng.choice((24, 43, 144)), kernel_size=kernel, **options))
+        wide = rng.choice((24, 43, 144))
+        layers.append(block(rank, narrow, wide, seed % 2 == 1, kernel_size=kernel, **options))
     sizes = [rng.randint(1, (900, 60, 14)[rank - 1]) for _ in range(rank)]
     return nn.Sequential(*layers).eval(), torch.randn(rng.choice((1, 1, 3)), 3, *sizes)
 
@@ -126,3 +133,11 @@ def test_a_large_image_gets_thin_bands(cuts):
     model = block(2, 8, 96, kernel_size=3, padding=1).eval()
     torch.compile(model, backend="convgrad")(torch.randn(1, 8, 360, 640))
     assert max(stop - first for cut in cuts for (first, stop), _ in cut) <= 16
+
+
+@torch.no_grad()
+def test_a_gate_joins_the_layer_after_it(cuts):
+    torch.set_num_threads(2)
+    model, x = block(2, 16, 96, True, kernel_size=3, padding=1).eval(), torch.randn(3, 16, 40, 40)
+    torch.testing.assert_close(torch.compile(model, backend="convgrad")(x), model(x))
+    assert len(cuts) == 2

@@ -25,15 +25,18 @@ class _Chain:
         self._links = links
         self._plans: dict[Hashable, Plan] = {}  # most bands are alike
 
-    def work(self, piece: Piece, host: Host, x: Array, y: Array, *residuals: Array) -> None:
+    def work(self, piece: Piece, host: Host, x: Array, y: Array, *others: Array) -> None:
         """Each link but the first finds its padding as zeros around the result before it."""
-        links, all_rows, added = self._links, rows_of(self._links, piece[0]), iter(residuals)
+        links, all_rows, added = self._links, rows_of(self._links, piece[0]), iter(others)
         is_sliced = len(piece[1]) < y.shape[-1]
         channels = slice(piece[1].start, piece[1].stop) if is_sliced else slice(None)
         first, stop = links[0].needs(all_rows[0])
         source, padding = x[:, max(first, 0) : stop], _margins(links[0])
         padding[0] = max(-first, 0), max(stop - x.shape[1], 0)
         for number, (link, rows) in enumerate(zip(links, all_rows, strict=True), 1):
+            if not link.layer:
+                source = _gated(host, link, source, next(added))
+                continue
             place: Any = slice(None), slice(*rows), ..., channels
             whole = target = y[place]
             if number < len(links):
@@ -42,35 +45,47 @@ class _Chain:
                 width = len(piece[1]) if is_sliced else link.shape[-1]
                 shape = len(x), rows[1] - rows[0], *link.shape[2:-1], width
                 whole, target = bordered(host, shape, x.dtype, [*margins, (0, 0)])
-            residual = next(added)[place] if link.op.epilogue.residual else None
+            residual = next(added)[place] if link.ending.residual else None
             self._convolve(host, link, channels, tuple(padding), source, residual, target)
             source, padding = whole, [(0, 0)] * len(padding)
 
     def _convolve(
         self, host: Host, link: Link, channels: slice, padding: Any, x: Array, added: Any, y: Array
     ) -> None:
+        assert link.layer
         weight, bias, scale, packed = link.layer.part(channels_last(x.ndim), channels)
         arrays = [x, weight, bias, *(a for a in (scale, added) if a is not None), y]
         key = packed, padding, x.shape, x.strides, y.strides
         if key not in self._plans:
             groups = len(weight) if link.is_depthwise else 1
             options = {"padding": padding, "groups": groups, "algorithm": STEADY}
-            op = link.step.op(x.shape, weight.shape, link.op.epilogue, **options)
+            op = link.step.op(x.shape, weight.shape, link.ending, **options)
             self._plans[key] = plan(op, *arrays, kept=packed)
         host.run(self._plans[key], *arrays)
+
+
+def _gated(host: Host, link: Link, x: Array, gate: Array) -> Array:
+    order = channels_last(x.ndim)
+    x, gate = x.transpose(inverse(order)), gate.transpose(inverse(order))
+    result: Array = link.step.forward(host, x, None, gate, None, None, None)[0]
+    return result.transpose(order)
 
 
 def _margins(link: Link) -> list[tuple[int, int]]:
     return [(window.before, window.after) for window in link.windows]
 
 
-def run(host: Tape, links: Sequence[Link], x: Array, residuals: Sequence[Array | None]) -> Array:
-    """The result of the last link. Each has a residual or None. Arrays have PyTorch's axes."""
+def run(host: Tape, links: Sequence[Link], x: Array, others: Sequence[Array | None]) -> Array:
+    """The result of the last link, with PyTorch's axes. Each has a residual, a gate or None."""
     x, first = x.transpose(order := channels_last(x.ndim)), 0
     for length, cut in cut_up(links, x.itemsize):
         end = first + length
+        given = [a.transpose(order) for a in others[first:end] if a is not None]
+        if not links[end - 1].layer:
+            x, first = _gated(host, links[first], x, *given), end
+            continue
         chain, y = _Chain(links[first:end]), host.new(links[end - 1].shape, x.dtype)
-        arrays = x, y, *(a.transpose(order) for a in residuals[first:end] if a is not None)
+        arrays = x, y, *given
         if cut:
             run_pieces(host, [partial(chain.work, piece) for piece in cut], arrays)
         else:

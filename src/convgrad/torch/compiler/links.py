@@ -5,15 +5,16 @@ A piece is a *band* of rows, with the few around it that it needs, or a *slice* 
 
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convgrad.cpu.model.machine import spill
 from convgrad.cpu.pointwise.sweep import channels_last
 from convgrad.cpu.runtime import hosts
 from convgrad.cpu.runtime.sizes import pieces, round_up
-from convgrad.geometry import Epilogue, Kind, Op
+from convgrad.geometry import Array, Epilogue, Kind
 from convgrad.geometry.window import Window
 from convgrad.jit import get_num_threads
+from convgrad.torch.compiler.finishes import Affine, Finish
 from convgrad.torch.compiler.products import NARROW, Conv
 from convgrad.torch.compiler.weights import Layer
 
@@ -29,11 +30,12 @@ Piece = tuple[Rows, range]
 
 
 class Link(NamedTuple):
-    """A step, its op on the whole input, and its result's shape, which has the channels last."""
+    """A step, and its result's shape, which has the channels last. A gate has no layer."""
 
-    step: Conv
-    layer: Layer
-    op: Op
+    step: Any
+    layer: Layer | None
+    ending: Epilogue
+    weights: int
     shape: tuple[int, ...]
     windows: Sequence[Window]
     is_depthwise: bool
@@ -65,8 +67,21 @@ def link_for(step: Conv, layer: Layer, shape: tuple[int, ...], has_residual: boo
     is_depthwise = conv.in_channels == conv.groups == conv.out_channels
     is_pointwise = is_dense and all(w.kernel == w.stride == 1 for w in windows)
     is_light = is_depthwise or is_pointwise or (is_dense and conv.in_channels <= _FEW_CHANNELS)
-    link = Link(step, layer, op, result, windows, is_depthwise, is_pointwise)
+    link = Link(
+        step, layer, op.epilogue, layer.weight.size, result, windows, is_depthwise, is_pointwise
+    )
     return link if is_light and all(map(_is_usual, windows)) else None
+
+
+def gate_for(step: Finish, x: Array, residual: Any, weight: Any, *rest: Any) -> Link | None:
+    """The step as a link, if it only scales each example's channels, as after a squeeze."""
+    is_gate = step.affine == Affine(False, 1) and all(each is None for each in (residual, *rest))
+    if not is_gate or x.ndim < 3 or weight.shape != (*x.shape[:2], *[1] * (x.ndim - 2)):
+        return None
+    x = x.transpose(channels_last(x.ndim))
+    windows = [Window(size, 1) for size in x.shape[1:-1]]
+    link = Link(step, None, Epilogue(), x.shape[-1], x.shape, windows, False, False)
+    return link if x.size and x.flags.c_contiguous else None
 
 
 def rows_of(chain: Sequence[Link], band: Rows) -> list[Rows]:
@@ -84,7 +99,7 @@ def _cost(chain: Sequence[Link], piece: Piece, rooms: tuple[float, float]) -> fl
     for link, (first, stop) in zip(chain, rows_of(chain, piece[0]), strict=True):
         cells = (stop - first) * prod(link.shape[2:-1])
         each = cells * (_DEPTHWISE if link.is_depthwise else 1) + _WEIGHT
-        work += link.layer.weight.size * share * each
+        work += link.weights * share * each
         work += size * (_SPILLED * spill(size, rooms[0]) + _SHARED * spill(size, rooms[1]))
         size = cells * link.shape[-1] * share
     return work + _SHARED * size + _PROGRAM * len(chain)
@@ -94,7 +109,7 @@ def _alone(link: Link) -> float:
     """The same for a whole layer, which its own program cuts up."""
     cells = prod(link.shape[:-1])
     each = cells * (_DEPTHWISE if link.is_depthwise else 1) + _WEIGHT * pieces(cells, _BOX_CELLS)
-    return float(link.layer.weight.size * each + _SHARED * prod(link.shape))
+    return float(link.weights * each + _SHARED * prod(link.shape))
 
 
 def _piece(shape: Sequence[int], sliced: bool, count: int, number: int) -> Piece:

@@ -18,7 +18,8 @@ from convgrad.cpu.runtime.tapes import Tape
 from convgrad.geometry import Array
 from convgrad.torch.compiler import bands
 from convgrad.torch.compiler.calls import Node, example
-from convgrad.torch.compiler.links import Link, link_for
+from convgrad.torch.compiler.finishes import Finish
+from convgrad.torch.compiler.links import Link, gate_for, link_for
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.steps import Permute, Step
 from convgrad.torch.compiler.weights import Weights
@@ -48,19 +49,27 @@ class _Region:
             self._weights[key] = weights
         return weights
 
-    def _links(self, weights: Weights, first: int, x: Array) -> list[Link]:
-        """The light convolutions from this line on, each the only user of the one before."""
-        links: list[Link] = []
+    def _links(self, weights: Weights, first: int, operands: list[Any]) -> list[Link]:
+        """The light convolutions from this line on, each the only user of the one before.
+
+        They may begin with a gate, whose result has no border and so needs a pointwise user.
+        """
+        step = self._lines[first].step
+        gate = gate_for(step, *operands) if isinstance(step, Finish) else None
+        links, first = ([gate], first + 1) if gate else ([], first)
         for number, (step, places) in enumerate(self._lines[first:], self._inputs + first):
             if type(step) is not Conv or step not in weights.layers:
                 break
             if links and (places[0] != number - 1 or self._users[number - 1] > 1):
                 break
-            shape = links[-1].shape if links else np.moveaxis(x, 1, -1).shape
+            shape = links[-1].shape if links else np.moveaxis(operands[0], 1, -1).shape
             if not (link := link_for(step, weights.layers[step], shape, places[1] is not None)):
                 break
             links.append(link)
-        return links if links[1:] and any(link.is_depthwise for link in links) else []
+        is_worth = links[1:] and (
+            links[1].is_pointwise if gate else any(k.is_depthwise for k in links)
+        )
+        return links if is_worth else []
 
     def _work(self, weights: Weights, host: Tape, *inputs: Array) -> list[Array]:
         values: list[Any] = list(inputs)
@@ -69,10 +78,11 @@ class _Region:
         while (number := len(values) - self._inputs) < len(self._lines):
             step, places = self._lines[number]
             operands: list[Any] = [None if place is None else values[place] for place in places]
-            if links := self._links(weights, number, operands[0]):
-                added = [line.operands[1] for line in self._lines[number:][: len(links)]]
-                residuals = [None if place is None else values[place] for place in added]
-                result = bands.run(host, links, operands[0], residuals)
+            if links := self._links(weights, number, operands):
+                pairs = zip(links, self._lines[number:], strict=False)
+                added = [line.operands[1 if link.layer else 2] for link, line in pairs]
+                others = [None if place is None else values[place] for place in added]
+                result = bands.run(host, links, operands[0], others)
                 values += [None] * (len(links) - 1) + [result]
                 continue
             if layer := weights.layers.get(step):  # type: ignore[call-overload]
