@@ -73,10 +73,11 @@ def link_for(step: Conv, layer: Layer, shape: tuple[int, ...], has_residual: boo
     return link if is_light and all(map(_is_usual, windows)) else None
 
 
-def gate_for(step: Finish, x: Array, residual: Any, weight: Any, *rest: Any) -> Link | None:
+def gate_for(step: Finish, x: Array, residual: Any, *lines: Any) -> Link | None:
     """The step as a link, if it only scales each example's channels, as after a squeeze."""
-    is_gate = step.affine == Affine(False, 1) and all(each is None for each in (residual, *rest))
-    if not is_gate or x.ndim < 3 or weight.shape != (*x.shape[:2], *[1] * (x.ndim - 2)):
+    if step.affine != Affine(False, 1) or any(each is not None for each in (residual, *lines[1:])):
+        return None
+    if x.ndim < 3 or lines[0].shape != (*x.shape[:2], *[1] * (x.ndim - 2)):
         return None
     x = x.transpose(channels_last(x.ndim))
     windows = [Window(size, 1) for size in x.shape[1:-1]]
