@@ -9,6 +9,8 @@ import convgrad as cg
 from convgrad.cpu.conv import planner, spreading
 from convgrad.cpu.conv.report import report
 from convgrad.geometry import Kind, Op
+from convgrad.jit.threads import borrowing
+from convgrad.jit.topology import Caches
 
 FEW_OUTPUTS = {
     "text": ((5, 1, 20, 150), (30, 1, 3, 150), {}),
@@ -97,7 +99,8 @@ def test_taps_that_meet_only_padding_are_left_out(name, last):
 @pytest.mark.parametrize("last", [False, True])
 def test_a_weight_that_is_used_once_is_packed_as_it_goes(last):
     case = layer((1, 2 * 150, 3, 3), (2 * 131, 150, 2, 2), {"groups": 2}, last)
-    plan = cg.explain(case.input_shape, case.weight_shape, algorithm="dense", **case.options)
+    with borrowing(1):
+        plan = cg.explain(case.input_shape, case.weight_shape, algorithm="dense", **case.options)
     assert "pack the weight" not in plan.forward.program + plan.grad_input.program
     arrays = case.arrays("float32")
     assert check(case, arrays, definition(case, arrays), "dense", "float32", threads=[1, 64])
@@ -113,7 +116,8 @@ def test_signals_shorter_than_the_kernel_share_a_few_forms_of_the_weight():
 
 def test_several_boxes_share_the_panels_that_their_chunk_packs():
     case = layer((2, 340, 13, 15), (200, 340, 1, 1), {}, last=True)
-    plan = cg.explain(case.input_shape, case.weight_shape, algorithm="dense", **case.options)
+    with planning_for(machine_with(caches=Caches())), borrowing(1):
+        plan = cg.explain(case.input_shape, case.weight_shape, algorithm="dense", **case.options)
     assert "pack the weight" not in plan.forward.program
     assert " 1 boxes" not in plan.forward.program
     arrays = case.arrays("float32")
