@@ -48,7 +48,7 @@ class Apply:
         is_dense = scheme.lanes == "channels" and problem.groups == 1 and not scheme.clips
         if program.packed and is_dense and problem.target_cells <= _FEW_CELLS:
             self.shape = self.shape._replace(streams=True)
-        adds = self.ending.residual or scheme.adds(grid.work.problem)
+        adds = self.ending.residual or scheme.adds(problem)
         self.axis = 0 if adds else scheme.sliding_axis
         depth = self._taps if scheme.clips else self._lines if self.axis else self._depth
         self.depths: list[Any] = list(map(depth, grid.phases))
@@ -126,11 +126,10 @@ class Apply:
             multiply = Clipped(grid, self.shape, walk.phase, tables, depth, first).multiply
         else:
             multiply = partial(Rows(program, self.shape, tables).multiply, depth=depth)
+        fields |= {"most": DEPTH, "adds": self.ending.residual is not None}
         if self.shape.streams:
             fields |= {"outer": (count, *steps), "inner": (1, 0, 0, 0), "beyond": count * steps[1]}
-            return [
-                multiply(x, y, out, most=DEPTH, adds=self.ending.residual is not None, **fields)
-            ]
+            return [multiply(x, y, out, **fields)]
         # One step sweeps only as many panels as stay in the core's cache.
         length = grid.work.problem.sources * prod(grid.tap_counts(walk.phase))
         swept = max(min(length, DEPTH), 1) * self.row_bytes
@@ -140,8 +139,6 @@ class Apply:
                 x,
                 y.plus(first * steps[1]),
                 out.plus(first * steps[2]),
-                most=DEPTH,
-                adds=self.ending.residual is not None,
                 out_column=target.channel_stride,
                 **fields,
                 **grid.levels(units, (min(most, count - first), *steps)),

@@ -46,7 +46,7 @@ def _slid(work: Work, scheme: Scheme, rows: Size, load: float) -> tuple[Size, Si
 
 def _summing(work: Work, scheme: Scheme, runs: Size) -> Bill:
     """What a box's weight gradient takes besides its products, if they come in so many runs."""
-    panels = scheme.units_in(scheme.blocks[0]) * scheme.panels_in(scheme.blocks[1])
+    panels = scheme.panels
     vectors, past_core = panels * scheme.depth * scheme.columns, work.machine.past_core
     sums = vectors * work.vector * work.item
     bill = {"sum": runs * vectors, "far sum": runs * (sums * past_core(sums))}
@@ -62,7 +62,7 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
     if scheme.clips:
         return _clipped_arithmetic(work, scheme)
     machine, lanes, columns, box = work.machine, scheme.lanes, scheme.columns, scheme.box
-    panels = scheme.units_in(scheme.blocks[0]) * scheme.panels_in(scheme.blocks[1])
+    panels = scheme.panels
     phases = prod(len(pattern.phases) for pattern in scheme.patterns)
     rows = prod(box[:-1]) * pieces(box[-1], work.vector if lanes == "width" else 1)
     depth, load = scheme.depth / phases, UNALIGNED if lanes == "width" else 1
@@ -116,7 +116,7 @@ def _clipping(work: Work, scheme: Scheme) -> tuple[Size, Size]:
 
 def _clipped_arithmetic(work: Work, scheme: Scheme) -> Bill:
     machine, columns, rows = work.machine, scheme.columns, prod(scheme.box)
-    panels = scheme.units_in(scheme.blocks[0]) * scheme.panels_in(scheme.blocks[1])
+    panels = scheme.panels
     phases = prod(len(pattern.phases) for pattern in scheme.patterns)
     live, regions = _clipping(work, scheme)
     depth, vectors = scheme.depth / phases, panels * scheme.depth * columns

@@ -116,6 +116,11 @@ class Scheme(NamedTuple):
         return int(pieces(targets * self.merged, self.width))
 
     @property
+    def panels(self) -> int:
+        """In a whole block."""
+        return self.units_in(self.blocks[0]) * self.panels_in(self.blocks[1])
+
+    @property
     def boxes(self) -> Size:
         return prod(map(pieces, self.positions, self.box))
 
