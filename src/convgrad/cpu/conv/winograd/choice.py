@@ -11,7 +11,9 @@ from convgrad.cpu.parts import tiles
 from convgrad.cpu.parts.problem import Work
 from convgrad.cpu.runtime.sizes import even, pieces
 
-_PRODUCTS = (4, 6, 7, 8)  # the points of a transform along one axis
+_CELLS = (4, 6, 7, 8)  # of a tile along one axis
+_LONG_CELLS = (14, 18, 26, 34, 50)  # with points on the circle
+_SHORT_KERNEL, _NARROW_DILATION = 4, 8
 # The promised error over that of a direct sum, with a margin, by the bytes in a number.
 _MOST_GROWTH = {4: 22.0, 8: 110.0}
 _MOST_PIECES = 256
@@ -31,12 +33,20 @@ def schemes(work: Work) -> list[Scheme] | str:
     return [scheme.boxed() for scheme in found if scheme]
 
 
-def _sizes(count: int, is_dilated: bool) -> Iterator[tuple[int, ...]]:
-    """The points of the transforms along so many axes."""
-    yield from ((products,) * count for products in _PRODUCTS)
-    if is_dilated:  # which leaves few cells between a tile's first and the image's end
+def _sizes(taps: list[int], dilation: int) -> Iterator[tuple[int, ...]]:
+    """The cells of a tile, along axes that have so many taps."""
+    count, fewest = len(taps), min(taps)
+    is_long = count == 1 and fewest > _SHORT_KERNEL
+    # Small tiles cannot win on a long kernel, but with a wide dilation only they may fit.
+    least = _CELLS[-1] if is_long and dilation <= _NARROW_DILATION else 0
+    yield from ((cells,) * count for cells in _CELLS if cells >= least)
+    if dilation > 1 and not least:  # few cells are left between a tile's first and the image's end
         yield (5,) * count
-    if count == 3:  # the errors of three large transforms would keep the guard busy
+    if is_long:
+        yield from [(cells,) for cells in _LONG_CELLS if cells < 4 * fewest][-3:]
+    elif count == 2 and fewest > _SHORT_KERNEL:
+        yield from [(8, 14), (14, 14)][: fewest - _SHORT_KERNEL]
+    elif count == 3:  # the errors of three large transforms would keep the guard busy
         yield 4, 6, 6
 
 
@@ -45,15 +55,16 @@ def _tilings(work: Work) -> Iterator[Tilings]:
     axes = [axis._replace(source=1, target=1, before=0) for axis in work.problem.all_axes]
     lengths = [tiling.dense_taps(axis) for axis in axes]
     long = [a for a, length in enumerate(lengths) if length > 1]
+    dilation = max(axis.dilation for axis in axes)
     for count in range(min(len(long), 2), min(len(long), 3) + 1):
-        for sizes in _sizes(count, any(axis.dilation > 1 for axis in axes)):
+        for sizes in _sizes([lengths[a] for a in long[-count:]], dilation):
             result = [Tiling(axis) for axis in axes]
-            for a, products in zip(long[-count:], sizes, strict=True):
+            for a, cells in zip(long[-count:], sizes, strict=True):
                 taps = min(
-                    range(2, min(lengths[a], products - 1) + 1),
-                    key=lambda r: -(-lengths[a] // r) / (products - r + 1),
+                    range(2, min(lengths[a], cells - 1) + 1),
+                    key=lambda r: -(-lengths[a] // r) / (cells - r + 1),
                 )
-                result[a] = Tiling(axes[a], products - taps + 1, taps)
+                result[a] = Tiling(axes[a], cells - taps + 1, taps)
             tilings = Tilings(result)
             is_accurate = prod(t.matrices.growth for t in result) <= _MOST_GROWTH[work.item]
             is_small = prod(t.source.extent(t.unit) for t in result) <= _MOST_CELLS

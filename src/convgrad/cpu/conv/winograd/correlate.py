@@ -3,7 +3,6 @@
 import numpy as np
 
 from convgrad.cpu.conv.winograd.grid import Grid, slices
-from convgrad.cpu.conv.winograd.matrices import transposed
 from convgrad.cpu.conv.winograd.scheme import DEPTH
 from convgrad.cpu.conv.winograd.steps import records
 from convgrad.cpu.conv.winograd.weights import Part
@@ -33,7 +32,7 @@ class Correlate:
         starts = grid.tile_table(paired, box, grid.row_bytes)
         vectors = grid.target_vectors(paired, len(strip), grid.tile_count(box) * grid.row_bytes)
         route = grid.route(paired, self.tiles, self.point_bytes, starts, vectors)
-        change = route.there([transposed(t.matrices.outputs) for t in grid.tilings.changed])
+        change = route.there([t.matrices.outputs.transposed for t in grid.tilings.changed])
         return [*paired.gather(grid.whole_tiles(box), 1, len(strip), strip.start), change]
 
     def body(self, blocks: Spans, box: Spans) -> list[Step]:

@@ -59,7 +59,7 @@ def transforms(scheme: Scheme, is_source: bool) -> Bill:
     )
     vectors = problem.groups * pieces(channels, work.vector)
     if is_source:
-        cycles = vectors * tilings.pieces * _transform_cycles(scheme, "products", "products")
+        cycles = vectors * tilings.pieces * _transform_cycles(scheme, "cells", "products")
     else:
         cycles = vectors * tilings.phases * _transform_cycles(scheme, "products", "results")
     spreads = [t.source if is_source else t.target for t in tilings]

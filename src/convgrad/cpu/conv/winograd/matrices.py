@@ -1,22 +1,24 @@
-"""The transforms of F(m, r), derived from interpolation points in exact arithmetic.
-
-With n = m + r - 1 products, m results of r taps are
+"""The transforms of F(m, r), which gives m results of r taps from m + r - 1 cells:
 
     result = outputs @ ((weights @ w) * (inputs @ x))
 
-and the weight gradient uses the same three matrices with their roles exchanged:
+The weight gradient uses the same three matrices with their roles exchanged:
 
     dw = weights.T @ ((outputs.T @ g) * (inputs @ x))
+
+Real points take one product for each cell, but past eight of them the error grows too fast. Points
+on the unit circle take half as many again, and a tile of any length stays accurate.
 """
 
 import functools
 from fractions import Fraction
-from math import prod, sqrt
+from math import cos, prod, sqrt, tau
 from typing import NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.conv.winograd.transform import Matrix
+from convgrad.cpu.conv.winograd.stages import Matrix, butterflies
+from convgrad.geometry import Array
 
 # Infinity is always the last point. Points of like size around 1 keep the error low.
 _POINTS = {
@@ -40,6 +42,10 @@ class Transforms(NamedTuple):
     magnitudes are all 1."""
 
 
+def products_for(cells: int) -> int:
+    return cells if cells in _POINTS else cells * 3 // 2 - 2
+
+
 def _polynomial(roots: list[Fraction]) -> list[Fraction]:
     """The coefficients, lowest first, of the product of (x - root)."""
     terms = [Fraction(1)]
@@ -49,12 +55,8 @@ def _polynomial(roots: list[Fraction]) -> list[Fraction]:
     return terms
 
 
-def transposed(matrix: Matrix) -> Matrix:
-    return tuple(zip(*matrix, strict=True))
-
-
-@functools.cache
-def transforms(results: int, taps: int) -> Transforms:
+def _on_the_line(results: int, taps: int) -> list[Matrix]:
+    """From the cells, the taps and the results to real points, derived in exact arithmetic."""
     points = [Fraction(point) for point in _POINTS[results + taps - 1].split()]
     inputs, weights, outputs = [], [], []
     for point in points:
@@ -62,17 +64,63 @@ def transforms(results: int, taps: int) -> Transforms:
         # The sign makes the rows of p and -p mirror each other, which the kernel exploits.
         sign = -1 if point < 0 and len(others) % 2 else 1
         scale = sign * prod(point - other for other in others)
-        inputs.append((*(float(sign * term) for term in _polynomial(others)), 0.0))
-        weights.append(tuple(float(point**k / scale) for k in range(taps)))
-        outputs.append(tuple(float(point**k) for k in range(results)))
-    inputs.append(tuple(map(float, _polynomial(points))))
-    weights.append((0.0,) * (taps - 1) + (1.0,))
-    outputs.append((0.0,) * (results - 1) + (1.0,))
-    power = sum(
-        prod(sum(x * x for x in row) for row in rows)
-        for rows in zip(inputs, weights, outputs, strict=True)
-    )
-    growth = sqrt(power / (results * taps))
-    a, b, g = (np.square(matrix) for matrix in (outputs, inputs, weights))
+        inputs.append([*(sign * term for term in _polynomial(others)), Fraction(0)])
+        weights.append([point**k / scale for k in range(taps)])
+        outputs.append([point**k for k in range(results)])
+    inputs.append(_polynomial(points))
+    for rows, count in ((weights, taps), (outputs, results)):
+        rows.append([Fraction(k == count - 1) for k in range(count)])
+    return [Matrix.of(np.array(rows, float)) for rows in (inputs, weights, outputs)]
+
+
+def _fourier(length: int, count: int) -> Array:
+    """For the first few cells: each frequency's cosine and sine, and then the two real ones."""
+    quarter = [cos(tau * k / length) for k in range(length // 4)]
+    half = [*quarter, 0, *(-c for c in quarter[:0:-1])]  # so that equal sizes have equal bits
+    turn = np.array([*half, *(-c for c in half)])
+    waves = [(f, shift) for f in range(1, length // 2) for shift in (0, length // 4)]
+    waves += [(0, 0), (length // 2, 0)]
+    return np.array([turn[(f * np.arange(count) - shift) % length] for f, shift in waves])
+
+
+def _beside(matrix: Array, count: int) -> Array:
+    """The same matrix, with so many more values that pass through."""
+    wider = np.zeros(np.add(matrix.shape, count))
+    wider[:-count, :-count], wider[-count:, -count:] = matrix, np.eye(count)
+    return wider
+
+
+def _on_the_circle(results: int, taps: int) -> list[Matrix]:
+    """The same for a circular convolution of all but the two outer cells.
+
+    It is wrong in one term of the first result and one of the last, which two more products mend.
+    A complex product takes three real ones, of its factors' shadows on lines 120 degrees apart.
+    """
+    length = results + taps - 3
+    pairs, cell = length // 2 - 1, np.eye(length + 2)
+    scales = np.array([*[8 / 3, -1 / 3, -1 / 3] * pairs, 1, 1, length, length]) / length
+
+    def matrix(first: Array, slope: float, factors: Array | float = 1.0) -> Matrix:
+        fourier = [_beside(stage, 2) for stage in butterflies(_fourier(length, len(first) - 2))]
+        shadows = _beside(np.kron(np.eye(pairs), [[1, 0], [1, slope], [1, -slope]]), 4)
+        return Matrix.of(first, *fourier, shadows * factors)
+
+    def with_ends(count: int) -> Array:
+        return np.eye(count)[[*range(count), 0, -1]]
+
+    wrapped = [cell[length], *cell[1:length], cell[0] - cell[length], cell[-1] - cell[1]]
+    return [
+        matrix(np.array(wrapped), -sqrt(3)),  # a correlation takes the cells' conjugates
+        matrix(with_ends(taps), sqrt(3), scales[:, None]),
+        matrix(with_ends(results), sqrt(3)),
+    ]
+
+
+@functools.cache
+def transforms(results: int, taps: int) -> Transforms:
+    way = _on_the_line if results + taps - 1 in _POINTS else _on_the_circle
+    inputs, weights, outputs = matrices = way(results, taps)
+    b, g, a = (np.square(matrix.dense) for matrix in matrices)
+    growth = sqrt((a.sum(1) * b.sum(1) * g.sum(1)).sum() / (results * taps))
     spike = sqrt(max((a.T * g.sum(1) @ b).max(), (a.T * b.sum(1) @ g).max()))
-    return Transforms(tuple(inputs), tuple(weights), transposed(tuple(outputs)), growth, spike)
+    return Transforms(inputs, weights, outputs.transposed, growth, spike)

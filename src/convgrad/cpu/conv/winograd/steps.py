@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.conv.winograd.transform import TRANSFORM, Final, Matrix, transform
+from convgrad.cpu.conv.winograd.stages import Matrix
+from convgrad.cpu.conv.winograd.transform import TRANSFORM, Final, transform
 from convgrad.cpu.runtime.program import Program, Ref, Step, Table
 from convgrad.cpu.runtime.sizes import Size
 from convgrad.geometry import Array

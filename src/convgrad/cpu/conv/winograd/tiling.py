@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.conv.winograd.matrices import Transforms, transforms
+from convgrad.cpu.conv.winograd.matrices import Transforms, products_for, transforms
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.boxes import Spread
 from convgrad.cpu.parts.problem import Axis
@@ -40,8 +40,12 @@ class Tiling(NamedTuple):
     taps: int = 1
 
     @property
-    def products(self) -> int:
+    def cells(self) -> int:
         return self.results + self.taps - 1
+
+    @property
+    def products(self) -> int:
+        return products_for(self.cells)
 
     @property
     def matrices(self) -> Transforms:

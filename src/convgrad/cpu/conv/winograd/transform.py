@@ -2,8 +2,7 @@
 
     out[i, j] = sum over a, b of  rows[i][a] * columns[j][b] * source[a, b]
 
-The matrices are compiled in. Winograd's points come in pairs (p, -p), whose rows or columns differ
-only in signs, so each pair shares the sums of its even and odd terms.
+The matrices are compiled in.
 
 For the guard, a tile has two more points, which are multiplied and summed like the others. Its
 *peak* is its largest magnitude, and bounds the error even where large terms cancel. Its *floor* is
@@ -13,10 +12,11 @@ add up to less than any result's terms do, and for most tiles that is enough to 
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import product
+from itertools import accumulate, product
 from math import prod
 from typing import Any, NamedTuple
 
+from convgrad.cpu.conv.winograd.stages import Matrix
 from convgrad.cpu.guard.noise import Promise, Verdict, floored, higher, peak
 from convgrad.cpu.kernels import epilogue
 from convgrad.cpu.runtime.driver import REF_WORDS, report_non_finite, resolve
@@ -38,9 +38,6 @@ from convgrad.jit.values import (
     select,
     stack,
 )
-
-Matrix = tuple[tuple[float, ...], ...]
-Term = tuple[float, Value]
 
 TRANSFORM = Record(
     f"ends:{2 * REF_WORDS} strides:8 source tiles* tile_count vectors* vector_count "
@@ -85,57 +82,6 @@ class Final(NamedTuple):
 
     epilogue: Epilogue
     promise: Promise
-
-
-def _factored(terms: Sequence[Term]) -> Term:
-    """The sum as (scale, value), which takes one multiply-add for each term after the first."""
-    (scale, total), *rest = sorted((t for t in terms if t[0]), key=lambda term: term[0] != 1)
-    for factor, value in rest:
-        total = total + value * (factor / scale)
-    return scale, total
-
-
-def _dot(terms: Sequence[Term]) -> Value:
-    scale, total = _factored(terms)
-    return total if scale == 1 else total * scale
-
-
-def _mirrored(a: Sequence[float], b: Sequence[float]) -> bool:
-    return (
-        any(a[::2])
-        and any(a[1::2])
-        and all(y == x * (-1) ** i for i, (x, y) in enumerate(zip(a, b, strict=True)))
-    )
-
-
-def _multiply(matrix: Matrix, values: list[Value]) -> list[Value]:
-    columns = list(zip(*matrix, strict=True))
-    for_even, for_odd = list(values), list(values)
-    skipped = set()
-    for j in range(len(values) - 1):
-        if len(matrix) < len(values) and _mirrored(columns[j], columns[j + 1]):
-            for_even[j], for_odd[j] = values[j] + values[j + 1], values[j] - values[j + 1]
-            skipped.add(j + 1)
-    results: list[Value] = []
-    for i, row in enumerate(matrix):
-        if i < len(results):
-            continue
-        inputs = for_odd if i % 2 else for_even
-        terms = [(0 if j in skipped else factor, inputs[j]) for j, factor in enumerate(row)]
-        if not skipped and i + 1 < len(matrix) and _mirrored(row, matrix[i + 1]):
-            even, (scale, odd) = _dot(terms[::2]), _factored(terms[1::2])
-            results += [even + odd * scale, even + odd * -scale]
-        else:
-            results.append(_dot(terms))
-    return results
-
-
-def _weighted_peak(weights: Sequence[float], line: Sequence[Value]) -> Value:
-    peaks = [
-        peak(value for value, own in zip(line, weights, strict=True) if own == weight) * weight
-        for weight in sorted(set(weights))
-    ]
-    return reduce(higher, peaks)
 
 
 class _Line(NamedTuple):
@@ -184,6 +130,16 @@ class _Lines:
         return start + (self.shapes[-end][0] * strides[0] + number * strides[-1])
 
 
+def _window_sums(sizes: list[Value], window: int) -> Iterator[Value]:
+    """A window is the end of one run of cells and the start of the next, so nothing cancels."""
+    run, count = window - 1, len(sizes) - window + 1
+    for cut in range(1, count + run, run):
+        first, stop = max(cut - run, 0), min(cut, count)
+        ends = list(accumulate(sizes[first:cut][::-1]))
+        starts = list(accumulate(sizes[cut : cut + run]))
+        yield from (ends[cut - 1 - k] + starts[k + run - cut] for k in range(first, stop))
+
+
 class _Bounds:
     """Finds the peak and the floor of cells that have these `windows`, or else of taps."""
 
@@ -206,11 +162,8 @@ class _Bounds:
         window = self._windows[axis]
         count = len(sizes) - window + 1
         ends = self._ends + (self._lacks[axis] + (self._most - count)) * self._ends.element.size
-        for k in range(count):
-            # Neighbours share all their cells but one.
-            first, own = (k + 1, k) if k % 2 == 0 else (k, k + window - 1)
-            shared = sizes[first : first + window - 1]
-            total = sum(shared[1:], shared[0]) + (sizes[own] + self.peak.type(ends[k]))
+        for k, own in enumerate(_window_sums(sizes, window)):
+            total = own + self.peak.type(ends[k])
             if axis:
                 results[k].store(total)
             else:
@@ -243,9 +196,7 @@ class _Judge:
         full, scalar = lines.full, lines.full.times(1)
         self._lines, self._promise, self._results = lines, final.promise, prod(lines.shapes[-1])
         self.largest, self.seen = Variable(full(0)), Variable(full(0))
-        *others, self._weights = (
-            [max(map(abs, c)) for c in zip(*m, strict=True)] for m in matrices
-        )
+        *others, self._weights = (abs(m.dense).max(0).astype("f").tolist() for m in matrices)
         self._line_weights = stack(scalar, prod(map(len, others)))
         for number, factors in enumerate(product(*others)):
             self._line_weights[number] = prod(factors)
@@ -297,7 +248,7 @@ def transform(
     args, full, rank = TRANSFORM.read(arguments), vector(scalar), len(matrices)
     ends = args.source, 1 - args.source
     source, out = (resolve(args.ends + 8 * REF_WORDS * end, frame) for end in ends)
-    olds, news = [len(m[0]) for m in matrices], list(map(len, matrices))
+    news, olds = ([m.shape[side] for m in matrices] for side in (0, 1))
     lines = _Lines(full, olds, news, [[args.strides[4 * e + a] for a in range(rank)] for e in ends])
     bounds = None if windows is None else _Bounds(full, olds, windows)
     judge = final and _Judge(args, frame, lines, matrices, final)
@@ -317,7 +268,7 @@ def transform(
                         taker.take(line)
                     if judge and rank == 1:
                         judge.decide(first, t * args.vector_count + v)
-                    results = _multiply(matrices[rank - 1 - step], line.cells)
+                    results = matrices[rank - 1 - step].times(line.cells)
                     if judge and final and step == rank - 1:
                         judge.mark(line, results)
                         sums = list(map(judge.verdict.result, results))

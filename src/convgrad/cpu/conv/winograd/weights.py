@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convgrad.cpu.conv.winograd import looks
-from convgrad.cpu.conv.winograd.matrices import transposed
 from convgrad.cpu.conv.winograd.steps import Route
 from convgrad.cpu.conv.winograd.tiling import Tiling, Tilings
 from convgrad.cpu.guard.noise import Promise
@@ -173,8 +172,8 @@ class Weights(NamedTuple):
         self, program: Program, place: AtPoints, part: Part, partials: Partials, promise: Promise
     ) -> list[Step]:
         """The reverse, from sums at `place` to the partial sums, whose weight this is."""
-        matrices, script = [transposed(t.matrices.weights) for t in self.tilings.changed], []
-        factors = reduce(np.multiply.outer, (np.abs(matrix).max(axis=0) for matrix in matrices))
+        matrices, script = [t.matrices.weights.transposed for t in self.tilings.changed], []
+        factors = reduce(np.multiply.outer, (abs(matrix.dense).max(axis=0) for matrix in matrices))
         for route, weight, fields in self._stagings(program, place, part, False):
             own = partials._replace(weight=weight, checked=True)
             script += [route.back(matrices), unpack_step(program, own, route.refs[0], **fields)]
