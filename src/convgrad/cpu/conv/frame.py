@@ -12,7 +12,7 @@ from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.problem import Axis, DType, Operand, Problem, Shortcut, Work
 from convgrad.cpu.runtime.program import Program
-from convgrad.cpu.runtime.sizes import Size, fixed, larger, pieces, real, smaller
+from convgrad.cpu.runtime.sizes import Size, fixed, identity, larger, pieces, real, smaller
 from convgrad.geometry import Axes
 from convgrad.geometry.options import STEADY
 
@@ -94,6 +94,12 @@ class Frame:
         )
         return work._replace(packed=self.program.packed, promise=self.promise)
 
+    def survey(self, work: Work, request: str) -> Survey:
+        """An input gradient is weighed against the joint ways first, and later chosen."""
+        key, known = (identity(work[1:]), request), self.program.known
+        survey: Survey = known.get(key) or known.setdefault(key, Survey([work], request))
+        return survey
+
     @property
     def backward(self) -> Problem:
         """The input gradient's problem, leaving out what comes back through copied padding."""
@@ -130,7 +136,7 @@ class Frame:
             joint = Survey([self.work(self.backward, True, True)], self.request)
             if joint.choices:
                 work = self.work(self.backward, True)._replace(plain=True)
-                for_input = Survey([work], self.request)
+                for_input = self.survey(work, self.request)
                 if joint.lowest < smaller(alone.lowest + for_input.lowest, NEVER):
                     return ForWeight(joint.choose(), False, True)
         choice = alone.choose()

@@ -69,7 +69,7 @@ def _choose(frame: Frame, problem: Problem, request: str, operands: Operands) ->
     is_plain = not (ending.scale or ending.activation or (ending.bias and ending.rounded.size == 2))
     if frame.shortcut and at_once:
         return shortcuts.survey(work, frame.shortcut).choose()
-    survey = Survey([work._replace(plain=at_once and is_plain)], request)
+    survey = frame.survey(work._replace(plain=at_once and is_plain), request)
     if request == "auto" and frame.shortcut is None and at_once:
         shortcuts.watch(frame.program, work, operands.weight, survey.lowest)
     return survey.choose()

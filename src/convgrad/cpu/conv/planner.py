@@ -14,7 +14,7 @@ from convgrad.cpu.parts.problem import Offer, Work
 from convgrad.cpu.runtime.sizes import Size, cheapest, fixed, shown, smaller, where
 from convgrad.geometry.options import ORDERS, STEADY
 
-_SHORT_KERNEL, _ENOUGH_VECTORS = 49, 3
+_SHORT_KERNEL, _FEW_TAPS, _ENOUGH_VECTORS = 49, 12, 3
 
 
 class Algorithm(NamedTuple):
@@ -41,6 +41,10 @@ def _fills_lanes(work: Work) -> bool:
     return is_wide or _fills_groups(work)
 
 
+def _has_few_taps(work: Work) -> bool:
+    return work.problem.taps <= _FEW_TAPS
+
+
 def _dense(work: Work) -> list[Offer] | str:
     offers = direct.offers(work, "channels")
     return offers if isinstance(offers, str) else offers + spreading.offers(work)
@@ -52,14 +56,14 @@ ALGORITHMS = (
     Algorithm("depthwise", partial(direct.offers, lanes="groups")),
     Algorithm("rows", partial(direct.offers, lanes="width"), is_hopeless=_fills_lanes),
     Algorithm("winograd", winograd.offers, local=False, folds=False, is_hopeless=_fills_groups),
-    Algorithm("fft", fft.offers, local=False),
+    Algorithm("fft", fft.offers, local=False, is_hopeless=_has_few_taps),
 )
 ALGORITHM_NAMES = ("direct", *(algorithm.name for algorithm in ALGORITHMS))
 
 # An algorithm that is not local has to be clearly faster to be worth its looser error.
 _HANDICAP = 1.08
 NEVER = 1e300
-_HOPELESS = "with the channels last, they fill the vectors of another algorithm better"
+_HOPELESS = "not priced, as another algorithm is sure to suit such a layer better"
 _TOO_LARGE = "its transformed tiles or weights would not fit in bounded scratch"
 
 

@@ -176,6 +176,8 @@ class Program:
         """The kept forms that the program reads, and the registers that take their addresses."""
         self.notes: dict[str, None] = {}
         """Lines for people to read after the stages, each once."""
+        self.known: dict[Hashable, Any] = {}
+        """What its writer has worked out, and may want again."""
         self.cycles: Size = 0
         self.tables: list[Array] = []
         self._arguments, self._keep = arguments, keep

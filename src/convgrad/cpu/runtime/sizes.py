@@ -56,7 +56,9 @@ def _arithmetic(
                 return a
             if vanishes and b == 0:
                 return b
-            b = tape.symbol(b)
+            if type(b) is not int or (known := tape.constants.get(b)) is None:
+                known = tape.symbol(b)
+            b = known
         if is_real := a.real or b.real:
             if real_code < 0:
                 raise TypeError(f"{name} takes whole numbers")
@@ -155,7 +157,7 @@ class Tape:
         self.registers: list[int] = []  # as they start, with the bits of floats
         self.code: list[int] = []
         self.lists: list[int] = []  # of registers, for instructions that take more than three
-        self._constants: dict[object, Symbol] = {}
+        self.constants: dict[object, Symbol] = {}
         self.results: dict[tuple[Any, ...], Symbol] = {}
         self._scope: list[Symbol] = []
 
@@ -170,24 +172,25 @@ class Tape:
             return size
         is_real = isinstance(size, float)
         key = (size,) if is_real else size
-        if (found := self._constants.get(key)) is None:
+        if (found := self.constants.get(key)) is None:
             value: Any = float(size) if is_real else wrapped(operator.index(size))
-            found = self._constants[key] = Symbol(self, len(self.registers), value, is_real)
+            found = self.constants[key] = Symbol(self, len(self.registers), value, is_real)
             bits = struct.unpack("q", struct.pack("d", value))[0] if is_real else value
             self.registers.append(bits)
         return found
 
-    def compute(self, code: int, value: Any, real: bool, a: Symbol, *rest: Symbol) -> Symbol:
+    def compute(self, code: int, value: Any, real: bool, a: Symbol, b: Symbol, c: Symbol) -> Symbol:
         """The result of an instruction that has no other effect, so that once is enough."""
-        b, c = (*rest, a, a)[:2]
         key = code, a.register, b.register, c.register
         found = self.results.get(key)
         return self.record(key, value, real) if found is None or found.register is None else found
 
     def record(self, key: tuple[Any, ...], value: Any, real: bool) -> Symbol:
         """Add such an instruction. `key` is its code and its operands' registers."""
-        found = self.results[key] = self.new(value, real)
-        self.code += key[0], found.register, key[1], key[2], key[3]
+        found = self.results[key] = Symbol(self, register := len(self.registers), value, real)
+        self.registers.append(0)
+        self._scope.append(found)
+        self.code += key[0], register, key[1], key[2], key[3]
         return found
 
     def do(self, name: str, *operands: Size) -> Symbol:
@@ -199,7 +202,7 @@ class Tape:
 
     def close(self) -> None:
         """Let go of the symbols. They point back here, so only a collection would free them."""
-        self._constants, self.results, self._scope = {}, {}, []
+        self.constants, self.results, self._scope = {}, {}, []
 
     def listed(self, sizes: Sequence[Size]) -> int:
         """Where the sizes' registers start among the lists."""
@@ -228,8 +231,15 @@ def fixed(size: Size) -> Any:
         return size
     if size.value is None:
         raise TypeError("this size is not one number, so the program cannot depend on it")
-    size.tape.compute(_CODES["GUARD"], None, False, size, size.tape.symbol(size.value))
+    size.tape.compute(_CODES["GUARD"], None, False, size, size.tape.symbol(size.value), size)
     return size.value
+
+
+def identity(sizes: Any) -> Any:
+    """A key for sizes in nested tuples. On one tape, equal keys mean equal sizes in every call."""
+    if isinstance(sizes, tuple):
+        return tuple(map(identity, sizes))
+    return (Symbol, sizes.register) if type(sizes) is Symbol else sizes
 
 
 def shown(size: Size) -> Any:
@@ -239,7 +249,7 @@ def shown(size: Size) -> Any:
 
 def _unary(name: str, size: Symbol, function: Callable[[Any], Any], is_real: bool) -> Symbol:
     value = None if size.value is None else function(size.value)
-    return size.tape.compute(_CODES[name], value, is_real, size)
+    return size.tape.compute(_CODES[name], value, is_real, size, size, size)
 
 
 def real(size: Size) -> Size:
@@ -261,7 +271,7 @@ def root(size: Size) -> Size:
 
 def load(address: Symbol) -> Size:
     """A word of a table."""
-    return address.tape.compute(_CODES["LOAD"], None, False, address)
+    return address.tape.compute(_CODES["LOAD"], None, False, address, address, address)
 
 
 def smaller(a: Size, b: Size) -> Size:

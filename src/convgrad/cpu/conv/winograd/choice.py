@@ -36,9 +36,10 @@ def schemes(work: Work) -> list[Scheme] | str:
 def _sizes(taps: list[int], dilation: int) -> Iterator[tuple[int, ...]]:
     """The cells of a tile, along axes that have so many taps."""
     count, fewest = len(taps), min(taps)
-    is_long = count == 1 and fewest > _SHORT_KERNEL
-    # Small tiles cannot win on a long kernel, but with a wide dilation only they may fit.
-    least = _CELLS[-1] if is_long and dilation <= _NARROW_DILATION else 0
+    is_long, least = count == 1 and fewest > _SHORT_KERNEL, 0
+    # Along one axis small tiles cannot win, but with a wide dilation only they may fit.
+    if count == 1 and dilation <= _NARROW_DILATION:
+        least = fewest + 3
     yield from ((cells,) * count for cells in _CELLS if cells >= least)
     if dilation > 1 and not least:  # few cells are left between a tile's first and the image's end
         yield (5,) * count

@@ -70,7 +70,7 @@ def _on_the_line(results: int, taps: int) -> list[Matrix]:
     inputs.append(_polynomial(points))
     for rows, count in ((weights, taps), (outputs, results)):
         rows.append([Fraction(k == count - 1) for k in range(count)])
-    return [Matrix.of(np.array(rows, float)) for rows in (inputs, weights, outputs)]
+    return [Matrix(np.array(rows, float)) for rows in (inputs, weights, outputs)]
 
 
 def _fourier(length: int, count: int) -> Array:
@@ -103,7 +103,7 @@ def _on_the_circle(results: int, taps: int) -> list[Matrix]:
     def matrix(first: Array, slope: float, factors: Array | float = 1.0) -> Matrix:
         fourier = [_beside(stage, 2) for stage in butterflies(_fourier(length, len(first) - 2))]
         shadows = _beside(np.kron(np.eye(pairs), [[1, 0], [1, slope], [1, -slope]]), 4)
-        return Matrix.of(first, *fourier, shadows * factors)
+        return Matrix(first, *fourier, shadows * factors)
 
     def with_ends(count: int) -> Array:
         return np.eye(count)[[*range(count), 0, -1]]
@@ -123,4 +123,6 @@ def transforms(results: int, taps: int) -> Transforms:
     b, g, a = (np.square(matrix.dense) for matrix in matrices)
     growth = sqrt((a.sum(1) * b.sum(1) * g.sum(1)).sum() / (results * taps))
     spike = sqrt(max((a.T * g.sum(1) @ b).max(), (a.T * b.sum(1) @ g).max()))
+    if way is _on_the_circle:  # each of its stages rounds, and one cell meets all its points
+        spike *= 1.5
     return Transforms(inputs, weights, outputs.transposed, growth, spike)

@@ -194,5 +194,6 @@ class Scheme(NamedTuple):
         return self._replace(box=box)
 
     def __str__(self) -> str:
-        results, taps = ("x".join(str(t[k]) for t in self.tilings.changed) for k in (1, 2))
+        sizes = zip(*((str(t.results), str(t.taps)) for t in self.tilings.changed), strict=True)
+        results, taps = map("x".join, sizes)
         return f"F({results}, {taps}), {'tiles' if self.shares_tiles else 'weights'} shared"

@@ -7,40 +7,29 @@ each pair shares the sums of its even and odd terms.
 from collections.abc import Sequence
 from functools import reduce
 from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 
+from convgrad.cache import Remembered
 from convgrad.geometry import Array
 from convgrad.jit.values import Value
 
-Stage = tuple[tuple[float, ...], ...]
 Term = tuple[float, Value]
 
 
-class Matrix(NamedTuple):
-    stages: tuple[Stage, ...]
-    """In the order in which they are applied."""
+class Matrix:
+    """Its stages come in the order in which they are applied. Kernels know it by its identity."""
 
-    @classmethod
-    def of(cls, *stages: Array) -> "Matrix":
-        return cls(tuple(tuple(map(tuple, stage.tolist())) for stage in stages))
+    def __init__(self, *stages: Array) -> None:
+        self._stages, self.dense = stages, reduce(np.matmul, reversed(stages))
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.stages[-1]), len(self.stages[0][0])
-
-    @property
-    def dense(self) -> Array:
-        return reduce(np.matmul, map(np.array, reversed(self.stages)))
-
-    @property
+    @Remembered
     def transposed(self) -> "Matrix":
-        return Matrix(tuple(tuple(zip(*stage, strict=True)) for stage in reversed(self.stages)))
+        return Matrix(*(stage.T for stage in reversed(self._stages)))
 
     def times(self, values: list[Value]) -> list[Value]:
-        for stage in self.stages:
-            values = _multiply(stage, values)
+        for stage in self._stages:
+            values = _multiply(stage.tolist(), values)
         return values
 
 
@@ -53,7 +42,10 @@ def _folded(matrix: Array) -> tuple[Array, Array]:
         if free[i] and free[j] and sizes[i] == sizes[j]:
             free[i] = free[j] = False
             fold[i, j], fold[j, i], fold[j, j] = 1, 1, -1
-            rest[:, i], rest[:, j] = (matrix[:, i] + matrix[:, j]) / 2, (matrix[:, i] - matrix[:, j]) / 2
+            rest[:, i], rest[:, j] = (
+                (matrix[:, i] + matrix[:, j]) / 2,
+                (matrix[:, i] - matrix[:, j]) / 2,
+            )
     return rest[:, rest.any(0)], fold[rest.any(0)]
 
 
@@ -90,7 +82,7 @@ def _mirrored(a: Sequence[float], b: Sequence[float]) -> bool:
     )
 
 
-def _multiply(matrix: Stage, values: list[Value]) -> list[Value]:
+def _multiply(matrix: list[list[float]], values: list[Value]) -> list[Value]:
     columns = list(zip(*matrix, strict=True))
     for_even, for_odd = list(values), list(values)
     skipped = set()

@@ -6,11 +6,12 @@ transposed stride count as further target channels. A dilation spaces out the ce
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
+from convgrad.cache import Remembered
 from convgrad.cpu.conv.winograd.matrices import Transforms, products_for, transforms
 from convgrad.cpu.parts import phases
 from convgrad.cpu.parts.boxes import Spread
@@ -32,42 +33,43 @@ def dense_taps(axis: Axis) -> int:
     return -(-axis.taps // (axis.stride * axis.spacing))
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     """F(results, taps) along an axis that has no sizes. F(1, 1) changes nothing."""
 
     axis: Axis
     results: int = 1
     taps: int = 1
 
-    @property
+    @Remembered
     def cells(self) -> int:
         return self.results + self.taps - 1
 
-    @property
+    @Remembered
     def products(self) -> int:
         return products_for(self.cells)
 
-    @property
+    @Remembered
     def matrices(self) -> Transforms:
         return transforms(self.results, self.taps)
 
-    @property
+    @Remembered
     def gap(self) -> int:
         """Positions from one result of a tile to the next; that many tiles interleave."""
         return self.axis.dilation if self.products > 1 else 1
 
-    @property
+    @Remembered
     def unit(self) -> int:
         return self.results * self.gap
 
-    @property
+    @Remembered
     def pieces(self) -> list[int]:
         """The first tap of each piece, counted within a phase."""
         stride, taps = self.axis.stride, -(-self.axis.taps // self.axis.spacing)
         starts = range(0, taps, stride * self.taps)
         return [start + i for start in starts for i in range(min(stride, taps - start))]
 
-    @property
+    @Remembered
     def source(self) -> Spread:
         axis = self.axis
         if axis.taps == 1:
@@ -75,7 +77,7 @@ class Tiling(NamedTuple):
         last = self.pieces[-1] + (self.taps - 1) * axis.stride
         return Spread((0,), 1, axis.stride, last * axis.dilation)
 
-    @property
+    @Remembered
     def target(self) -> Spread:
         """All phases side by side, as in the array."""
         period = self.axis.spacing
@@ -89,13 +91,13 @@ class Tiling(NamedTuple):
     def tile_start(self, number: Size) -> Size:
         return number // self.gap * self.unit + number % self.gap
 
-    @property
+    @Remembered
     def full_share(self) -> float:
         """The share of the phases in which a piece has all its taps."""
         lasts = (self.weight_taps(phase)[0, -1] for phase in range(self.axis.spacing))
         return float(np.mean([last < self.axis.taps for last in lasts]))
 
-    @property
+    @Remembered
     def full_pieces(self) -> float:
         """The share of the longest phase's pieces that have all their taps, and so have a floor."""
         return max(
@@ -111,23 +113,23 @@ class Tiling(NamedTuple):
 class Tilings(tuple[Tiling, ...]):
     """One for the batch, and one for each axis of space."""
 
-    @property
+    @Remembered
     def changed(self) -> list[Tiling]:
         return [tiling for tiling in self if tiling.products > 1]
 
-    @property
+    @Remembered
     def points(self) -> int:
         return prod(tiling.products for tiling in self)
 
-    @property
+    @Remembered
     def results(self) -> int:
         return prod(tiling.results for tiling in self)
 
-    @property
+    @Remembered
     def pieces(self) -> int:
         return prod(len(tiling.pieces) for tiling in self)
 
-    @property
+    @Remembered
     def phases(self) -> int:
         return prod(tiling.axis.spacing for tiling in self)
 

@@ -248,7 +248,7 @@ def transform(
     args, full, rank = TRANSFORM.read(arguments), vector(scalar), len(matrices)
     ends = args.source, 1 - args.source
     source, out = (resolve(args.ends + 8 * REF_WORDS * end, frame) for end in ends)
-    news, olds = ([m.shape[side] for m in matrices] for side in (0, 1))
+    news, olds = ([m.dense.shape[side] for m in matrices] for side in (0, 1))
     lines = _Lines(full, olds, news, [[args.strides[4 * e + a] for a in range(rank)] for e in ends])
     bounds = None if windows is None else _Bounds(full, olds, windows)
     judge = final and _Judge(args, frame, lines, matrices, final)
