@@ -99,8 +99,8 @@ def _gelu_tanh_backward(x: Value, grad: Value) -> Value:
 
 
 def _silu_backward(x: Value, grad: Value) -> Value:
-    share, slope = _logistic(x)
-    return grad * (x * slope + share)
+    share = x.type(1) / _odds(x)  # `1 - share` loses digits only where it no longer counts
+    return grad * share * (x * (1 - share) + 1)
 
 
 def _clamped(x: Value, low: float, high: float) -> Value:

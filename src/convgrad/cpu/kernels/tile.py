@@ -64,6 +64,7 @@ class Shape(NamedTuple):
     y_packed: bool = True  # y's rows follow each other; else `depth` has (x, y) offset pairs
     y_listed: bool = False  # it has such pairs even so, as some of the rows are left out
     streams: bool = False  # y comes from far away, so each `outer` turn fetches the next one's
+    awaits: bool = False  # `out` and the addend are in arrays, so each tile asks for its cells
     masked: bool = False  # only the lanes in range(*lanes) count
     epilogue: Epilogue = Epilogue()  # without the bias and the residual, which are arguments
 
@@ -102,6 +103,15 @@ class _Run:
         self.complete = (first + self.count).equals(args.depth_count)
         lane = concatenate([I32(i) for i in range(self.full.lanes)])
         self.counts = (lane >= args.lanes[0].to(I32)) & (lane < args.lanes[1].to(I32))
+
+    def fetch(self, outs: list[Pointer]) -> None:
+        """Ask for the cells that `finish` will want."""
+        lines = [out + line for out in outs for line in range(0, self.row_bytes, LINE)]
+        for line in lines:
+            prefetch(line)
+        with when(self.apart.differs(0)):
+            for line in lines:
+                prefetch(line + self.apart)
 
     def multiply(
         self, xs: list[Pointer], y: Pointer, ahead: tuple[Variable, Value] | None, far: Value
@@ -198,6 +208,8 @@ def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
             if shape.y_vector and shape.y_packed and not shape.fetches:  # too brief to wait
                 for i in range(height):
                     prefetch(Pointer.at(out) + rows[2 * (i + height) + 1])
+            if shape.awaits:
+                run.fetch([Pointer.at(out) + rows[2 * i + 1] for i in range(height)])
             fetches = shape.fetches and height == shape.heights[0]
             sums = run.multiply(
                 list(map(Pointer.at, xs)), Pointer.at(y), ahead if fetches else None, far

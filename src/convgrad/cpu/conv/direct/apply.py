@@ -48,6 +48,8 @@ class Apply:
         is_dense = scheme.lanes == "channels" and problem.groups == 1 and not scheme.clips
         if program.packed and is_dense and problem.target_cells <= _FEW_CELLS:
             self.shape = self.shape._replace(streams=True)
+        if scheme.lanes == "channels" and isinstance(self.target, InPlace):
+            self.shape = self.shape._replace(awaits=True)
         adds = self.ending.residual or scheme.adds(problem)
         self.axis = 0 if adds else scheme.sliding_axis
         depth = self._taps if scheme.clips else self._lines if self.axis else self._depth
