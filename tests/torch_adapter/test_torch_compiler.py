@@ -11,6 +11,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
+from torch.nn.utils.parametrizations import weight_norm  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import convgrad.torch  # noqa: E402
@@ -115,6 +116,23 @@ def branches(m, x):
     if y.sum() > 0:  # a graph break
         y = y.view(len(y), -1).view_as(y)
     return m.b(y)
+
+
+def joins_channels(m, x):
+    """Parts that are written in place, read by others too, of one channel, and foreign."""
+    y = m.bn(m.a(x)).relu()
+    z = torch.cat([y, x[:, :1], m.b(F.max_pool2d(y, 3, 1, 1)), m.a(y)], dim=-3)
+    return torch.cat((m.c(z), m.b(x)), 1)
+
+
+def normed_weights():
+    first, second, third = (
+        nn.Conv1d(4, 9, 3),
+        nn.ConvTranspose1d(9, 8, 4, 2, bias=False),
+        nn.Linear(58, 70),
+    )
+    layers = weight_norm(first, dim=2), nn.LeakyReLU(), weight_norm(second), nn.BatchNorm1d(8)
+    return nn.Sequential(*layers, weight_norm(third, dim=None))
 
 
 class Flat(torch.autograd.Function):
@@ -255,6 +273,8 @@ MODELS = {
     "views": (lambda: ab(lambda m, x: m.a(x).view(3, -1)[:, 5:] * 2), IMAGES, "conv2d"),
     "strides": (lambda: ab(lambda m, x: m.a(x).as_strided((4, 4), (7, 2)) + 0), IMAGES, "conv2d"),
     "joined": (lambda: ab(lambda m, x: m.b(torch.cat([m.a(x), x], 2))), IMAGES, "conv2d"),
+    "joined channels": (lambda: ab(joins_channels, c=conv(1, 25, 9), bn=bn()), IMAGES, "conv2d"),
+    "normed weights": (normed_weights, (2, 4, 30), "conv1d + leaky_relu"),
     "twice": (lambda: ab(lambda m, x: (y := m.a(x)) + y), IMAGES, "add"),
     "writes through a view": (lambda: ab(writes_through_a_view), IMAGES, "conv2d"),
     "writes to a copy": (lambda: ab(writes_to_a_copy), IMAGES, "conv2d"),
@@ -335,12 +355,14 @@ def test_float32_with_frozen_statistics_and_parameters(name):
 
 
 def test_inference_folds_all_that_follows_a_convolution():
-    for name in ("residual", "ConvNeXt"):
+    for name in ("residual", "ConvNeXt", "joined channels"):
         _, ours, compiled, x = pair(name, torch.float32)
         ours.eval()
         with torch.inference_mode():
             compiled(x)
-    assert {"conv2d + batch_norm + add + relu", "linear + permute + mul + add"} < set(fused())
+    assert {"conv2d + batch_norm + add + relu", "linear + permute + mul + add", "cat"} < set(
+        fused()
+    )
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -381,6 +403,20 @@ def test_inference_notices_new_weights():
         change(model)
         assert not torch.allclose(model(x), before), name
         close(compiled(x), model(x))
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normed", [weight_norm, nn.utils.weight_norm])
+def test_a_normed_weight_is_kept_and_follows_both_its_parts(normed):
+    model = nn.Sequential(normed(conv()), nn.ReLU(), normed(conv(1)))
+    compiled, x = torch.compile(model, backend="convgrad"), torch.randn(IMAGES)
+    for part in model.parameters():
+        before = compiled(x)
+        part.data.add_(0.1)
+        assert not torch.allclose(model(x), before)
+        close(compiled(x), model(x))
+    assert normed is not weight_norm or convgrad.torch.report().calls("pytorch") == 0
 
 
 @torch.no_grad()

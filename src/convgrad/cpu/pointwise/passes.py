@@ -28,6 +28,7 @@ def _powers(x: Value, pivot: Value) -> tuple[Value, ...]:
 
 _POWERS = Formula(_powers, 1, 1, stores=False, sums=2, wide=True)
 _TOTAL = Formula(lambda x: (x,), 1, stores=False, sums=1)
+_SCALED = Formula(lambda x, factor: (x * factor,), 1, 1)
 
 
 def _function(name: str, x: Value) -> activations.Activation:
@@ -60,6 +61,11 @@ def apply(
     """`table` has the pivot, the scale and the shift. Any of the three parts may be absent."""
     formula = _forward(activation, table is not None, residual is not None)
     return evaluate(formula, [x] if residual is None else [x, residual], table, out, host)[0]
+
+
+def scaled(x: Array, factors: Array, host: Host = NOW) -> Any:
+    """With a factor for each channel of each example."""
+    return evaluate(_SCALED, [x], factors[None], host=host)[0]
 
 
 @functools.lru_cache(maxsize=256)

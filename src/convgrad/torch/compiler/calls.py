@@ -300,6 +300,13 @@ def _transpose(input: Node, dim0: Any, dim1: Any) -> Call:
     return _permute(input, order)
 
 
+def _cat(tensors: Any, dim: Any = 0) -> Call:
+    shapes = [example(tensor).shape for tensor in tensors]
+    if len(shapes[0]) < 3 or _literal(dim) % len(shapes[0]) != 1:
+        raise Left("not along channels")
+    return Call("cat", tuple(tensors), {})
+
+
 def _dropout(input: Node, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Call:
     if _literal(training) and _literal(p):
         raise Left("no kernel")
@@ -315,6 +322,7 @@ _READERS: dict[str, Callable[..., Call]] = {
     **{name: _arithmetic(name) for name in ("add", "mul")},
     **{n: _activation(n) for n in ("relu", "relu6", "sigmoid", "silu", "hardsigmoid", "hardswish")},
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d"), _dropout),
+    **dict.fromkeys(("cat", "concat"), _cat),
     "linear": _linear,
     "mean": _mean,
     "permute": _permute,

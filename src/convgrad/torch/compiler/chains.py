@@ -91,7 +91,8 @@ class _Fusion:
                 graph.erase_node(node)
                 del self.calls[node]
         self.memory = effects.Memory(graph)
-        self._ours: set[Node] = set()
+        self.kinds = {node: call.kind for node, call in self.calls.items()}
+        self._ours: dict[Node, Step] = {}
 
     def chains(self) -> Iterator[tuple[list[Node], Step, list[Node | None]]]:
         for node in list(self.calls):
@@ -105,7 +106,7 @@ class _Fusion:
                 continue
             for each in chain.nodes:
                 self.calls.pop(each, None)
-            self._ours.add(chain.nodes[-1])
+            self._ours[chain.nodes[-1]] = step
             yield chain.nodes, step, operands
 
     def gates(self, node: Node, call: Call) -> bool:
@@ -115,7 +116,7 @@ class _Fusion:
         stays = not is_exposed and all(each <= node for each in self.memory.written_by(node))
         return stays and activation(call.options["name"]).gates
 
-    def _is_fixed(self, *nodes: Node | None) -> bool:
+    def is_fixed(self, *nodes: Node | None) -> bool:
         """Whether these come into the graph from outside, and leave it as they came."""
         return all(
             node.op in ("placeholder", "get_attr")
@@ -127,7 +128,9 @@ class _Fusion:
     def _conv(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         x, weight, bias = call.tensors
         is_linear, ndim = call.kind == "linear", example(x).ndim
-        keeps = not chain.has_gradient and _lasts(weight) and self._is_fixed(weight, bias)
+        direction, length, normed = self._taken_apart(weight)
+        keeps = not chain.has_gradient and _lasts(direction)
+        keeps = keeps and self.is_fixed(direction, length, bias)
         if is_linear and call.options["few"] and not keeps:
             raise Left("too few rows to gain")
         if is_linear:
@@ -142,7 +145,7 @@ class _Fusion:
                 fits = axis() == 1 and not call.options["measures"]
             else:
                 fits = _varies_along(call, axis(), examples=False)
-            return fits and self._is_fixed(*call.tensors[1:])
+            return fits and self.is_fixed(*call.tensors[1:])
 
         while keeps:
             if more := chain.take("permute"):
@@ -156,8 +159,16 @@ class _Fusion:
         residual, name = chain.residual(), chain.activation(needs_result=True)
         options = () if is_linear else (*call.options.items(), ("algorithm", self.algorithm))
         kind = Linear if is_linear else Conv
-        step = kind(options, name, inverse(order), tuple(folded) if keeps else None)
-        return step, [x, residual, weight, bias, *constants]
+        if not keeps:
+            return kind(options, name, inverse(order)), [x, residual, weight, bias]
+        step = kind(options, name, inverse(order), tuple(folded), normed)
+        return step, [x, residual, direction, bias, length, *constants]
+
+    def _taken_apart(self, weight: Node) -> tuple[Node, Node | None, int | None]:
+        """The direction, the lengths and their axis under weight normalisation, or else itself."""
+        if _is_normed(weight) and not self.memory.written_by(weight):
+            return tuple(weight.args)
+        return weight, None, None
 
     _linear = _conv
 
@@ -184,7 +195,7 @@ class _Fusion:
         """Alone, such a call is only worth taking from a step. That one's value comes first."""
         if not call.in_place and call.tensors[0] not in self._ours:
             call = call._replace(tensors=call.tensors[::-1])
-        if self._ours.isdisjoint(call.tensors) or example(call.tensors[0]).ndim < 2:
+        if self._ours.keys().isdisjoint(call.tensors) or example(call.tensors[0]).ndim < 2:
             raise Left("nothing to fuse with")
         self._check_input(chain, call)
         return call
@@ -214,6 +225,18 @@ class _Fusion:
             raise Left("a view")
         return steps.Permute(call.options["order"]), list(call.tensors)
 
+    def _cat(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        """It is worth taking if few of its parts would have to be copied."""
+        widths = tuple(example(part).shape[1] for part in call.tensors)
+        copied = sum(not self._can_be_placed(part, chain.nodes[0]) for part in call.tensors)
+        if chain.has_gradient or copied > min(len(widths) - 1, 2) or {*map(type, widths)} != {int}:
+            raise Left("nothing to fuse with")
+        return steps.Join(widths), list(call.tensors)
+
+    def _can_be_placed(self, part: Node, join: Node) -> bool:
+        readers = (self.kinds.get(user) for user in part.users if user is not join)
+        return type(self._ours.get(part)) is Conv and {*readers} <= {"conv", "pool"}
+
     def _layer_norm(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         return steps.LayerNorm(**call.options), list(call.tensors)
 
@@ -233,6 +256,10 @@ def _affine(call: Call, axis: int) -> tuple[Affine, list[Node | None]]:
         return Affine(True, axis, **call.options), list(call.tensors[1:])
     lines = [call.tensors[1], None] if call.kind == "mul" else [None, call.tensors[1]]
     return Affine(False, axis), [*lines, None, None]
+
+
+def _is_normed(node: Node) -> bool:
+    return node.target is torch._weight_norm and [*map(type, node.args[2:])] == [int]
 
 
 def _lasts(node: Node) -> bool:
@@ -266,6 +293,13 @@ def fuse(graph: Any, algorithm: str) -> list[tuple[str, str]]:
         replaced[nodes[-1]] = new
         for node in reversed(nodes):
             graph.erase_node(node)
+    for node in filter(_is_normed, list(graph.nodes)):
+        if not node.users:
+            del fusion.left[node]
+            graph.erase_node(node)
+        elif not example(node).requires_grad and fusion.is_fixed(*node.args[:2]):
+            # Out of the way, since it would cut a region in two.
+            max(*node.args[:2], *graph.find_nodes(op="placeholder")).append(node)
     left = Counter(
         (name_of(node), reason)
         for node, reason in fusion.left.items()

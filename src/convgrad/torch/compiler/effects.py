@@ -88,7 +88,7 @@ def writes(node: Node) -> set[int]:
     if not is_known(node) or "out" in node.kwargs:
         return reads(node)
     name = name_of(node)
-    if "_norm" in name and node.target is not F.layer_norm:  # running statistics
+    if "_norm" in name and name not in ("layer_norm", "_weight_norm"):  # running statistics
         given = [*node.args[1:], *node.kwargs.values()]
         is_frozen = node.target is F.batch_norm and node.args[5:6] == (False,)
         return storages([] if is_frozen or node.target is F.group_norm else given)

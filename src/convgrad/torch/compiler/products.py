@@ -32,14 +32,16 @@ def _convolution(options: Options, order: Order, x: Order, weight: Order, ending
 class Conv(Step):
     """Its operands are the input, a residual, the weight and the bias.
 
-    If the weight is kept packed, the four lines of each `folded` layer follow.
+    If the weight is kept packed, its lengths follow, and then the four lines of each `folded` layer.
     """
 
     options: Options
     activation: str = field()  # not the default that `Step` has
     axes: Order
     """Takes the result, which may have been permuted since, back to the layer's own."""
-    folded: tuple[Affine, ...] | None
+    folded: tuple[Affine, ...] | None = None
+    normed: int | None = None
+    """Under weight normalisation, the axis along which a kept weight has its lengths."""
 
     has_residual = True
 
@@ -67,8 +69,9 @@ class Conv(Step):
     def forward(
         self, host: Host, x: Array, residual: Any, weight: Array, bias: Any, *kept: Any
     ) -> list[Array]:
-        """`kept` is the scale, and a function from the weight's view to its packed forms."""
-        scale, packed = kept or (None, None)
+        """`kept` is the scale, a function from the weight's view to its packed forms, and perhaps
+        one from the result's shape to its place."""
+        scale, packed, place = (*kept, None, None, None)[:3]
         source, weight = self._enter(host, x), self._filters(weight)
         order = self._order(source, weight)
         source, weight = source.transpose(order), weight.transpose(order)
@@ -79,7 +82,12 @@ class Conv(Step):
             bias is not None, scale is not None, residual is not None, self.activation
         )
         op = _convolution(self.options, order, source.shape, weight.shape, ending)
-        arrays.append(y := host.new(op.shapes[0] or (), x.dtype))
+        shape = op.shapes[0] or ()
+        if place:
+            y = place(tuple(shape[axis] for axis in inverse(order))).transpose(order)
+        else:
+            y = host.new(shape, x.dtype)
+        arrays.append(y)
         if packed:
             host.run(plan(op, *arrays, kept=packed(weight)), *arrays)
         else:

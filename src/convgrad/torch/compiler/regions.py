@@ -21,7 +21,7 @@ from convgrad.torch.compiler.calls import Node, example
 from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.links import Link, gate_for, link_for
 from convgrad.torch.compiler.products import Conv
-from convgrad.torch.compiler.steps import Permute, Step
+from convgrad.torch.compiler.steps import Join, Permute, Pool, Step
 from convgrad.torch.compiler.weights import Weights
 from convgrad.torch.host import Tensor, threads
 
@@ -37,8 +37,20 @@ class _Region:
     def __init__(self, lines: list[_Line], inputs: int, results: list[int], uses: Any) -> None:
         self._lines, self._inputs, self._results, self._uses = lines, inputs, results, uses
         self._users = Counter([*results, *(place for line in lines for place in line.operands)])
+        self._homes = dict(self._parts_to_place())
         # Models of one class share their compiled code, and so this region.
         self._weights: dict[tuple[int, ...], Weights] = {}
+
+    def _parts_to_place(self) -> Iterator[tuple[int, tuple[int, int]]]:
+        """The results that can be written straight into a join, with its number and the part's."""
+        steps = dict(enumerate((line.step for line in self._lines), self._inputs))
+        readers = Counter(p for step, (p, *_) in self._lines if type(step) in (Conv, Pool))
+        for join, (step, places) in enumerate(self._lines, self._inputs):
+            for part, place in enumerate(places if isinstance(step, Join) else ()):
+                maker = steps.get(place)  # type: ignore[arg-type]
+                is_plain = type(maker) is Conv and list(maker.axes) == sorted(maker.axes)
+                if place and is_plain and self._users[place] == readers[place] + 1:
+                    yield place, (join, part)
 
     def _weights_of(self, tensors: Sequence[Tensor]) -> Weights:
         weights = self._weights.get(key := tuple(map(id, tensors)))
@@ -73,6 +85,14 @@ class _Region:
 
     def _work(self, weights: Weights, host: Tape, *inputs: Array) -> list[Array]:
         values: list[Any] = list(inputs)
+        joined: dict[int, Array] = {}
+
+        def part_of(join: int, part: int, dtype: Any, shape: tuple[int, ...]) -> Array:
+            step: Any = self._lines[join - self._inputs].step
+            if join not in joined:
+                joined[join] = step.whole(host, shape, dtype)
+            return step.part(joined[join], part, shape)  # type: ignore[no-any-return]
+
         for array in weights.arrays:
             host.constant(array)
         while (number := len(values) - self._inputs) < len(self._lines):
@@ -86,7 +106,12 @@ class _Region:
                 values += [None] * (len(links) - 1) + [result]
                 continue
             if layer := weights.layers.get(step):  # type: ignore[call-overload]
-                operands += [layer.weight, layer.bias, layer.scale, layer.packed]
+                home = self._homes.get(len(values))
+                place = home and partial(part_of, *home, operands[0].dtype)
+                operands += [layer.weight, layer.bias, layer.scale, layer.packed, place]
+            elif isinstance(step, Join):
+                part_of(len(values), 0, operands[0].dtype, operands[0].shape)
+                operands.insert(0, joined[len(values)])
             values.append(step.forward(host, *operands)[0])
         return [values[place] for place in self._results]
 

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 from convgrad.cpu.pointwise import rows, totals
 from convgrad.cpu.pointwise.columns import assign
-from convgrad.cpu.pointwise.sweep import Order, inverse, new_in, order_of
+from convgrad.cpu.pointwise.sweep import Order, channels_last, inverse, new_in, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array, Kind, Op
 from convgrad.geometry.algebra import related
@@ -177,3 +177,28 @@ class Permute(Step):
 
     def forward(self, host: Host, x: Array) -> list[Array]:
         return [x.transpose(self.order)]
+
+
+@dataclass(eq=False)
+class Join(Step):
+    """Along the channels. Only within a region, whose convolutions write into their parts of it."""
+
+    widths: tuple[int, ...]
+
+    def whole(self, host: Host, shape: Order, dtype: Any) -> Array:
+        """The result, given the shape of any part."""
+        shape = shape[0], sum(self.widths), *shape[2:]
+        return new_in(host, shape, dtype, channels_last(len(shape)))
+
+    def part(self, whole: Array, number: int, shape: Order) -> Array:
+        first = sum(self.widths[:number])
+        if (part := whole[:, first : first + self.widths[number]]).shape != shape:
+            raise RuntimeError(f"internal error: {shape} is no part of {whole.shape}")
+        return part
+
+    def forward(self, host: Host, whole: Array, *parts: Array) -> list[Array]:
+        for number, given in enumerate(parts):
+            part = self.part(whole, number, given.shape)
+            if part.ctypes.data != given.ctypes.data:
+                host.run(_copy, given, part)
+        return [whole]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from convgrad.cpu import PackedWeight
 from convgrad.cpu.pointwise.fingerprint import Fingerprint
@@ -18,8 +19,10 @@ from convgrad.torch.host import Tensor, address_of, to_array
 
 
 class Layer:
-    def __init__(self, step: Conv, weight: Array, bias: Any, *lines: Any) -> None:
+    def __init__(self, step: Conv, weight: Array, bias: Any, lengths: Any, *lines: Any) -> None:
         self._step, self._bias, self._lines = step, bias, lines
+        self._normed = None if lengths is None else (weight, lengths)
+        weight = weight if lengths is None else np.empty_like(weight)
         self._packed: dict[tuple[int, ...], PackedWeight] = {}
         self.weight, self.bias, self.scale = weight, bias, None
         if step.folded:
@@ -28,6 +31,9 @@ class Layer:
 
     @np.errstate(all="ignore")
     def renew(self) -> None:
+        if self._normed:
+            parts = map(torch.from_numpy, self._normed)
+            self.weight[...] = torch._weight_norm(*parts, self._step.normed).numpy()
         if self.scale is not None:
             scale, shift = np.ones(1), np.zeros(1) + (0 if self._bias is None else self._bias)
             for number, affine in enumerate(self._step.folded or ()):
@@ -76,7 +82,9 @@ class Weights:
             step: Layer(step, *(None if place is None else arrays[place] for place in places))  # type: ignore[arg-type]
             for step, places in uses.items()
         }
-        folded = (a for layer in self.layers.values() for a in (layer.bias, layer.scale))
+        folded = (
+            a for layer in self.layers.values() for a in (layer.weight, layer.bias, layer.scale)
+        )
         self.arrays = [*arrays, *(array for array in folded if array is not None)]
         self.recordings = Recordings(reuses=False, max_bytes=32 << 20)
         self.endings: object = None
