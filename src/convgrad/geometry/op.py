@@ -66,13 +66,15 @@ class Epilogue(NamedTuple):
     """`activation(scale * sum + bias + residual)`, cast to the result's type.
 
     `scale` has a value for each channel, like the bias, and `residual` has the result's shape.
-    They are further operands after the bias, present only when set.
+    They are further operands after the bias, present only when set. So are the `moments`, which
+    are written: each channel's sum of results, and of their squares.
     """
 
     bias: bool = False
     scale: bool = False
     residual: bool = False
     activation: str = ""
+    moments: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ class Op:
         conv: Convolution = self.geometry
         if role == "bias":
             return (conv.in_channels if self.kind is Kind.TRANSPOSE else conv.out_channels,)
+        if role == "moments":
+            return (2, conv.out_channels)
         if role in ("weights", "norms"):  # one for each example
             return (conv.batch, *(conv.weight_shape if role == "weights" else ()))
         shape: tuple[int, ...] = getattr(conv, role + "_shape")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convgrad.cpu.conv import exchange, ordered, passes, planner
+from convgrad.cpu.conv.direct.moments import refusal
 from convgrad.cpu.conv.frame import ForWeight, Frame
 from convgrad.cpu.conv.planner import NEVER, Choice, Survey
 from convgrad.cpu.guard.noise import Promise
@@ -31,7 +32,7 @@ from convgrad.geometry.layout import declared_order
 from convgrad.geometry.options import ORDERS
 
 # Arrays in these roles have the same shape in every call of a layer.
-_SIZELESS = ("weight", "bias")
+_SIZELESS = ("weight", "bias", "moments")
 _SHORTCUTS: dict[int, Shortcut] = {SEPARABLE: "separable", SPARSE: "sparse"}
 _STEPS = attrgetter("kernel", "stride", "dilation", "input_dilation", "mode")
 
@@ -70,7 +71,8 @@ def describe(op: Op, arrays: Sequence[Array | None]) -> tuple[Layer, list[Sequen
     strides of each array whose shape varies."""
     planner.check_name(op.algorithm)
     conv, kind, epilogue = op.geometry, op.kind, op.epilogue
-    roles = [*kind.roles, *["bias"] * epilogue.scale, *kind.results * (1 + epilogue.residual)]
+    roles = [*kind.roles, *["bias"] * epilogue.scale, *kind.results * epilogue.residual]
+    roles += [*["moments"] * epilogue.moments, *kind.results]
     sizes: list[Sequence[int]] = [(conv.batch,)]
     sizes += [(window.size, window.output_size, window.before) for window in conv.windows]
     forms: list[Any] = []
@@ -139,6 +141,8 @@ def write(program: Program, layer: Layer) -> list[Choice]:
     match layer.kind, call.operands:
         case Kind.CONV, (source, weight, None, target) if call.is_ordered:
             return call.in_order(source, weight, target)
+        case _, (source, weight, bias, *_, moments, target) if layer.epilogue.moments:
+            return call.measured(source, weight, bias, moments, target)
         case Kind.CONV | Kind.TRANSPOSE, (source, weight, bias, *rest, target):
             scale = rest[0] if layer.epilogue.scale else None
             residual = rest[-1] if layer.epilogue.residual else None
@@ -264,6 +268,21 @@ class Call:
         frame.shortcut = None if self.layer.attempt == _FIRST else self.layer.attempt.shortcut
         operands = operands._replace(weight=taps.transposed() if transposed else taps)
         return [passes.apply(frame, operands, transposed, conjugate)]
+
+    def measured(
+        self, source: Operand, weight: Operand, bias: Any, moments: Operand, target: Operand
+    ) -> list[Choice]:
+        """Direct sums whose epilogue has the moments, and at most a bias besides."""
+        layer, frame = self.layer, self.frame(target.dtype)
+        if layer.kind is not Kind.CONV or any(layer.epilogue[1:4]) or self.is_empty:
+            raise ValueError("only a plain convolution that has products can take moments")
+        operands = self.for_apply(frame, source, weight, target, Ending(bias))
+        work = frame.work(frame.problem, apply=True)
+        if reason := refusal(work, frame.data(target), moments):
+            raise ValueError(f"cannot take the moments: {reason}")
+        choice = Survey([work], "direct", measures=True).choose()
+        choice.offer.write(self.program, operands._replace(moments=moments))
+        return [choice]
 
     def gradients(self, grad: Operand, x: Operand, weight: Any, dx: Any, dw: Any) -> list[Choice]:
         if dw is None or self.is_empty:

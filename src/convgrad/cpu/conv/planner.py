@@ -84,7 +84,9 @@ def check_name(request: str) -> None:
 class Survey:
     """Every offer that the request allows for any one of `works`, which are alternatives."""
 
-    def __init__(self, works: Sequence[Work], request: str, folds: bool = False) -> None:
+    def __init__(
+        self, works: Sequence[Work], request: str, folds: bool = False, measures: bool = False
+    ) -> None:
         self._request = request
         self._reasons: dict[str, str] = {}
         self.choices: list[Choice] = []
@@ -99,7 +101,7 @@ class Survey:
                         answer if isinstance(answer, str) else _TOO_LARGE
                     )
                 for offer in () if isinstance(answer, str) else answer:
-                    if request == STEADY and not offer.is_steady:
+                    if (request == STEADY) > offer.is_steady or measures > offer.measures:
                         continue
                     cycles = work.machine.cycles(offer.bill) * (1 if algorithm.local else _HANDICAP)
                     score = where(offer.fits, cycles, NEVER)

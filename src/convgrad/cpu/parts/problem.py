@@ -259,6 +259,7 @@ class Operands(NamedTuple):
     fold: Fold | None = None
     paired: Operand | None = None
     gradient: Gradient | None = None
+    moments: Operand | None = None  # takes each channel's sums of the results and their squares
     sifted: bool = False  # `correlate` may leave out the boxes whose cells are all finite
 
 
@@ -273,3 +274,4 @@ class Offer(NamedTuple):
     write: Callable[[Program, Operands], None]
     fits: Size = True  # whether its scratch stays within bounds
     is_steady: bool = False  # all such offers for a short kernel take the same sums in one order
+    measures: bool = False  # whether it can take `Operands.moments`

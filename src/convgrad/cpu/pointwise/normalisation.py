@@ -94,9 +94,14 @@ class Statistics(NamedTuple):
     size: int = 1  # the channels in a group
 
     @classmethod
-    def of(cls, x: Array, eps: float, groups: int = 0, host: Host = NOW) -> "Statistics":
-        """With `groups`, each example has its own."""
-        around, sums = passes.powers(x, bool(groups), host)
+    def of(
+        cls, x: Array, eps: float, groups: int = 0, host: Host = NOW, sums: Array | None = None
+    ) -> "Statistics":
+        """With `groups`, each example has its own. The `sums` of x and its squares may be known."""
+        if sums is None:
+            around, sums = passes.powers(x, bool(groups), host)
+        else:
+            around = np.broadcast_to(host.constant(np.zeros(1, x.dtype)), sums.shape[1:])
         lines, size = host.new((LINES, *around.shape), float), x.shape[1] // (groups or x.shape[1])
         if groups and x.shape[1] % groups:
             raise ValueError(f"{x.shape[1]} channels do not make {groups} groups")

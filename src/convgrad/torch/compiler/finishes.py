@@ -33,7 +33,9 @@ class Affine(NamedTuple):
         shape = (1,) * (ndim - array.ndim) + array.shape
         return array.reshape(shape[0] if self.axis else 1, shape[self.axis])
 
-    def table(self, host: Host, x: Array, weight: Any, bias: Any, *running: Any) -> list[Any]:
+    def table(
+        self, host: Host, x: Array, sums: Any, weight: Any, bias: Any, *running: Any
+    ) -> list[Any]:
         """For `x` with its channels on the second axis. The statistics' lines come with it."""
         if not self.normalises:
             lines = [None if a is None else self.line(a, x.ndim) for a in (None, weight, bias)]
@@ -46,7 +48,7 @@ class Affine(NamedTuple):
         if not self.measures:
             stats = Statistics.given(mean, variance, self.eps, x.dtype, host)
         else:
-            stats = Statistics.of(x, self.eps, self.groups, host)
+            stats = Statistics.of(x, self.eps, self.groups, host, sums)
             if mean is not None:
                 stats.track(mean, variance, self.momentum, x.size // x.shape[1], host)
         return [stats.table(weight, bias, host), stats.lines]
@@ -70,6 +72,10 @@ class Finish(Step):
         self.gates &= bool(self.activation)
         self.changes = (4, 5) if self.affine and self.affine.measures else ()
 
+    @property
+    def measures_batch(self) -> bool:
+        return bool(self.affine and self.affine.measures and not self.affine.groups)
+
     def saves(self, place: int) -> bool:
         if self.affine is None:
             return place == 0 and bool(self.activation) and not self.gates
@@ -84,11 +90,13 @@ class Finish(Step):
         moves = data is not None and self.affine and self.affine.axis != 1
         return data.transpose(channels_last(data.ndim)) if moves else data
 
-    def forward(self, host: Host, x: Array, residual: Any, *lines: Any) -> list[Any]:
+    def forward(
+        self, host: Host, x: Array, residual: Any, *lines: Any, sums: Any = None
+    ) -> list[Any]:
         x, residual = self._second(x), self._second(residual)
         x = dense(host, x, order := order_of(x))
         residual = None if residual is None else dense(host, residual, order)
-        table, stats = self.affine.table(host, x, *lines) if self.affine else (None, None)
+        table, stats = self.affine.table(host, x, sums, *lines) if self.affine else (None, None)
         y = pointwise.apply(x, table, residual, self.activation, host=host)
         return [self._back(y), table, stats]
 

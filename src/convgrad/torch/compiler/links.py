@@ -11,14 +11,14 @@ from convgrad.cpu.model.machine import spill
 from convgrad.cpu.pointwise.sweep import channels_last
 from convgrad.cpu.runtime import hosts
 from convgrad.cpu.runtime.sizes import pieces, round_up
-from convgrad.geometry import Array, Epilogue, Kind
+from convgrad.geometry import Array, Epilogue
 from convgrad.geometry.window import Window
 from convgrad.jit import get_num_threads
 from convgrad.torch.compiler.finishes import Affine, Finish
-from convgrad.torch.compiler.products import NARROW, Conv
+from convgrad.torch.compiler.products import NARROW, Conv, is_depthwise, is_light, is_pointwise
 from convgrad.torch.compiler.weights import Layer
 
-_LONGEST_KERNEL, _FEW_CHANNELS, _MOST_LINKS, _MOST_BANDS = 7, 4, 6, 256
+_MOST_LINKS, _MOST_BANDS = 6, 256
 _SLICE_UNIT, _WIDEST_SLICE, _BOX_CELLS, _LAST_CACHE_BYTES = 16, 192, 160, 4 << 20
 # Costs, in products of a dense layer: a depthwise product, a weight read by one more piece, a cell
 # that outgrows its core's cache, one that goes to the others or to memory, and starting a program.
@@ -48,9 +48,9 @@ class Link(NamedTuple):
 
 
 def _is_usual(w: Window) -> bool:
-    """Whether it is short, and meets the input wherever it stands."""
+    """Whether it meets the input wherever it stands."""
     is_padded = 0 <= min(w.before, w.after) <= max(w.before, w.after) < w.extent
-    return is_padded and w.mode == "zeros" and w.input_dilation == 1 and w.kernel <= _LONGEST_KERNEL
+    return is_padded and w.mode == "zeros" and w.input_dilation == 1
 
 
 def link_for(step: Conv, layer: Layer, shape: tuple[int, ...], has_residual: bool) -> Link | None:
@@ -61,16 +61,10 @@ def link_for(step: Conv, layer: Layer, shape: tuple[int, ...], has_residual: boo
     weight = layer.weight.transpose(channels_last(len(shape))).shape
     op = step.op(shape, weight, Epilogue(*given, step.activation))
     conv, result = op.geometry, op.shapes[0] or (0,)
-    if op.kind is not Kind.CONV or op.algorithm not in ("auto", "direct") or 0 in result + shape:
+    if not is_light(op) or 0 in result + shape or not all(map(_is_usual, conv.windows)):
         return None
-    is_dense, windows = conv.groups == 1, conv.windows
-    is_depthwise = conv.in_channels == conv.groups == conv.out_channels
-    is_pointwise = is_dense and all(w.kernel == w.stride == 1 for w in windows)
-    is_light = is_depthwise or is_pointwise or (is_dense and conv.in_channels <= _FEW_CHANNELS)
-    link = Link(
-        step, layer, op.epilogue, layer.weight.size, result, windows, is_depthwise, is_pointwise
-    )
-    return link if is_light and all(map(_is_usual, windows)) else None
+    kinds = is_depthwise(conv), is_pointwise(conv)
+    return Link(step, layer, op.epilogue, layer.weight.size, result, conv.windows, *kinds)
 
 
 def gate_for(step: Finish, x: Array, residual: Any, *lines: Any) -> Link | None:

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from convgrad.cpu import pointwise
 from convgrad.cpu.pointwise.columns import assign
 from convgrad.cpu.pointwise.sweep import Order, channels_last, inverse, new_in, order_of
 from convgrad.cpu.runtime.tapes import Host
-from convgrad.geometry import Array, Epilogue, Kind, Op
+from convgrad.geometry import Array, Convolution, Epilogue, Kind, Op
 from convgrad.geometry.algebra import related
 from convgrad.geometry.parsing import interned, parse
 from convgrad.ops.dense import plan
@@ -19,6 +20,8 @@ from convgrad.torch.compiler.steps import Needs, Options, Step, dense, letters, 
 from convgrad.torch.host import Tensor
 
 NARROW = 8  # With fewer channels than this on both sides, vectors are better laid along rows.
+_LONGEST_KERNEL, _FEW_CHANNELS = 7, 4
+_MANY_POSITIONS, _MANY_CELLS = 1024, 1 << 18  # less stays in the caches for a second pass
 
 
 @functools.lru_cache(maxsize=2048)
@@ -28,11 +31,29 @@ def _convolution(options: Options, order: Order, x: Order, weight: Order, ending
     return interned(parse(kind, (x, weight, None), **given, **letters(order)).but(epilogue=ending))
 
 
+def is_depthwise(conv: Convolution) -> bool:
+    return conv.in_channels == conv.groups == conv.out_channels
+
+
+def is_pointwise(conv: Convolution) -> bool:
+    return conv.groups == 1 and all(w.kernel == w.stride == 1 for w in conv.windows)
+
+
+def is_light(op: Op) -> bool:
+    """Whether it has little arithmetic for each result, so that direct sums suit it."""
+    conv = op.geometry
+    if op.kind is not Kind.CONV or op.algorithm not in ("auto", "direct"):
+        return False
+    is_stem = conv.groups == 1 and conv.in_channels <= _FEW_CHANNELS
+    is_short = all(window.kernel <= _LONGEST_KERNEL for window in conv.windows)
+    return is_short and (is_depthwise(conv) or is_pointwise(conv) or is_stem)
+
+
 @dataclass(eq=False)
 class Conv(Step):
     """Its operands are the input, a residual, the weight and the bias.
 
-    If the weight is kept packed, its lengths follow, and then the four lines of each `folded` layer.
+    If the weight is kept packed, its lengths follow, and the four lines of each `folded` layer.
     """
 
     options: Options
@@ -93,6 +114,19 @@ class Conv(Step):
         else:
             perform(host, op, *arrays)
         return [self._leave(y.transpose(inverse(order)), x).transpose(inverse(self.axes))]
+
+    def measured(self, host: Host, x: Array, _: None, weight: Array, bias: Any) -> list[Any]:
+        """The result and each channel's moments, or nothing if a pass of their own is as good."""
+        order, ending = channels_last(x.ndim), Epilogue(bias is not None, moments=True)
+        x, weight = x.transpose(order), weight.transpose(order)
+        op = self.op(x.shape, weight.shape, ending)
+        conv, shape = op.geometry, op.shapes[0] or ()
+        is_large = prod(shape[:-1]) >= _MANY_POSITIONS and prod(shape) >= _MANY_CELLS
+        if x.dtype.char != "f" or len(weight) < NARROW or not (is_large and is_light(op)):
+            return []
+        sums, y = host.new((2, conv.out_channels), float), host.new(shape, x.dtype)
+        perform(host, op, x, weight, bias, sums, y)
+        return [y.transpose(inverse(order)), sums]
 
     def backward(self, host: Host, needs: Needs, grad: Array, y: Any, *saved: Any) -> list[Any]:
         (x, _, weight, _), dx, dw, db = saved, None, None, None

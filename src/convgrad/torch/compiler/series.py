@@ -1,13 +1,15 @@
 """Steps under autograd that follow each other, joined to spare the trips through Python."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler import effects
 from convgrad.torch.compiler.calls import Node, example
+from convgrad.torch.compiler.finishes import Finish
+from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.steps import Needs, Step, activated
 from convgrad.torch.host import Tensor
 
@@ -25,6 +27,12 @@ class Series(Step):
         self.title = ", then ".join(step.title for step in steps)
         self.activation, self.gates = steps[-1].activation, steps[-1].gates
         self.changes = tuple(n for n, (s, place) in enumerate(self._places) if place in s.changes)
+        self._before_norms = {
+            number: step
+            for number, (step, then) in enumerate(pairwise(steps))
+            if type(step) is Conv and not step.activation
+            if isinstance(then, Finish) and then.measures_batch
+        }
 
     def saves(self, place: int) -> bool:
         step, own = self._places[place]
@@ -32,10 +40,14 @@ class Series(Step):
 
     def forward(self, host: Host, *operands: Any) -> list[Any]:
         """For each step it keeps the input, if that is ours and is needed, and what that keeps."""
-        x, kept, is_gate = operands[0], [], False
+        x, kept, is_gate, known = operands[0], [], False, dict[str, Array]()
         for number, (step, own) in enumerate(self._parts):
             kept.append(x if number and (step.saves(0) or is_gate) else None)
-            x, *more = step.forward(host, x, *operands[own])
+            conv = self._before_norms.get(number)
+            if conv and (found := conv.measured(host, x, *operands[own])):
+                x, known, more = found[0], {"sums": found[1]}, []
+            else:
+                (x, *more), known = step.forward(host, x, *operands[own], **known), {}
             kept, is_gate = kept + more, step.gates
         return [x, *kept]
 

@@ -21,6 +21,7 @@ def offers(work: Work, lanes: Lanes) -> list[Offer] | str:
             estimate.bill(work, scheme),
             partial(script.write, work, scheme),
             is_steady=is_usual and scheme.keeps_order,
+            measures=not work.shortcut,
         )
         for scheme in choice.schemes(work, lanes)
     ] or "the two gradients cannot share their boxes"

@@ -10,6 +10,7 @@ from convgrad.cpu.conv.direct import estimate
 from convgrad.cpu.conv.direct.apply import Apply
 from convgrad.cpu.conv.direct.correlate import Correlate
 from convgrad.cpu.conv.direct.grid import Grid
+from convgrad.cpu.conv.direct.moments import Moments
 from convgrad.cpu.conv.direct.scheme import Scheme
 from convgrad.cpu.conv.direct.separable import Separable
 from convgrad.cpu.conv.direct.stencil import Stencil
@@ -32,10 +33,12 @@ def write(work: Work, scheme: Scheme, program: Program, operands: Operands) -> N
     cycles = work.machine.cycles(estimate.bill(work, scheme))
     if operands.gradient is None:
         work = work._replace(correlate=False)
-        cut = _as_it_goes(program, work, scheme, cycles) or _for_threads(
-            program, work, scheme, cycles
-        )
-        if operands.fold:  # the boxes decide the order in which copies of a cell are added
+        if operands.moments:
+            scheme, cut = _in_chunks(work, scheme, sums.chunks_for(cycles / 4)), None
+        else:
+            cut = _as_it_goes(program, work, scheme, cycles)
+        cut = cut or _for_threads(program, work, scheme, cycles)
+        if operands.fold or operands.moments:  # the boxes decide the order of those additions
             cut = cut._replace(box=scheme.box)
         _add(program, work, cut, operands, cycles)
         return
@@ -137,12 +140,14 @@ def _add(
     dealing: Dealing | None = None,
 ) -> None:
     grid = Grid(program, work, scheme, operands)
-    halves: list[Apply | Separable | Stencil | Correlate] = []
-    coming, correlate = [Coming(grid.source, scheme.source_spreads)], None
+    halves: list[Apply | Separable | Stencil | Correlate | Moments] = []
+    coming, correlate, moments = [Coming(grid.source, scheme.source_spreads)], None, None
     if operands.target:
         halves.append(applying := _APPLYING[scheme.shortcut](grid, operands))
         target = applying.target
         coming.insert(0, Coming(target, scheme.target_spreads, isinstance(target, InPlace)))
+        if operands.moments:
+            halves.append(moments := Moments(grid, target.side, operands.moments))
     if operands.gradient and operands.paired and dealing:
         correlate = Correlate(grid, operands.paired, operands.gradient(dealing))
         halves.append(correlate)
@@ -167,4 +172,8 @@ def _add(
         stage = stage._replace(before=applying.pack, parts=1)
     elif operands.fold:  # the boxes of one example add to the same cells
         stage = stage._replace(parts=grid.boxes[0].pieces)
+    elif moments:
+        stage = stage._replace(before=moments.before, parts=moments.parts)
     program.add(stage)
+    if moments:
+        moments.sums.finish()
