@@ -356,8 +356,8 @@ def test_float32_with_frozen_statistics_and_parameters(name):
 
 def test_large_light_layers_take_batch_statistics_in_their_epilogue(monkeypatch):
     eager = chain(conv(3, 3, 24), nn.BatchNorm2d(24), nn.SiLU(), conv(3, 24, 24, groups=24))
-    eager.layers.extend([nn.BatchNorm2d(24), conv(1, 24, 25), nn.BatchNorm2d(25)])
-    for layer in (eager.layers[n] for n in (0, 3, 5)):  # Such a bias's gradient is only noise.
+    eager.layers.extend([nn.BatchNorm2d(24), nn.SiLU(), conv(1, 24, 25), nn.BatchNorm2d(25)])
+    for layer in (eager.layers[n] for n in (0, 3, 6)):  # Such a bias's gradient is only noise.
         layer.bias.requires_grad_(False).add_(10)
     ours, x = copy.deepcopy(eager), torch.randn(3, 3, 61, 63)
     monkeypatch.delattr("convgrad.cpu.pointwise.passes.powers")

@@ -1,10 +1,14 @@
 """What we borrow from PyTorch: its tensors' memory and its threads."""
 
+import contextvars
 import functools
 import os
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from threading import Thread
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -15,10 +19,10 @@ from convgrad.jit.openmp import find_team
 from convgrad.jit.threads import borrowing
 
 Tensor: TypeAlias = Any
+Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_MOST_VIEWS, _MOST_BORROWED = 4096, 16
-LARGE_CELLS = 1 << 16
+_MOST_VIEWS = 4096
 
 
 def untraced(function: Function) -> Function:
@@ -58,6 +62,27 @@ if hasattr(os, "register_at_fork"):
 def threads() -> AbstractContextManager[None]:
     """Run the block's kernels on PyTorch's threads, which would otherwise spin beside ours."""
     return borrowing(torch.get_num_threads(), _team)
+
+
+def apart(work: Callable[[], Result]) -> Result:
+    """Make a plan on a thread of its own, and so with glibc in another heap.
+
+    Its small lasting objects would lie between large tensors, and keep their holes from joining.
+    """
+    future = Future[Result]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    if not sys.is_finalizing():
+        with suppress(RuntimeError):  # The process may start no more threads.
+            (thread := Thread(target=contextvars.copy_context().run, args=[run])).start()
+        if thread.ident:
+            return future.result()
+    return work()
 
 
 @functools.cache
@@ -108,26 +133,12 @@ class View:
         }
         last = sum([(size - 1) * step for size, step in zip(shape, strides, strict=True)])
         self._cells = 0 if 0 in shape else last + 1
-        self._borrowed: dict[int, Array] = {}
 
     def __call__(self, tensor: Tensor) -> Array:
         if not self._cells:
             return np.empty(self.shape, self._dtype)
-        return self._array(self.locate(tensor), tensor)
-
-    def borrow(self, tensor: Tensor) -> Array:
-        """An array that does not keep the tensor alive. Addresses recur, so it is remembered."""
-        if (array := self._borrowed.get(address := self.locate(tensor))) is None:
-            # A small object that outlives a large tensor beside it keeps the heap from closing up.
-            if self._borrowed and self._cells >= LARGE_CELLS:
-                return self._array(address, None)
-            if len(self._borrowed) >= _MOST_BORROWED:
-                self._borrowed.clear()
-            array = self._borrowed[address] = self._array(address, None)
-        return array
-
-    def _array(self, address: int, owner: Tensor) -> Array:
-        array = np.asarray(_Memory(owner, {**self._interface, "data": (address, False)}))
+        interface = {**self._interface, "data": (self.locate(tensor), False)}
+        array = np.asarray(_Memory(tensor, interface))
         return array.view(self._dtype) if array.dtype.kind == "V" else array
 
     def locate(self, tensor: Tensor) -> Any:

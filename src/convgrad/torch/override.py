@@ -22,18 +22,15 @@ from convgrad.torch.routes import Report, Tally
 _FORWARD, _BACKWARD = "aten::convolution", "aten::convolution_backward"
 
 
-def _form(tensor: Tensor) -> Hashable:
-    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype)
-
-
-def _key(tensors: tuple[Tensor, ...], options: Any, settings: Settings) -> Hashable:
+def _key(a: Tensor, b: Tensor, c: Tensor, options: Any, settings: Settings) -> Hashable:
+    """One flat tuple, which is the quickest to make and to compare."""
     stride, padding, dilation, transposed, extra, groups = options
     return (
-        tuple(map(_form, tensors)),
-        (tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups),
+        *(a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype),
+        c is None or (c.shape, c.stride(), c.dtype),
+        *(*stride, None, *padding, None, *dilation, None, *extra, transposed, groups, settings),
         # These two sway PyTorch's choice of kernel, and with it the results' memory format.
-        (torch.get_num_threads() > 1, torch._C._get_mkldnn_enabled()),
-        settings,
+        *(torch.get_num_threads() > 1, torch._C._get_mkldnn_enabled()),
     )
 
 
@@ -103,7 +100,7 @@ class _Override:
             self.tally.add("forward", "any shape", "under torch.jit.trace")
             return self._original_forward.call_boxed(keys, x, weight, bias, *options)
         settings = self._settings
-        key = _key((x, weight, bias), options, settings)
+        key = _key(x, weight, bias, options, settings)
         plan = _plans.get(key) or _plans.add(
             key, plans.forward(x, weight, bias, Options(*options), settings)
         )
@@ -116,7 +113,7 @@ class _Override:
     def _backward(self, keys: Any, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
         _bias_shape, *options, wanted = rest
         settings = self._settings
-        key = _key((grad, x, weight), options, settings), *wanted
+        key = _key(grad, x, weight, options, settings), *wanted
         plan = _plans.get(key) or _plans.add(
             key, plans.backward(grad, x, weight, Options(*options), wanted, settings)
         )

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
 from itertools import compress
-from operator import call, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,18 +12,15 @@ import torch
 from convgrad import geometry
 from convgrad.geometry import Convolution, Epilogue, Kind, Op
 from convgrad.geometry.algebra import related
-from convgrad.ops import dense
-from convgrad.torch.host import LARGE_CELLS, Tensor, View, threads
+from convgrad.torch.host import Tensor
 
 _TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 # Below this many multiply-adds, PyTorch has finished before a call from Python is under way.
 _LEAST_WORK = 1 << 16
-_SLACK = 128
 
-
-# An op, and the places of its arrays among a call's tensors and then its results. -1 is None.
-_Step = tuple[Op, tuple[int, ...]]
+Step = tuple[Op, tuple[int, ...]]
+"""An op, and the places of its arrays among a call's tensors and then its results. -1 is None."""
 
 
 class Settings(NamedTuple):
@@ -66,21 +61,6 @@ class _Layer(NamedTuple):
     conv: Convolution
     order: tuple[int, ...]
     algorithm: str
-
-
-class _Result:
-    """A result in the memory format that PyTorch would give it."""
-
-    def __init__(self, shape: Sequence[int], dtype: Any, layer: _Layer) -> None:
-        order = layer.order if len(shape) > 1 else (0,)
-        like = torch.empty_permuted(tuple(shape), order, dtype=dtype, device="meta")
-        self.view = View(like, order).borrow
-        cells, strides, options = like.numel(), like.stride(), {"dtype": dtype, "device": "cpu"}
-        self.new: Callable[[], Tensor] = partial(torch.empty_strided, shape, strides, **options)
-        if cells >= LARGE_CELLS:
-            # glibc puts an aligned block only in a hole that is larger. With a little slack, the
-            # hole that this one leaves serves PyTorch's next tensor of the same size.
-            self.new = lambda: torch.empty(cells + _SLACK, **options).as_strided_(shape, strides)
 
 
 def _per_axis(values: Sequence[int]) -> Any:
@@ -179,38 +159,13 @@ def _result_shape(layer: _Layer, transposed: bool) -> tuple[int, ...]:
     return tuple(shape[axis] for axis in layer.conv.data_axes)
 
 
-def _absent(tensor: None) -> None:
-    return None
-
-
 def _served(
-    title: str, layer: _Layer, steps: list[_Step], tensors: Sequence[Tensor], shapes: Sequence[Any]
+    title: str, layer: _Layer, steps: list[Step], tensors: Sequence[Tensor], shapes: Sequence[Any]
 ) -> Plan:
-    """Plan steps on three tensors, and on results of these shapes. None is a result not wanted."""
-    dtype = tensors[0].dtype
-    results = [None if shape is None else _Result(shape, dtype, layer) for shape in shapes]
-    views: list[Callable[[Tensor], Any]] = [
-        *(
-            _absent if t is None else View(t, layer.order if t.ndim > 1 else None).borrow
-            for t in tensors
-        ),
-        *(_absent if result is None else result.view for result in (*results, None)),
-    ]
-    outs = [result and result.new() for result in results]
-    samples = list(map(call, views, (*tensors, *outs, None)))
-    picks = [itemgetter(*places) for _, places in steps]
-    plans = [dense.plan(op, *pick(samples)) for (op, _), pick in zip(steps, picks, strict=True)]
-    kernels = [(plan.run, pick) for plan, pick in zip(plans, picks, strict=True)]
+    from convgrad.torch.serving import Served  # It loads LLVM, which an import should not.
 
-    def run(*tensors: Tensor) -> Any:
-        outs = [result and result.new() for result in results]
-        arrays = list(map(call, views, (*tensors, *outs, None)))
-        with threads():
-            for kernel, pick in kernels:
-                kernel(*pick(arrays))
-        return outs[0] if len(outs) == 1 else tuple(outs)
-
-    return Plan(title, "", run, sum(plan.nbytes for plan in plans))
+    served = Served(layer.order, steps, tensors, shapes)
+    return Plan(title, "", served.run, served.nbytes)
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, options: Options, settings: Settings) -> Plan:
@@ -242,7 +197,7 @@ def backward(
         return Plan(title, str(reason))
     if grad.dtype != x.dtype or grad.shape != _result_shape(layer, options.transposed):
         return Plan(title, "the gradient does not match the output")
-    steps: list[_Step]
+    steps: list[Step]
     if options.transposed:  # That exchanges the roles of the input and the gradient.
         op = Op(Kind.TRANSPOSE, layer.conv, layer.algorithm)
         kinds = {Kind.CONV: (0, 2, -1, 3), Kind.GRAD_WEIGHT: (1, 0, 4), Kind.GRAD_BIAS: (0, 5)}

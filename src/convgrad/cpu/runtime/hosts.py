@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -87,6 +88,25 @@ class Runtime:
         status = native.runner(polls, start)(address, arrays, pool, threads, scratch.address, size)
         memory.give_scratch(scratch, program.threads)
         return status
+
+    def starter(self, program: Ready, arguments: int) -> Callable[..., int] | None:
+        """`run` for the arrays' addresses, with its look-ups done, if it is brief enough to gain.
+
+        It keeps to the threads that are in force now, and so must not outlast a fork.
+        """
+        address, size, most, cycles, _, _ = program
+        if self is not PROCESS or cycles > _LONG_CYCLES:
+            return None
+        pool, threads = ready(most) if most > 1 else (0, 1)
+        run, pack = native.runner(False, packed=True), struct.Struct(f"{arguments}q").pack
+
+        def start(*addresses: int) -> int:
+            scratch = memory.take_scratch(size)
+            status = run(address, pack(*addresses), pool, threads, scratch.address, size)
+            memory.give_scratch(scratch, program.threads)
+            return status
+
+        return start
 
     @contextmanager
     def hosting(self) -> Iterator[Self]:

@@ -64,7 +64,7 @@ def _enter(
 ) -> None:
     services, arguments = _SERVICES.read(table), stack(I64, entry.MOST_ARGUMENTS)
     for i in loop(entry.PROGRAM.read(program).arguments):
-        arguments[i] = Pointer.at((arrays + items_at)[i] + data_at)[0]
+        arguments[i] = Pointer.at((arrays + items_at)[i] + data_at)[0] if data_at else arrays[i]
     memory, runtime = stack(I64, ARENA.words), stack(I64, _POLLING.words)
     ARENA.write(memory, start=scratch, used=0, size=size, alignment=entry.ALIGNMENT)
     RUNTIME.write(runtime, allocate=services.allocate, release=services.release, cancel=0)
@@ -80,8 +80,9 @@ def _enter(
 
 
 @functools.cache
-def runner(polls: bool, start: Kernel = entry.run) -> Callable[..., int]:
-    """`run(program, arrays, pool, threads, scratch, size)`, for a tuple of arrays.
+def runner(polls: bool, start: Kernel = entry.run, packed: bool = False) -> Callable[..., int]:
+    """`run(program, arrays, pool, threads, scratch, size)`, for a tuple of arrays, or else the
+    bytes of their `packed` addresses.
 
     Either kind runs without the GIL. One that `polls` takes it now and then, for signal handlers.
     """
@@ -102,6 +103,7 @@ def runner(polls: bool, start: Kernel = entry.run) -> Callable[..., int]:
         check=address_of("PyErr_CheckSignals"),
     )
     prototype, word = ctypes.PYFUNCTYPE if polls else ctypes.CFUNCTYPE, ctypes.c_void_p
-    enter = prototype(ctypes.c_int64, word, word, ctypes.py_object, *[word] * 4)
+    enter = prototype(ctypes.c_int64, word, word, word if packed else ctypes.py_object, *[word] * 4)
+    layout = dict.fromkeys(_LAYOUT, 0) if packed else _LAYOUT
     services = (ctypes.c_int64 * len(words))(*words)
-    return functools.partial(enter(_enter.address(**_LAYOUT)), services)
+    return functools.partial(enter(_enter.address(**layout)), services)

@@ -26,7 +26,7 @@ Sizes = Sequence[Sequence[int]]
 Write = Callable[[Program, Any], Any]
 """`write(program, layer)` adds the stages. It may know only the layer and `program.sizes`."""
 
-_ENDED = (entry.DONE, entry.MENDED)
+ENDED = (entry.DONE, entry.MENDED)
 _BRIEF_CYCLES = 100_000
 _LAYER_BYTES = 16 << 20  # past this, a layer's programs are dropped and begun again
 
@@ -121,7 +121,7 @@ class Plan:
         if len(arrays) != self._arguments:
             raise TypeError(f"the plan takes {self._arguments} arrays, not {len(arrays)}")
         status = runtime.run(ready or self._get(runtime, threads), arrays)
-        return status not in _ENDED and self.finish(status, arrays)
+        return status not in ENDED and self.finish(status, arrays)
 
     def repeater(self, operands: Sequence[Array | None], like: Array) -> Callable[[], Array]:
         """A function that runs it on these operands into a new result, for one thread at a time.
@@ -145,11 +145,15 @@ class Plan:
         def brief() -> Array:
             arrays = *operands, (result := np.empty(shape, dtype))
             status = run(ready.address, arrays, None, 1, scratch.address, scratch.size)
-            if status not in _ENDED:
+            if status not in ENDED:
                 self.finish(status, arrays)
             return result
 
         return brief
+
+    def starter(self) -> Callable[..., int] | None:
+        """See `Runtime.starter`. A status that has not `ENDED` goes to `finish`."""
+        return hosts.current.get().starter(self.ready, self._arguments)
 
     def finish(self, status: int, arrays: Sequence[Array | None]) -> bool:
         """Go on from a run that left work undone."""

@@ -100,6 +100,11 @@ class Finish(Step):
         y = pointwise.apply(x, table, residual, self.activation, host=host)
         return [self._back(y), table, stats]
 
+    def repeated(self, host: Host, x: Array, table: Any) -> Any:
+        """The result again, if there was no residual."""
+        x = dense(host, x := self._second(x), order_of(x))
+        return self._back(pointwise.apply(x, table, None, self.activation, host=host))
+
     def backward(self, host: Host, needs: Needs, grad: Array, y: Any, *saved: Any) -> list[Any]:
         if not (self.affine or self.activation):
             return [grad, grad]

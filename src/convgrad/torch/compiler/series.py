@@ -33,6 +33,14 @@ class Series(Step):
             if type(step) is Conv and not step.activation
             if isinstance(then, Finish) and then.measures_batch
         }
+        # An activation that saves its input is done again, so its result need not be kept too.
+        # After a batch norm that would cost more, and we keep no more than PyTorch as it is.
+        self._again = {
+            number: step
+            for number, (step, then) in enumerate(pairwise(steps))
+            if isinstance(step, Finish) and step.activation and not step.measures_batch
+            if not step.gates and then.saves(0)
+        }
 
     def saves(self, place: int) -> bool:
         step, own = self._places[place]
@@ -42,7 +50,8 @@ class Series(Step):
         """For each step it keeps the input, if that is ours and is needed, and what that keeps."""
         x, kept, is_gate, known = operands[0], [], False, dict[str, Array]()
         for number, (step, own) in enumerate(self._parts):
-            kept.append(x if number and (step.saves(0) or is_gate) else None)
+            is_kept = number and (step.saves(0) or is_gate) and number - 1 not in self._again
+            kept.append(x if is_kept else None)
             conv = self._before_norms.get(number)
             if conv and (found := conv.measured(host, x, *operands[own])):
                 x, known, more = found[0], {"sums": found[1]}, []
@@ -59,6 +68,9 @@ class Series(Step):
             x, end = x if number else saved[0], end - 1 - step.keeps
             if not any(needs[: own.stop]):
                 break
+            if again := self._again.get(number - 1):
+                source, table, _ = saved[end - 3 : end]
+                x = again.repeated(host, source if number > 1 else saved[0], table)
             wanted = any(needs[: own.start]), *needs[own]
             given = y if step.gates else None, x if step.saves(0) else None, *saved[own], *kept
             grad, *found[own] = step.backward(host, wanted, grad, *given)
