@@ -497,6 +497,65 @@ def test_random_chains_follow_eager(seed):
         close(compiled.eval()(x), eager.eval()(x))
 
 
+BRANCHES = {
+    "conv": lambda m, a, b: m[0](a),
+    "shared conv": lambda m, a, b: m[0](m[0](a).relu()) + b,
+    "norm": lambda m, a, b: m[2](m[1](a)),
+    "residual": lambda m, a, b: F.relu(m[2](m[0](a)) + b),
+    "in place": lambda m, a, b: F.relu6(m[1](a).add_(b), inplace=True),
+    "add": lambda m, a, b: a + b,
+    "gate first": lambda m, a, b: m[1](F.leaky_relu(a, 0.3)),
+    "smooth": lambda m, a, b: m[1](F.silu(F.gelu(a, approximate="tanh"))),
+    "group norm": lambda m, a, b: m[0](F.silu(m[3](a))),
+    "squeeze": lambda m, a, b: a * m[1](F.adaptive_avg_pool2d(b, 1)).sigmoid(),
+    "pool": lambda m, a, b: F.avg_pool2d(a, 3, 1, 1),
+    "join": lambda m, a, b: m[4](torch.cat([m[0](a), b], 1)),
+    "foreign": lambda m, a, b: a.sin() * b,
+}
+
+
+class Tangle(nn.Module):
+    """Each line reads the one before, or another, and one more. Some are results."""
+
+    def __init__(self, rng):
+        super().__init__()
+        self.lines = [
+            (rng.choice(list(BRANCHES)), rng.choice([n, n, rng.randint(0, n)]), rng.randint(0, n))
+            for n in range(rng.randint(2, 7))
+        ]
+        self.extra = rng.randint(0, 3 * len(self.lines))
+        self.parts = nn.ModuleList(
+            nn.ModuleList([conv(), conv(1), bn(eps=0.1), nn.GroupNorm(2, 8), conv(1, 16)])
+            for _ in self.lines
+        )
+        for parameter in self.parameters():
+            parameter.requires_grad_(rng.random() < 0.7)
+
+    def forward(self, x):
+        values = [x]
+        for parts, (name, a, b) in zip(self.parts, self.lines, strict=True):
+            values.append(BRANCHES[name](parts, values[a], values[b]))
+        return values[-1] * values[self.extra] if self.extra < len(values) else values[-1]
+
+
+@pytest.mark.parametrize("seed", [*range(11), 47])
+def test_random_branches_follow_eager(seed):
+    eager, x = Tangle(random.Random(seed)).double(), torch.randn(2, 8, 5, 4, dtype=torch.float64)
+    print(eager.lines)
+    ours = copy.deepcopy(eager)
+    compiled = torch.compile(ours, backend="convgrad")
+    for twice in (False, True):
+        list(map(close, stepped(compiled, ours, x, twice), stepped(eager, eager, x, twice)))
+    with torch.no_grad():
+        close(compiled.eval()(x), eager.eval()(x))
+
+
+def test_a_whole_block_is_one_autograd_function():
+    _, ours, compiled, x = pair("squeeze and excite")
+    stepped(compiled, ours, x)
+    assert len([r for r in convgrad.torch.report() if r.operation == "backward"]) == 1
+
+
 @torch.no_grad()
 def test_models_that_share_code_keep_their_own_weights_and_let_go_of_them():
     models, x = [MODELS["residual"][0]().eval() for _ in range(2)], torch.randn(IMAGES)

@@ -28,7 +28,7 @@ def _powers(x: Value, pivot: Value) -> tuple[Value, ...]:
 
 _POWERS = Formula(_powers, 1, 1, stores=False, sums=2, wide=True)
 _TOTAL = Formula(lambda x: (x,), 1, stores=False, sums=1)
-_SCALED = Formula(lambda x, factor: (x * factor,), 1, 1)
+_SHIFTED = Formula(lambda x, term: (x + term,), 1, 1)
 
 
 def _function(name: str, x: Value) -> activations.Activation:
@@ -63,9 +63,22 @@ def apply(
     return evaluate(formula, [x] if residual is None else [x, residual], table, out, host)[0]
 
 
-def scaled(x: Array, factors: Array, host: Host = NOW) -> Any:
-    """With a factor for each channel of each example."""
-    return evaluate(_SCALED, [x], factors[None], host=host)[0]
+@functools.lru_cache(maxsize=256)
+def _scaled(activation: str) -> Formula:
+    def compute(x: Value, factor: Value) -> tuple[Value]:
+        return (_function(activation, x).value(x * factor),)
+
+    return Formula(compute, 1, 1, is_long=_is_long(activation))
+
+
+def scaled(x: Array, factors: Array, activation: str, host: Host = NOW) -> Any:
+    """`activation(x * factors)`, with a factor for each channel of each example."""
+    return evaluate(_scaled(activation), [x], factors[None], host=host)[0]
+
+
+def shifted(x: Array, terms: Array, host: Host = NOW) -> Any:
+    """With a term for each channel of each example."""
+    return evaluate(_SHIFTED, [x], terms[None], host=host)[0]
 
 
 @functools.lru_cache(maxsize=256)

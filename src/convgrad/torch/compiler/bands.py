@@ -36,7 +36,7 @@ class _Chain:
         padding[0] = max(-first, 0), max(stop - x.shape[1], 0)
         for number, (link, rows) in enumerate(zip(links, all_rows, strict=True), 1):
             if not link.layer:
-                source = _gated(host, source, next(added))
+                source = _gated(host, link, source, next(added))
                 continue
             place: Any = slice(None), slice(*rows), ..., channels
             whole = target = y[place]
@@ -65,10 +65,10 @@ class _Chain:
         host.run(self._plans[key], *arrays)
 
 
-def _gated(host: Host, x: Array, gate: Array) -> Array:
+def _gated(host: Host, link: Link, x: Array, gate: Array) -> Array:
     order = channels_last(x.ndim)
     factors = gate.squeeze(tuple(range(1, x.ndim - 1)))
-    result: Array = scaled(x.transpose(inverse(order)), factors, host)
+    result: Array = scaled(x.transpose(inverse(order)), factors, link.step.activation, host)
     return result.transpose(order)
 
 
@@ -83,7 +83,7 @@ def run(host: Tape, links: Sequence[Link], x: Array, others: Sequence[Array | No
         end = first + length
         given = [a.transpose(order) for a in others[first:end] if a is not None]
         if not links[end - 1].layer:
-            x, first = _gated(host, x, *given), end
+            x, first = _gated(host, links[first], x, *given), end
             continue
         chain, y = _Chain(links[first:end]), host.new(links[end - 1].shape, x.dtype)
         arrays = x, y, *given

@@ -9,7 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,20 +21,13 @@ from convgrad.torch.compiler.calls import Node, example
 from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.links import Link, gate_for, link_for
 from convgrad.torch.compiler.products import Conv
-from convgrad.torch.compiler.steps import Join, Permute, Pool, Step
+from convgrad.torch.compiler.steps import Join, Line, Permute, Pool, Step
 from convgrad.torch.compiler.weights import Weights
 from convgrad.torch.host import Tensor, threads
 
 
-class _Line(NamedTuple):
-    """A step, and the numbers of its operands among the region's inputs and results."""
-
-    step: Step
-    operands: list[int | None]
-
-
 class _Region:
-    def __init__(self, lines: list[_Line], inputs: int, results: list[int], uses: Any) -> None:
+    def __init__(self, lines: list[Line], inputs: int, results: list[int], uses: Any) -> None:
         self._lines, self._inputs, self._results, self._uses = lines, inputs, results, uses
         self._users = Counter([*results, *(place for line in lines for place in line.operands)])
         self._homes = dict(self._parts_to_place())
@@ -165,7 +158,7 @@ def gather(graph: Any) -> None:
         number, fixed_number = (
             {t: n for n, t in enumerate(ts)} for ts in (inputs + run, constants)
         )
-        lines = [_Line(node.meta["step"], list(map(number.get, varying[node]))) for node in run]
+        lines = [Line(node.meta["step"], list(map(number.get, varying[node]))) for node in run]
         uses = {step: list(map(fixed_number.get, tensors)) for step, tensors in fixed.items()}
         region = _Region(lines, len(inputs), [number[node] for node in results], uses)
         with graph.inserting_before(run[-1].next):

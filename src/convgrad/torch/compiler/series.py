@@ -1,113 +1,189 @@
-"""Steps under autograd that follow each other, joined to spare the trips through Python."""
+"""Steps under autograd that lead to one result, joined to spare the trips through Python.
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+A whole residual block is one series, so the gradients of its branches meet in native code too.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from convgrad.cpu import pointwise
+from convgrad.cpu.pointwise.passes import shifted
+from convgrad.cpu.pointwise.sweep import order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler import effects
 from convgrad.torch.compiler.calls import Node, example
 from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.products import Conv
-from convgrad.torch.compiler.steps import Needs, Step, activated
+from convgrad.torch.compiler.steps import Line, Needs, Step, activated, dense
 from convgrad.torch.host import Tensor
 
-_LONGEST = 6  # What a series has saved is freed only when all of its backward pass is done.
+_LONGEST = 16  # What a series has saved is freed only when all of its backward pass is done.
+
+
+def _added(host: Host, first: Array, second: Array) -> Any:
+    """The gradient of a mean over space has one value for each channel, and is read as such."""
+
+    def is_level(grad: Array) -> bool:
+        return grad.ndim > 2 and not any(grad.strides[2:])
+
+    first, second = (second, first) if is_level(first) else (first, second)
+    first = dense(host, first, order := order_of(first))
+    if is_level(second):
+        corner: Any = ..., *[0] * (second.ndim - 2)
+        return shifted(first, second[corner], host)
+    return pointwise.apply(first, None, dense(host, second, order), host=host)
 
 
 class Series(Step):
-    """Its operands are the input, and then the other operands of each step."""
+    """Its values are its `count` operands, and then each line's result. It `holds` some operands.
 
-    def __init__(self, steps: Sequence[Step], counts: Sequence[int]) -> None:
-        starts = list(accumulate(counts, initial=1))
-        self._parts = list(zip(steps, map(slice, starts, starts[1:]), strict=True))
-        places = [(step, n + 1) for step, own in self._parts for n in range(own.stop - own.start)]
-        self._places = [(steps[0], 0), *places]
-        self.title = ", then ".join(step.title for step in steps)
-        self.activation, self.gates = steps[-1].activation, steps[-1].gates
-        self.changes = tuple(n for n, (s, place) in enumerate(self._places) if place in s.changes)
-        self._before_norms = {
-            number: step
-            for number, (step, then) in enumerate(pairwise(steps))
-            if type(step) is Conv and not step.activation
-            if isinstance(then, Finish) and then.measures_batch
-        }
-        # An activation that saves its input is done again, so its result need not be kept too.
-        # After a batch norm that would cost more, and we keep no more than PyTorch as it is.
-        self._again = {
-            number: step
-            for number, (step, then) in enumerate(pairwise(steps))
-            if isinstance(step, Finish) and step.activation and not step.measures_batch
-            if not step.gates and then.saves(0)
-        }
+    It keeps the results that are needed, and after those what each step keeps.
+    """
+
+    def __init__(self, lines: Sequence[Line], count: int, holds: set[int]) -> None:
+        self._lines, self._count, self._holds = dict(enumerate(lines, count)), count, holds
+        self.title = ", then ".join(step.title for step, _ in lines)
+        self.activation, self.gates = lines[-1].step.activation, lines[-1].step.gates
+        self.changes = tuple({p for step, own in lines for n in step.changes if (p := own[n])})
+        uses = [(step, n, place) for step, own in lines for n, place in enumerate(own)]
+        users = Counter(place for _, _, place in uses)
+        normed = {p for s, n, p in uses if not n and isinstance(s, Finish) and s.measures_batch}
+        self._measuring: dict[int, Conv] = {}
+        self._repeated: dict[int, Finish] = {}
+        self._kept = {place for step, n, place in uses if step.saves(n)}
+        for number, (step, own) in self._lines.items():
+            is_bare = step.has_residual and own[1] is None
+            if step.gates:
+                self._kept.add(number)
+            elif type(step) is Conv and is_bare and number in normed and users[number] == 1:
+                self._measuring[number] = step
+            # An activation that saves its input is done again, so its result need not be kept too.
+            # After a batch norm that would cost more, and we keep no more than PyTorch as it is.
+            elif isinstance(step, Finish) and step.activation and not step.measures_batch:
+                self._repeated[number] = step
+                self._kept.discard(number)
 
     def saves(self, place: int) -> bool:
-        step, own = self._places[place]
-        return step.saves(own)
+        return place in self._holds
 
     def forward(self, host: Host, *operands: Any) -> list[Any]:
-        """For each step it keeps the input, if that is ours and is needed, and what that keeps."""
-        x, kept, is_gate, known = operands[0], [], False, dict[str, Array]()
-        for number, (step, own) in enumerate(self._parts):
-            is_kept = number and (step.saves(0) or is_gate) and number - 1 not in self._again
-            kept.append(x if is_kept else None)
-            conv = self._before_norms.get(number)
-            if conv and (found := conv.measured(host, x, *operands[own])):
-                x, known, more = found[0], {"sums": found[1]}, []
-            else:
-                (x, *more), known = step.forward(host, x, *operands[own], **known), {}
-            kept, is_gate = kept + more, step.gates
-        return [x, *kept]
+        values, kept, sums = dict[int | None, Any](enumerate(operands)), [], {}
+        for number, (step, own) in self._lines.items():
+            given: list[Any] = list(map(values.get, own))
+            if (conv := self._measuring.get(number)) and (found := conv.measured(host, *given)):
+                values[number], sums[number] = found
+                continue
+            known = {"sums": sums[own[0]]} if own[0] in sums else {}
+            values[number], *more = step.forward(host, *given, **known)
+            kept += more
+        *inner, last = self._lines
+        return [values[last], *(values[n] if n in self._kept else None for n in inner), *kept]
 
     def backward(self, host: Host, needs: Needs, grad: Array, y: Any, *saved: Any) -> list[Any]:
-        found: list[Any] = [None] * len(needs)
-        end = len(saved)
-        for number, (step, own) in reversed(list(enumerate(self._parts))):
-            x, *kept = saved[end - 1 - step.keeps : end]
-            x, end = x if number else saved[0], end - 1 - step.keeps
-            if not any(needs[: own.stop]):
-                break
-            if again := self._again.get(number - 1):
-                source, table, _ = saved[end - 3 : end]
-                x = again.repeated(host, source if number > 1 else saved[0], table)
-            wanted = any(needs[: own.start]), *needs[own]
-            given = y if step.gates else None, x if step.saves(0) else None, *saved[own], *kept
-            grad, *found[own] = step.backward(host, wanted, grad, *given)
-            y = x
-        return [grad, *found[1:]]
+        *_, last = self._lines
+        values, rest = dict[int | None, Any](enumerate([*saved[:last], y])), iter(saved[last:])
+        kept = {n: [next(rest) for _ in range(step.keeps)] for n, (step, _) in self._lines.items()}
+        wanted = dict[int | None, bool](enumerate(needs)) | {None: False}
+        for number, (_, own) in self._lines.items():
+            wanted[number] = any(map(wanted.get, own))
+
+        def value(place: Any) -> Any:
+            if place in self._repeated:
+                source = value(self._lines[place].operands[0])
+                return self._repeated[place].repeated(host, source, kept[place][0])
+            return values.get(place)
+
+        grads: dict[int | None, Array] = {last: grad}
+        for number, (step, own) in reversed(self._lines.items()):
+            if not wanted[number]:
+                continue
+            given = [value(place) if step.saves(n) else None for n, place in enumerate(own)]
+            result, needed = values[number] if step.gates else None, tuple(map(wanted.get, own))
+            found = step.backward(host, needed, grads[number], result, *given, *kept[number])
+            for place, part in zip(own, found, strict=True):
+                if wanted[place]:
+                    grads[place] = _added(host, grads[place], part) if place in grads else part
+        return list(map(grads.get, range(self._count)))
 
     def plain(self, *operands: Tensor) -> Tensor:
-        x, activation = operands[0], ""
-        for step, own in self._parts:
-            x, activation = step.plain(activated(x, activation), *operands[own]), step.activation
+        values = dict[int | None, Tensor](enumerate(operands))
+        for number, (step, own) in self._lines.items():
+            x = step.plain(*(given := list(map(values.get, own))))
+            if step.has_residual and given[1] is not None:
+                x = x + given[1]
+            values[number] = activated(x, step.activation)
         return x
 
 
-def _follower(nodes: list[Node]) -> Node | None:
-    """A series can be done again from what it saves: its input, and a residual only at the end."""
-    last, step = nodes[-1], nodes[-1].meta["step"]
-    if len(nodes) == _LONGEST or len(last.users) != 1 or not nodes[0].meta["step"].saves(0):
-        return None
-    user = next(iter(last.users))
-    if "step" not in user.meta or user.args[0] is not last or last in user.args[1:]:
-        return None
-    if (step.has_residual and last.args[1] is not None) or not example(last).requires_grad:
-        return None
-    return user if effects.can_wait(nodes, user) else None
+def _is_data(step: Step, place: int) -> bool:
+    return place <= step.has_residual
+
+
+def _joined(nodes: list[Node], memory: effects.Memory) -> tuple[Series, list[Node]] | None:
+    """The series and its operands, if it can be done again from what it may hold."""
+    operands: list[Node] = []
+    shared: dict[Node, int] = {}
+    places: list[list[Node | int | None]] = []
+    holds, unsaved = set(), Counter[int]()
+    for node in nodes:
+        step, own = node.meta["step"], list(node.args)
+        for n, operand in enumerate(node.args):
+            if operand is None or operand in nodes:
+                continue
+            is_data = _is_data(step, n)
+            own[n] = shared.setdefault(operand, len(operands)) if is_data else len(operands)
+            operands += [operand] * (own[n] == len(operands))
+            if step.saves(n):
+                holds.add(own[n])
+            elif is_data:
+                unsaved[own[n]] += 1
+        places.append(own)
+    # The last residual's gradient is known without it. Others are held if nobody can tell.
+    if step.has_residual and type(residual := own[1]) is int and unsaved[residual] == 1:
+        del unsaved[residual]
+    for place in unsaved.keys() - holds:
+        if (
+            len(nodes) < 3
+            or memory.written_by(operands[place])
+            or memory.is_outside(operands[place])
+        ):
+            return None
+        holds.add(place)
+    numbers: dict[Any, int] = {node: n for n, node in enumerate(nodes, len(operands))}
+    pairs = zip(nodes, places, strict=True)
+    lines = [Line(node.meta["step"], [numbers.get(p, p) for p in own]) for node, own in pairs]
+    return Series(lines, len(operands), holds), operands
+
+
+def _closed(steps: Sequence[Node]) -> Iterator[list[Node]]:
+    """The first few steps, wherever only the last one's result is used outside them."""
+    nodes: list[Node] = []
+    for node in steps:
+        if not example(node).requires_grad or (nodes and not effects.can_wait(nodes, node)):
+            return
+        nodes = [*nodes, node]
+        if nodes[1:] and all(n.users and {*nodes}.issuperset(n.users) for n in nodes[:-1]):
+            yield nodes
+
+
+def _rank(nodes: list[Node]) -> tuple[bool, int]:
+    """A convolution stays with the step after it if it can, since that may be its batch norm."""
+    last = nodes[-1]
+    is_parted = type(last.meta["step"]) is Conv and last.args[1] is None
+    return not (is_parted and len(nodes) == _LONGEST), len(nodes)
 
 
 def join(graph: Any) -> None:
     """Put one node in place of each series."""
-    taken: set[Node] = set()
-    for node in [node for node in graph.nodes if "step" in node.meta]:
-        nodes = [node]
-        while node not in taken and (follower := _follower(nodes)):
-            nodes.append(follower)
-        if len(nodes) > 1:
-            taken.update(nodes)
-            steps, counts = [n.meta["step"] for n in nodes], [len(n.args) - 1 for n in nodes]
-            nodes[-1].meta["step"] = Series(steps, counts)
-            nodes[-1].args = node.args[0], *(operand for n in nodes for operand in n.args[1:])
-            for each in reversed(nodes[:-1]):
-                graph.erase_node(each)
+    memory, steps = effects.Memory(graph), [node for node in graph.nodes if "step" in node.meta]
+    while steps:
+        options = sorted(_closed(steps[:_LONGEST]), key=_rank, reverse=True)
+        found = ((nodes, made) for nodes in options if (made := _joined(nodes, memory)))
+        nodes, made = next(found, (steps[:1], None))
+        del steps[: len(nodes)]
+        if made:
+            nodes[-1].meta["step"], nodes[-1].args = made[0], tuple(made[1])
+            for node in reversed(nodes[:-1]):
+                graph.erase_node(node)

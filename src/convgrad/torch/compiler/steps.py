@@ -9,7 +9,7 @@ operations, up to the residual, for gradients that are themselves differentiated
 import functools
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +46,13 @@ class Step:
 
     def saves(self, place: int) -> bool:
         return not (self.has_residual and place == 1) and place not in self.changes
+
+
+class Line(NamedTuple):
+    """One of several steps, and the numbers of its operands among their inputs and results."""
+
+    step: Step
+    operands: list[int | None]
 
 
 def activated(x: Tensor, activation: str) -> Tensor:
