@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from convgrad.cpu.runtime import entry, hosts
 from convgrad.cpu.runtime.driver import POLL_CYCLES
 from convgrad.cpu.runtime.entry import ARENA_BASE, CALL, MOST_ARGUMENTS, NO_BASE, SEQUENCE
 from convgrad.cpu.runtime.hosts import Ready
-from convgrad.cpu.runtime.memory import LINE
+from convgrad.cpu.runtime.memory import LINE, SMALL_BYTES
 from convgrad.cpu.runtime.plan import Plan
 from convgrad.geometry import Array
 from convgrad.jit import get_num_threads
@@ -68,7 +69,9 @@ class Tape(Host):
 
     def stand_in(self, shape: Sequence[int], dtype: Any, strides: Sequence[int]) -> Array:
         place = Place(len(self.buffers), 0, tuple(shape), tuple(strides), np.dtype(dtype))
-        self.buffers.append(buffer := np.empty(place.span, _BYTE))
+        # In the heap, large ones would leave holes between the plans that are made meanwhile.
+        room = mmap.mmap(-1, place.span) if place.span > SMALL_BYTES else bytearray(place.span)
+        self.buffers.append(buffer := np.frombuffer(room, _BYTE))
         self._numbers[id(buffer)] = place.buffer
         return place.over(buffer)
 
