@@ -37,12 +37,22 @@ def test_the_sums_are_right_and_do_not_follow_the_threads(name):
         sums, y = measured(case, x, weight, bias)
     np.testing.assert_allclose(y, reference.conv(x, weight, bias, **case.options), 1e-6, 1e-4)
     cells = y.reshape(-1, y.shape[-1]).astype(float)
-    np.testing.assert_allclose(sums[0] / len(cells), cells.mean(0), 1e-12, 1e-12)
+    np.testing.assert_allclose(
+        sums[0] / len(cells), cells.mean(0), 1e-12, 1e-7 * cells.std(0).max()
+    )
     variance = sums[1] / len(cells) - (sums[0] / len(cells)) ** 2
     np.testing.assert_allclose(variance, cells.var(0), 1e-6)
     for threads in (2, 64):
         with planning_for(parallel_for=shuffled(threads)), borrowing(threads):
             assert measured(case, x, weight, bias)[0].tobytes() == sums.tobytes()
+
+
+def test_a_level_channel_has_next_to_no_variance():
+    case = layer((4, 8, 67, 67), (16, 8, 1, 1), {}, last=True)
+    x, weight, _, _ = case.arrays("float32")
+    bias = np.linspace(1e5, 2e5, 16, dtype="float32")
+    mean, square = measured(case, x, 0 * weight, bias)[0] / (4 * 67 * 67)
+    assert (abs(square - mean**2) < np.spacing(bias) ** 2).all()
 
 
 def test_many_boxes_in_each_part(monkeypatch):

@@ -432,6 +432,19 @@ def test_a_normed_weight_is_kept_and_follows_both_its_parts(normed):
     assert normed is not weight_norm or convgrad.torch.report().calls("pytorch") == 0
 
 
+def test_a_normed_weight_read_without_gradients_gets_none():
+    def body(m, x):
+        x = m.b(x)
+        with torch.no_grad():
+            weight = m.a.weight
+        return F.conv2d(x, weight)
+
+    model = Net(body, a=weight_norm(conv()), b=conv())
+    torch.compile(model, backend="convgrad")(torch.randn(IMAGES)).sum().backward()
+    assert [p.grad for p in model.a.parameters()] == [None] * 3
+    assert model.b.weight.grad is not None
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("shape", [(10, 2048), (700, 9), (3, 200, 3, 3), (300, 20, 2, 2), (3, 5)])
 def test_a_write_to_any_one_filter_or_channel_changes_the_fingerprint(shape):

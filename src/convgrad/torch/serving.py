@@ -64,20 +64,26 @@ class Served:
     def _arrays(self, tensors: Sequence[Tensor]) -> list[Any]:
         return [view and view(tensor) for view, tensor in zip(self._views, tensors, strict=True)]
 
+    def _starter(self) -> Any:
+        """A single brief plan can be run on bare addresses."""
+        with threads():
+            return self._plans[0].starter() if len(self._plans) == 1 else None
+
     def run(self, *tensors: Tensor) -> Any:
         every = *tensors, *map(call, self._makers), None
+        now = torch.get_num_threads(), os.getpid(), hosts.current.get()
         terms, start = self._ready
-        if terms != (now := (torch.get_num_threads(), os.getpid(), hosts.current.get())):
+        if terms != now:
+            start = self._starter()
+            self._ready = now, start
+        if start:
+            addresses = list(map(call, self._locators, every))
+            if (status := start(*self._picks[0](addresses))) not in ENDED:
+                with threads():
+                    self._plans[0].finish(status, self._picks[0](self._arrays(every)))
+        else:
+            arrays = self._arrays(every)
             with threads():
-                self._ready = now, (start := None if self._plans[1:] else self._plans[0].starter())
-        if not start:
-            with threads():
-                arrays = self._arrays(every)
                 for plan, pick in zip(self._plans, self._picks, strict=True):
                     plan.run(*pick(arrays))
-        elif (
-            status := start(*self._picks[0](list(map(call, self._locators, every))))
-        ) not in ENDED:
-            with threads():
-                self._plans[0].finish(status, self._picks[0](self._arrays(every)))
-        return every[3] if len(every) == 5 else every[3:-1]
+        return every[3] if len(self._makers) == 1 else every[3:-1]

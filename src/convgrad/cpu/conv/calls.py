@@ -274,7 +274,8 @@ class Call:
     ) -> list[Choice]:
         """Direct sums whose epilogue has the moments, and at most a bias besides."""
         layer, frame = self.layer, self.frame(target.dtype)
-        if layer.kind is not Kind.CONV or any(layer.epilogue[1:4]) or self.is_empty:
+        is_plain = layer.epilogue._replace(bias=False) == Epilogue(moments=True)
+        if layer.kind is not Kind.CONV or not is_plain or self.is_empty:
             raise ValueError("only a plain convolution that has products can take moments")
         operands = self.for_apply(frame, source, weight, target, Ending(bias))
         work = frame.work(frame.problem, apply=True)

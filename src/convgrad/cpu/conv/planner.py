@@ -101,7 +101,9 @@ class Survey:
                         answer if isinstance(answer, str) else _TOO_LARGE
                     )
                 for offer in () if isinstance(answer, str) else answer:
-                    if (request == STEADY) > offer.is_steady or measures > offer.measures:
+                    if (request == STEADY and not offer.is_steady) or (
+                        measures and not offer.measures
+                    ):
                         continue
                     cycles = work.machine.cycles(offer.bill) * (1 if algorithm.local else _HANDICAP)
                     score = where(offer.fits, cycles, NEVER)

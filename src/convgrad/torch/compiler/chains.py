@@ -91,7 +91,7 @@ class _Fusion:
                 graph.erase_node(node)
                 del self.calls[node]
         self.memory = effects.Memory(graph)
-        self.kinds = {node: call.kind for node, call in self.calls.items()}
+        self._kinds = {node: call.kind for node, call in self.calls.items()}
         self._ours: dict[Node, Step] = {}
 
     def chains(self) -> Iterator[tuple[list[Node], Step, list[Node | None]]]:
@@ -228,14 +228,18 @@ class _Fusion:
     def _cat(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         """It is worth taking if few of its parts would have to be copied."""
         widths = tuple(example(part).shape[1] for part in call.tensors)
-        copied = sum(not self._can_be_placed(part, chain.nodes[0]) for part in call.tensors)
-        if chain.has_gradient or copied > min(len(widths) - 1, 2) or {*map(type, widths)} != {int}:
+        placed = tuple(self._can_be_placed(part, chain.nodes[0]) for part in call.tensors)
+        if chain.has_gradient:
+            raise Left("it has a gradient")
+        if placed.count(False) > 2 or not any(placed) or {*map(type, widths)} != {int}:
             raise Left("nothing to fuse with")
-        return steps.Join(widths), list(call.tensors)
+        return steps.Join(widths, placed), list(call.tensors)
 
     def _can_be_placed(self, part: Node, join: Node) -> bool:
-        readers = (self.kinds.get(user) for user in part.users if user is not join)
-        return type(self._ours.get(part)) is Conv and {*readers} <= {"conv", "pool"}
+        """Whether a convolution makes it, and any other reader is content with gaps."""
+        step, others = self._ours.get(part), part.users.keys() - {join}
+        is_plain = type(step) is Conv and list(step.axes) == sorted(step.axes)
+        return is_plain and {*map(self._kinds.get, others)} <= {"conv", "pool"}
 
     def _layer_norm(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         return steps.LayerNorm(**call.options), list(call.tensors)
@@ -260,6 +264,14 @@ def _affine(call: Call, axis: int) -> tuple[Affine, list[Node | None]]:
 
 def _is_normed(node: Node) -> bool:
     return node.target is torch._weight_norm and [*map(type, node.args[2:])] == [int]
+
+
+def _move_up(node: Node) -> None:
+    """Out of the way, since it would cut a region in two. It must not pass a change of mode."""
+    above = node.prev
+    while above.op.startswith("call") and effects.is_known(above):
+        above = above.prev
+    above.append(node)
 
 
 def _lasts(node: Node) -> bool:
@@ -298,8 +310,7 @@ def fuse(graph: Any, algorithm: str) -> list[tuple[str, str]]:
             del fusion.left[node]
             graph.erase_node(node)
         elif not example(node).requires_grad and fusion.is_fixed(*node.args[:2]):
-            # Out of the way, since it would cut a region in two.
-            max(*node.args[:2], *graph.find_nodes(op="placeholder")).append(node)
+            _move_up(node)
     left = Counter(
         (name_of(node), reason)
         for node, reason in fusion.left.items()

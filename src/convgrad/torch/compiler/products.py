@@ -1,6 +1,7 @@
 """The steps that begin with a convolution or a linear layer."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -88,11 +89,17 @@ class Conv(Step):
         return weight
 
     def forward(
-        self, host: Host, x: Array, residual: Any, weight: Array, bias: Any, *kept: Any
+        self,
+        host: Host,
+        x: Array,
+        residual: Any,
+        weight: Array,
+        bias: Any,
+        scale: Array | None = None,
+        packed: Callable[[Array], Any] | None = None,
+        place: Callable[[Order], Array] | None = None,
     ) -> list[Array]:
-        """`kept` is the scale, a function from the weight's view to its packed forms, and perhaps
-        one from the result's shape to its place."""
-        scale, packed, place = (*kept, None, None, None)[:3]
+        """`packed` gives the forms of a view of the weight, and `place` a result of a shape."""
         source, weight = self._enter(host, x), self._filters(weight)
         order = self._order(source, weight)
         source, weight = source.transpose(order), weight.transpose(order)

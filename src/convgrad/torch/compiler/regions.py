@@ -8,7 +8,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from convgrad.torch.compiler.calls import Node, example
 from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.links import Link, gate_for, link_for
 from convgrad.torch.compiler.products import Conv
-from convgrad.torch.compiler.steps import Join, Line, Permute, Pool, Step
+from convgrad.torch.compiler.steps import Join, Joining, Line, Permute, Step
 from convgrad.torch.compiler.weights import Weights
 from convgrad.torch.host import Tensor, threads
 
@@ -30,20 +30,14 @@ class _Region:
     def __init__(self, lines: list[Line], inputs: int, results: list[int], uses: Any) -> None:
         self._lines, self._inputs, self._results, self._uses = lines, inputs, results, uses
         self._users = Counter([*results, *(place for line in lines for place in line.operands)])
-        self._homes = dict(self._parts_to_place())
+        self._homes = {
+            place: (step, part)
+            for step, places in lines
+            for part, place in enumerate(places)
+            if isinstance(step, Join) and step.placed[part] and place not in results
+        }
         # Models of one class share their compiled code, and so this region.
         self._weights: dict[tuple[int, ...], Weights] = {}
-
-    def _parts_to_place(self) -> Iterator[tuple[int, tuple[int, int]]]:
-        """The results that can be written straight into a join, with its number and the part's."""
-        steps = dict(enumerate((line.step for line in self._lines), self._inputs))
-        readers = Counter(p for step, (p, *_) in self._lines if type(step) in (Conv, Pool))
-        for join, (step, places) in enumerate(self._lines, self._inputs):
-            for part, place in enumerate(places if isinstance(step, Join) else ()):
-                maker = steps.get(place)  # type: ignore[arg-type]
-                is_plain = type(maker) is Conv and list(maker.axes) == sorted(maker.axes)
-                if place and is_plain and self._users[place] == readers[place] + 1:
-                    yield place, (join, part)
 
     def _weights_of(self, tensors: Sequence[Tensor]) -> Weights:
         weights = self._weights.get(key := tuple(map(id, tensors)))
@@ -78,14 +72,7 @@ class _Region:
 
     def _work(self, weights: Weights, host: Tape, *inputs: Array) -> list[Array]:
         values: list[Any] = list(inputs)
-        joined: dict[int, Array] = {}
-
-        def part_of(join: int, part: int, dtype: Any, shape: tuple[int, ...]) -> Array:
-            step: Any = self._lines[join - self._inputs].step
-            if join not in joined:
-                joined[join] = step.whole(host, shape, dtype)
-            return step.part(joined[join], part, shape)  # type: ignore[no-any-return]
-
+        joining = cache(lambda step, dtype: Joining(host, step, dtype))
         for array in weights.arrays:
             host.constant(array)
         while (number := len(values) - self._inputs) < len(self._lines):
@@ -98,13 +85,13 @@ class _Region:
                 result = bands.run(host, links, operands[0], others)
                 values += [None] * (len(links) - 1) + [result]
                 continue
+            if isinstance(step, Join):
+                values.append(joining(step, operands[0].dtype).finish(operands))
+                continue
             if layer := weights.layers.get(step):  # type: ignore[call-overload]
-                home = self._homes.get(len(values))
-                place = home and partial(part_of, *home, operands[0].dtype)
-                operands += [layer.weight, layer.bias, layer.scale, layer.packed, place]
-            elif isinstance(step, Join):
-                part_of(len(values), 0, operands[0].dtype, operands[0].shape)
-                operands.insert(0, joined[len(values)])
+                operands += [layer.weight, layer.bias, layer.scale, layer.packed]
+                if home := self._homes.get(len(values)):
+                    operands.append(partial(joining(home[0], operands[0].dtype).part, home[1]))
             values.append(step.forward(host, *operands)[0])
         return [values[place] for place in self._results]
 

@@ -46,7 +46,8 @@ class Series(Step):
         self._lines, self._count, self._holds = dict(enumerate(lines, count)), count, holds
         self.title = ", then ".join(step.title for step, _ in lines)
         self.activation, self.gates = lines[-1].step.activation, lines[-1].step.gates
-        self.changes = tuple({p for step, own in lines for n in step.changes if (p := own[n])})
+        changed = (own[n] for step, own in lines for n in step.changes)
+        self.changes = tuple({place for place in changed if place is not None})
         uses = [(step, n, place) for step, own in lines for n, place in enumerate(own)]
         users = Counter(place for _, _, place in uses)
         normed = {p for s, n, p in uses if not n and isinstance(s, Finish) and s.measures_batch}
@@ -134,14 +135,16 @@ def _joined(nodes: list[Node], memory: effects.Memory) -> tuple[Series, list[Nod
                 continue
             is_data = _is_data(step, n)
             own[n] = shared.setdefault(operand, len(operands)) if is_data else len(operands)
-            operands += [operand] * (own[n] == len(operands))
+            if own[n] == len(operands):
+                operands.append(operand)
             if step.saves(n):
                 holds.add(own[n])
             elif is_data:
                 unsaved[own[n]] += 1
         places.append(own)
     # The last residual's gradient is known without it. Others are held if nobody can tell.
-    if step.has_residual and type(residual := own[1]) is int and unsaved[residual] == 1:
+    residual = places[-1][1] if nodes[-1].meta["step"].has_residual else None
+    if type(residual) is int and unsaved[residual] == 1:
         del unsaved[residual]
     for place in unsaved.keys() - holds:
         if (

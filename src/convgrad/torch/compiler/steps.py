@@ -7,6 +7,7 @@ operations, up to the residual, for gradients that are themselves differentiated
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, ClassVar, NamedTuple
@@ -191,21 +192,30 @@ class Join(Step):
     """Along the channels. Only within a region, whose convolutions write into their parts of it."""
 
     widths: tuple[int, ...]
+    placed: tuple[bool, ...]
+    """Whether each part may be made where it is to lie."""
 
-    def whole(self, host: Host, shape: Order, dtype: Any) -> Array:
-        """The result, given the shape of any part."""
-        shape = shape[0], sum(self.widths), *shape[2:]
-        return new_in(host, shape, dtype, channels_last(len(shape)))
 
-    def part(self, whole: Array, number: int, shape: Order) -> Array:
-        first = sum(self.widths[:number])
-        if (part := whole[:, first : first + self.widths[number]]).shape != shape:
-            raise RuntimeError(f"internal error: {shape} is no part of {whole.shape}")
+class Joining:
+    """A join's result, which is made when its first part is."""
+
+    def __init__(self, host: Host, step: Join, dtype: Any) -> None:
+        self._host, self._widths, self._dtype = host, step.widths, dtype
+        self._whole: Any = None
+
+    def part(self, number: int, shape: Order) -> Array:
+        if self._whole is None:
+            sizes = shape[0], sum(self._widths), *shape[2:]
+            self._whole = new_in(self._host, sizes, self._dtype, channels_last(len(shape)))
+        first = sum(self._widths[:number])
+        part: Array = self._whole[:, first : first + self._widths[number]]
+        if part.shape != shape:
+            raise RuntimeError(f"internal error: {shape} is no part of {self._whole.shape}")
         return part
 
-    def forward(self, host: Host, whole: Array, *parts: Array) -> list[Array]:
+    def finish(self, parts: Sequence[Array]) -> Any:
+        """Copy in those that were made elsewhere."""
         for number, given in enumerate(parts):
-            part = self.part(whole, number, given.shape)
-            if part.ctypes.data != given.ctypes.data:
-                host.run(_copy, given, part)
-        return [whole]
+            if (part := self.part(number, given.shape)).ctypes.data != given.ctypes.data:
+                self._host.run(_copy, given, part)
+        return self._whole

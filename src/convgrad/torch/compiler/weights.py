@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from convgrad.cpu import PackedWeight
 from convgrad.cpu.pointwise.fingerprint import Fingerprint
@@ -32,8 +31,12 @@ class Layer:
     @np.errstate(all="ignore")
     def renew(self) -> None:
         if self._normed:
-            parts = map(torch.from_numpy, self._normed)
-            self.weight[...] = torch._weight_norm(*parts, self._step.normed).numpy()
+            # PyTorch's own sums follow its thread count. To it, the axis -1 means none.
+            (direction, lengths), axis = self._normed, self._step.normed or 0
+            own = None if axis == -1 else axis % direction.ndim
+            others = tuple(a for a in range(direction.ndim) if a != own)
+            squares = np.square(direction, dtype=float).sum(others, keepdims=True)
+            self.weight[...] = direction * (lengths / np.sqrt(squares))
         if self.scale is not None:
             scale, shift = np.ones(1), np.zeros(1) + (0 if self._bias is None else self._bias)
             for number, affine in enumerate(self._step.folded or ()):

@@ -1,19 +1,20 @@
 """Each channel's sum of results and of their squares, taken while a box is still in the cache.
 
-They are float64 sums of float32 results, with no pivot: beside any mean, their error is less than
-what the results' own rounding does to a variance.
+They are float64 sums of float32 results. A box sums its distances from its first cell, so beside a
+large mean only a few additions round, and a variance is off by less than a result's last digit.
 """
 
 from convgrad.cpu.conv.direct.grid import Grid
 from convgrad.cpu.parts.boxes import InPlace, Side
 from convgrad.cpu.parts.problem import Dealing, Operand, Work
 from convgrad.cpu.parts.sums import Sums
-from convgrad.cpu.pointwise.kernels import vectors
+from convgrad.cpu.pointwise.kernels import add_wide, vectors
 from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, REF_WORDS, TARGET_BLOCK, resolve
 from convgrad.cpu.runtime.program import Spans, Step
 from convgrad.cpu.runtime.sizes import Size, smaller
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, when
+from convgrad.jit.machine import rounded_product
 from convgrad.jit.record import Record
 from convgrad.jit.values import F32, F64, Pointer, Variable
 
@@ -26,20 +27,22 @@ def _measure(arguments: Pointer, frame: Pointer) -> None:
     """A box without rows begins the sums, unless its chunk has done so before."""
     args = _BOX.read(arguments)
     cells, sums = resolve(args.cells, frame), resolve(args.sums, frame)
-    goes_on = (args.count | FRAME.read(frame).again).differs(0)
     for kind, channel in vectors(F32, 0, args.channels, 2):
         wide, column = F64.times(kind.lanes), cells + channel * F32.size
-        places = [sums + (channel * F64.size + line * args.line_bytes) for line in (0, 1)]
-        plain, squared = totals = [Variable(wide(0)) for _ in places]
-        with when(goes_on):
-            for total, place in zip(totals, places, strict=True):
-                total.set(place.load(wide))
-        for row in loop(args.count):
-            value = (column + args.rows[row]).load(kind).to(F64)
-            plain.add(value)
-            squared.add(value * value)
-        for total, place in zip(totals, places, strict=True):
-            place.store(total)
+        plain, squared = (sums + (channel * F64.size + line * args.line_bytes) for line in (0, 1))
+        with when((args.count | FRAME.read(frame).again).equals(0)):
+            plain.store(wide(0))
+            squared.store(wide(0))
+        with when(args.count > 0):
+            first, near, near_squared = column.load(kind), Variable(wide(0)), Variable(wide(0))
+            for row in loop(args.count):
+                distance = ((column + args.rows[row]).load(kind) - first).to(F64)
+                near.add(distance)
+                near_squared.add(distance * distance)
+            pivot = first.to(F64)
+            total = rounded_product(pivot, wide(args.count.to(F64))) + near
+            add_wide(plain, total)
+            add_wide(squared, rounded_product(pivot, total + near) + near_squared)
 
 
 def refusal(work: Work, target: Operand, result: Operand) -> str:
