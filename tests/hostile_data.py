@@ -134,6 +134,18 @@ def level_cancelling(d, size):
     cancelling_outlier(d, size)
 
 
+def cancelling_run(d, size):
+    """Its cells meet at one frequency, the lowest or the highest, and so do the taps."""
+    d.x[...], d.w[...] = 0.9 * np.sign(d.x.real), 0.7 * np.sign(d.w.real)
+    d.w *= d.rng.uniform(1, 1.01, d.w.shape)
+    sign = d.rng.choice([-1, 1])
+    cells, taps = (np.indices(array.shape[3:]).sum(axis=0) for array in (d.x, d.w))
+    d.w[:, :, 0] = abs(d.w[:, :, 0]) * sign**taps
+    d.w[:, :, -1] = -d.w[:, :, 0]
+    mask = cells % (3 * taps.max() + 7) <= 1.3 * taps.max()
+    d.x[:, :, 0, mask] = d.x[:, :, -1, mask] = size * d.rng.uniform(1, 2) * sign ** cells[mask]
+
+
 def cancelling_weights(d, size):
     d.x[d.x.real < 0] = 0
     d.x[:, :, -1] = d.x[:, :, 0]
@@ -270,6 +282,7 @@ VARIED = {
     weight_outlier: (1e4, 1e6, 1e20),
     cancelling_outlier: (1e3, 3e3, 1e4, 5e4, 2e5, 1e8, 1e20),
     level_cancelling: (1e3, 3e3, 1e4, 3e4, 1e5),
+    cancelling_run: (3e4, 2e5),
     cancelling_weights: (1e5, 1e8),
     level_cancelling_weights: (1e3, 3e3, 1e4, 3e4, 1e5),
     tone: (1e4, 1e7),

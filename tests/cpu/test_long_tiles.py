@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from cpu.tester import check, definition, layer, machine_with, planning_for
-from hostile import Layer, Trial
+from hostile import EPSILON, Layer, Trial
 from hostile_data import KINDS
 
 import convgrad as cg
+from convgrad import reference
 from convgrad.cpu.conv.winograd import choice
 from convgrad.cpu.conv.winograd.matrices import transforms
 
@@ -34,7 +35,7 @@ def test_the_matrices_correlate(cells):
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_pass(name, monkeypatch):
     cells, *shapes = LAYERS[name]
-    monkeypatch.setattr(choice, "_sizes", lambda taps, dilation: [cells])
+    monkeypatch.setattr(choice, "_sizes", lambda axes: [cells])
     number = list(LAYERS).index(name)
     case, dtype = layer(*shapes, last=number % 2), ("float32", "float64")[number == 3]
     arrays = case.arrays("float32")
@@ -45,11 +46,31 @@ def test_every_pass(name, monkeypatch):
 
 
 def test_hostile_data(monkeypatch):
-    monkeypatch.setattr(choice, "_sizes", lambda taps, dilation: [(34,)])
+    monkeypatch.setattr(choice, "_sizes", lambda axes: [(34,)])
     own = Layer("float32", (1, 9, 110), (8, 9, 11), {"padding": "same"}, last=True)
     with planning_for():
         faults = [fault for kind in KINDS for fault in Trial(own, kind).faults("winograd")]
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_loud_run_that_cancels_between_channels(dtype):
+    rng, shape = np.random.default_rng(0), (32, 32, 31)
+    x = rng.choice([-0.9, 0.9], (1, 32, 400)).astype(dtype)
+    weight = (rng.choice([-0.7, 0.7], shape) * rng.uniform(1, 1.01, shape)).astype(dtype)
+    weight[:, 0], weight[:, -1] = abs(weight[:, 0]), -abs(weight[:, 0])
+    quiet, run = x.astype(float), np.arange(400) % 97 < 40
+    quiet[0, 0, run] = quiet[0, -1, run] = 0
+    expected, info = reference.conv(quiet, weight.astype(float)), np.finfo(dtype)
+    for size in np.geomspace(1, 100, 12) * EPSILON[info.bits] / info.eps:
+        x[0, 0, run] = x[0, -1, run] = size
+        allowed = EPSILON[info.bits] * cg.conv(abs(x), abs(weight), algorithm="direct")
+        assert (abs(cg.conv(x, weight, algorithm="winograd") - expected) <= allowed).all(), size
+
+
+def test_small_tiles_serve_where_long_ones_do_not_fit():
+    options = {"input_dilation": 64, "padding": "full", "algorithm": "winograd"}
+    assert cg.explain((1, 256, 20), (64, 256, 128), **options).forward.algorithm == "winograd"
 
 
 def test_a_vocoder_gets_them():

@@ -95,8 +95,9 @@ class Frame:
         return work._replace(packed=self.program.packed, promise=self.promise)
 
     def survey(self, work: Work, request: str) -> Survey:
-        """An input gradient is weighed against the joint ways first, and later chosen."""
-        key, known = (identity(work[1:]), request), self.program.known
+        """Remembered, since an input gradient is first weighed against the joint ways."""
+        sizes = tuple(part for part in work if part is not work.machine)
+        key, known = (identity(sizes), request), self.program.known
         survey: Survey = known.get(key) or known.setdefault(key, Survey([work], request))
         return survey
 

@@ -8,12 +8,12 @@ from convgrad.cpu.conv.winograd.scheme import Scheme
 from convgrad.cpu.conv.winograd.settle import MOST_RESULTS
 from convgrad.cpu.conv.winograd.tiling import Tiling, Tilings
 from convgrad.cpu.parts import tiles
-from convgrad.cpu.parts.problem import Work
+from convgrad.cpu.parts.problem import Axis, Work
 from convgrad.cpu.runtime.sizes import even, pieces
 
 _CELLS = (4, 6, 7, 8)  # of a tile along one axis
 _LONG_CELLS = (14, 18, 26, 34, 50)  # with points on the circle
-_SHORT_KERNEL, _NARROW_DILATION = 4, 8
+_USUAL_TAPS, _NARROW = 16, 8
 # The promised error over that of a direct sum, with a margin, by the bytes in a number.
 _MOST_GROWTH = {4: 22.0, 8: 110.0}
 _MOST_PIECES = 256
@@ -33,21 +33,23 @@ def schemes(work: Work) -> list[Scheme] | str:
     return [scheme.boxed() for scheme in found if scheme]
 
 
-def _sizes(taps: list[int], dilation: int) -> Iterator[tuple[int, ...]]:
-    """The cells of a tile, along axes that have so many taps."""
-    count, fewest = len(taps), min(taps)
-    is_long, least = count == 1 and fewest > _SHORT_KERNEL, 0
-    # Along one axis small tiles cannot win, but with a wide dilation only they may fit.
-    if count == 1 and dilation <= _NARROW_DILATION:
-        least = fewest + 3
-    yield from ((cells,) * count for cells in _CELLS if cells >= least)
-    if dilation > 1 and not least:  # few cells are left between a tile's first and the image's end
-        yield (5,) * count
-    if is_long:
-        yield from [(cells,) for cells in _LONG_CELLS if cells < 4 * fewest][-3:]
-    elif count == 2 and fewest > _SHORT_KERNEL:
-        yield from [(8, 14), (14, 14)][: fewest - _SHORT_KERNEL]
-    elif count == 3:  # the errors of three large transforms would keep the guard busy
+def _sizes(axes: list[Axis]) -> Iterator[tuple[int, ...]]:
+    """The cells of a tile along these axes."""
+    count, taps = len(axes), min(map(tiling.dense_taps, axes))
+    dilation = max(axis.dilation for axis in axes)
+    # A dilation leaves few cells between a tile's first and the image's end, so five may suit it.
+    small = [(cells,) * count for cells in (*_CELLS, *[5] * (dilation > 1))]
+    is_usual = all(axis.stride == axis.spacing == 1 for axis in axes) and dilation <= _NARROW
+    if count == 1 and is_usual and taps <= _USUAL_TAPS:
+        # Tiles of a few results cannot win here. Elsewhere they may be the only ones that fit.
+        small = [(cells,) for (cells,) in small if cells >= taps + 3]
+    yield from small
+    if count == 1 and taps >= 5:
+        longest = [cells for cells in _LONG_CELLS if cells < 4 * taps][-3:]
+        yield from zip(longest)
+    if count == 2 and taps >= 5:
+        yield from [(8, 14)] if taps < 7 else [(7, 14), (14, 14)]
+    if count == 3:  # the errors of three large transforms would keep the guard busy
         yield 4, 6, 6
 
 
@@ -56,9 +58,8 @@ def _tilings(work: Work) -> Iterator[Tilings]:
     axes = [axis._replace(source=1, target=1, before=0) for axis in work.problem.all_axes]
     lengths = [tiling.dense_taps(axis) for axis in axes]
     long = [a for a, length in enumerate(lengths) if length > 1]
-    dilation = max(axis.dilation for axis in axes)
     for count in range(min(len(long), 2), min(len(long), 3) + 1):
-        for sizes in _sizes([lengths[a] for a in long[-count:]], dilation):
+        for sizes in _sizes([axes[a] for a in long[-count:]]):
             result = [Tiling(axis) for axis in axes]
             for a, cells in zip(long[-count:], sizes, strict=True):
                 taps = min(

@@ -123,6 +123,4 @@ def transforms(results: int, taps: int) -> Transforms:
     b, g, a = (np.square(matrix.dense) for matrix in matrices)
     growth = sqrt((a.sum(1) * b.sum(1) * g.sum(1)).sum() / (results * taps))
     spike = sqrt(max((a.T * g.sum(1) @ b).max(), (a.T * b.sum(1) @ g).max()))
-    if way is _on_the_circle:  # each of its stages rounds, and one cell meets all its points
-        spike *= 1.5
     return Transforms(inputs, weights, outputs.transposed, growth, spike)

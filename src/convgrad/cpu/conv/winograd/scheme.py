@@ -68,10 +68,14 @@ class Scheme(NamedTuple):
     def errors(self) -> tuple[float, float]:
         """The factors of a tile's largest point and of its peak in the guard's estimate.
 
-        A large product that cancels later spoils each addition in between, hence the depth.
+        A large product that cancels later spoils each addition in between, hence the depth. On
+        the circle a whole run of large cells can meet at one point. There the taps' peak covers
+        their points too, so that the error is at most that of noise as loud as the two peaks.
         """
-        root = sqrt(self.additions)
-        spike = prod(t.matrices.spike for t in self.tilings)
+        root, is_long = sqrt(self.additions), self.tilings.is_long
+        spike = prod(
+            max(t.matrices.spike, is_long * t.matrices.growth * sqrt(t.taps)) for t in self.tilings
+        )
         return max(13 * root, 32.0), (2 + 0.8 * root) * spike
 
     def blocked(self, targets: int, sources: int) -> Scheme:

@@ -27,8 +27,13 @@ class Route(NamedTuple):
     tiles: Table
     vectors: Table
 
-    def there(self, matrices: Sequence[Matrix], windows: tuple[int, ...] | None = None) -> Step:
-        return self._step(0, matrices, {"windows": windows})
+    def there(
+        self,
+        matrices: Sequence[Matrix],
+        windows: tuple[int, ...] | None = None,
+        gauged: bool = False,
+    ) -> Step:
+        return self._step(0, matrices, {"windows": windows, "gauged": gauged})
 
     def back(self, matrices: Sequence[Matrix], final: Final | None = None, **rows: Any) -> Step:
         return self._step(1, matrices, {"final": final}, **rows)

@@ -118,6 +118,11 @@ class Tilings(tuple[Tiling, ...]):
         return [tiling for tiling in self if tiling.products > 1]
 
     @Remembered
+    def is_long(self) -> bool:
+        """Whether some axis has its points on the circle."""
+        return any(tiling.products > tiling.cells for tiling in self)
+
+    @Remembered
     def points(self) -> int:
         return prod(tiling.products for tiling in self)
 

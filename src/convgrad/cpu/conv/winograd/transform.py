@@ -16,12 +16,14 @@ from itertools import accumulate, product
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from convgrad.cpu.conv.winograd.stages import Matrix
 from convgrad.cpu.guard.noise import Promise, Verdict, floored, higher, peak
 from convgrad.cpu.kernels import epilogue
 from convgrad.cpu.runtime.driver import REF_WORDS, report_non_finite, resolve
 from convgrad.cpu.runtime.memory import LINE
-from convgrad.geometry import Epilogue
+from convgrad.geometry import Array, Epilogue
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, when
 from convgrad.jit.machine import vector
@@ -187,6 +189,27 @@ class _Bounds:
         return floored(self.peak), self.floor
 
 
+class _Largest:
+    """The largest magnitude in some lines, each weighted by its place along every axis."""
+
+    def __init__(self, full: Type, along: Array, others: Sequence[Array]) -> None:
+        self.value, self._along = Variable(full(0)), along.astype("f").tolist()
+        self._others = stack(full.times(1), prod(map(len, others)))
+        for number, factors in enumerate(product(*others)):
+            self._others[number] = float(prod(factors))
+
+    def take(self, cells: list[Value], number: Value | int) -> None:
+        pairs = list(zip(cells, self._along, strict=True))
+        peaks = [peak(c for c, own in pairs if own == w) * w for w in sorted(set(self._along))]
+        factor = self.value.type(self._others[number])
+        self.value.set(higher(self.value, reduce(higher, peaks) * factor))
+
+
+def _gauge(matrix: Matrix) -> Array:
+    """One over each point's size for taps of unit noise, in a few steps to spare products."""
+    return np.asarray(2 ** (np.round(-np.log2(np.square(matrix.dense).sum(1))) / 2))
+
+
 class _Judge:
     """Estimates a tile's error, and marks its suspects."""
 
@@ -195,27 +218,21 @@ class _Judge:
     ) -> None:
         full, scalar = lines.full, lines.full.times(1)
         self._lines, self._promise, self._results = lines, final.promise, prod(lines.shapes[-1])
-        self.largest, self.seen = Variable(full(0)), Variable(full(0))
-        *others, self._weights = (abs(m.dense).max(0).astype("f").tolist() for m in matrices)
-        self._line_weights = stack(scalar, prod(map(len, others)))
-        for number, factors in enumerate(product(*others)):
-            self._line_weights[number] = prod(factors)
+        *others, along = (abs(matrix.dense).max(0) for matrix in matrices)
+        self._largest, self.seen = _Largest(full, along, others), Variable(full(0))
         self._errors = [full(args.errors[k].view(F64).to(scalar)) for k in (0, 1)]
         self._all_marks = resolve(args.marks, frame)
         self._all_marks[0] = 0
 
     def take(self, line: _Line) -> None:
-        pairs = list(zip(line.cells, self._weights, strict=True))
-        peaks = [peak(c for c, own in pairs if own == w) * w for w in sorted(set(self._weights))]
-        factor = self._lines.full(self._line_weights[line.number])
-        self.largest.set(higher(self.largest, reduce(higher, peaks) * factor))
+        self._largest.take(line.cells, line.number)
 
     def decide(self, first: Pointer, number: Value) -> None:
         top, floor = (self._lines.extra(first, 0, k).load(self._lines.full) for k in (0, 1))
         # The detour through a larger number makes it overflow wherever a result may.
-        by_points = self.largest * _HEADROOM * (self._errors[0] * (1 / _HEADROOM))
+        by_points = self._largest.value * _HEADROOM * (self._errors[0] * (1 / _HEADROOM))
         verdict = Verdict.on(higher(abs(by_points), abs(top * self._errors[1])), self._promise)
-        self.largest.set(0)
+        self._largest.value.set(0)
         is_open = verdict.suspects(floor)
         self.verdict = verdict._replace(need=select(is_open, verdict.need, 0))
         self._is_open = is_open.bits().differs(0)
@@ -241,10 +258,12 @@ def transform(
     scalar: Type,
     matrices: tuple[Matrix, ...],
     windows: tuple[int, ...] | None = None,
+    gauged: bool = False,
     final: Final | None = None,
 ) -> None:
-    """With `windows` it also writes peaks and floors: of cells, or of taps if there are none. A
-    `final` transform reads those, leaves `Marks`, and applies the epilogue."""
+    """With `windows` it also writes peaks and floors: of cells, or of taps if there are none. If
+    those are `gauged`, the peak covers their points too. A `final` transform reads both bounds,
+    leaves `Marks`, and applies the epilogue."""
     args, full, rank = TRANSFORM.read(arguments), vector(scalar), len(matrices)
     ends = args.source, 1 - args.source
     source, out = (resolve(args.ends + 8 * REF_WORDS * end, frame) for end in ends)
@@ -252,6 +271,10 @@ def transform(
     lines = _Lines(full, olds, news, [[args.strides[4 * e + a] for a in range(rank)] for e in ends])
     bounds = None if windows is None else _Bounds(full, olds, windows)
     judge = final and _Judge(args, frame, lines, matrices, final)
+    at_points = None
+    if gauged:
+        along, *others = map(_gauge, matrices)
+        at_points = _Largest(full, along, others)
     channels = resolve(args.channels, frame)
     for t in loop(args.tile_count):
         tile = args.tiles + t * (8 * (2 + len(windows or ())))
@@ -269,6 +292,8 @@ def transform(
                     if judge and rank == 1:
                         judge.decide(first, t * args.vector_count + v)
                     results = matrices[rank - 1 - step].times(line.cells)
+                    if at_points and step == rank - 1:
+                        at_points.take(results, line.number)
                     if judge and final and step == rank - 1:
                         judge.mark(line, results)
                         sums = list(map(judge.verdict.result, results))
@@ -278,6 +303,9 @@ def transform(
                         cell.store(result)
                 if judge and not step and rank > 1:
                     judge.decide(first, t * args.vector_count + v)
+            if bounds and at_points:
+                bounds.peak.set(higher(bounds.peak, abs(at_points.value)))
+                at_points.value.set(0)
             for k, bound in enumerate(bounds.finish() if bounds else ()):
                 lines.extra(last, 1, k).store(bound)
     if judge:

@@ -154,7 +154,8 @@ class Weights(NamedTuple):
         matrices, script = [t.matrices.weights for t in self.tilings.changed], []
         for route, weight, fields in self._stagings(program, place, part, True):
             script.append(pack_step(program, self.vector, weight, route.refs[0], **fields))
-            script += [route.there(matrices, windows=()), self._weigh_repeats(route, place)]
+            script.append(route.there(matrices, windows=(), gauged=self.tilings.is_long))
+            script.append(self._weigh_repeats(route, place))
         return script
 
     def _weigh_repeats(self, route: Route, place: AtPoints) -> Step:
