@@ -32,7 +32,8 @@ class Function:
         self._lines.append(line)
 
     def let(self, expression: str) -> str:
-        name = "%" + self.name()
+        self._count += 1
+        name = f"%v{self._count}"
         self._lines.append(f"{name} = {expression}")
         return name
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 1
 
+    @functools.cache  # noqa: B019  # There are few types, and kernels are written on every start.
     def __str__(self) -> str:
         scalar = {32: "float", 64: "double"}[self.bits] if self.is_float else f"i{self.bits}"
         return scalar if self.lanes == 1 else f"<{self.lanes} x {scalar}>"
@@ -228,7 +230,8 @@ class Pointer:
         return emit(I64, f"ptrtoint {self} to i64")
 
     def __add__(self, offset: Value | int) -> Pointer:
-        return Pointer(current().let(f"getelementptr i8, {self}, {I64(offset)}"), self.element)
+        step = f"i64 {offset}" if type(offset) is int else I64(offset)
+        return Pointer(current().let(f"getelementptr i8, ptr {self.name}, {step}"), self.element)
 
     def __getitem__(self, index: Value | int) -> Value:
         return (self + index * self.element.size).load(self.element)

@@ -41,8 +41,8 @@ def _sizes(axes: list[Axis]) -> Iterator[tuple[int, ...]]:
     small = [(cells,) * count for cells in (*_CELLS, *[5] * (dilation > 1))]
     is_usual = all(axis.stride == axis.spacing == 1 for axis in axes) and dilation <= _NARROW
     if count == 1 and is_usual and taps <= _USUAL_TAPS:
-        # Tiles of a few results cannot win here. Elsewhere they may be the only ones that fit.
-        small = [(cells,) for (cells,) in small if cells >= taps + 3]
+        # The rest would hardly ever win here. Elsewhere they may be the only ones that fit.
+        small = [(cells,) for cells in (6, 8) if cells >= taps + 3]
     yield from small
     if count == 1 and taps >= 5:
         longest = [cells for cells in _LONG_CELLS if cells < 4 * taps][-3:]
