@@ -118,10 +118,6 @@ class Series(Step):
         return x
 
 
-def _is_data(step: Step, place: int) -> bool:
-    return place <= step.has_residual
-
-
 def _joined(nodes: list[Node], memory: effects.Memory) -> tuple[Series, list[Node]] | None:
     """The series and its operands, if it can be done again from what it may hold."""
     operands: list[Node] = []
@@ -133,7 +129,7 @@ def _joined(nodes: list[Node], memory: effects.Memory) -> tuple[Series, list[Nod
         for n, operand in enumerate(node.args):
             if operand is None or operand in nodes:
                 continue
-            is_data = _is_data(step, n)
+            is_data = n == 0 or (n == 1 and step.has_residual)
             own[n] = shared.setdefault(operand, len(operands)) if is_data else len(operands)
             if own[n] == len(operands):
                 operands.append(operand)
