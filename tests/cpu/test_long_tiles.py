@@ -70,7 +70,8 @@ def test_a_loud_run_that_cancels_between_channels(dtype):
 
 def test_small_tiles_serve_where_long_ones_do_not_fit():
     options = {"input_dilation": 64, "padding": "full", "algorithm": "winograd"}
-    assert cg.explain((1, 256, 20), (64, 256, 128), **options).forward.algorithm == "winograd"
+    with planning_for(machine_with(8)):  # Wider panels leave no room for any tile.
+        assert cg.explain((1, 256, 20), (64, 256, 128), **options).forward.algorithm == "winograd"
 
 
 def test_a_vocoder_gets_them():
