@@ -301,8 +301,8 @@ def _transpose(input: Node, dim0: Any, dim1: Any) -> Call:
 
 
 def _cat(tensors: Any, dim: Any = 0) -> Call:
-    shapes = [example(tensor).shape for tensor in tensors]
-    if len(shapes[0]) < 3 or _literal(dim) % len(shapes[0]) != 1:
+    ndim = example(tensors[0]).ndim
+    if ndim < 3 or _literal(dim) % ndim != 1:
         raise Left("not along channels")
     return Call("cat", tuple(tensors), {})
 

@@ -227,10 +227,10 @@ class _Fusion:
 
     def _cat(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         """It is worth taking if few of its parts would have to be copied."""
-        widths = tuple(example(part).shape[1] for part in call.tensors)
-        placed = tuple(self._can_be_placed(part, chain.nodes[0]) for part in call.tensors)
         if chain.has_gradient:
             raise Left("it has a gradient")
+        widths = tuple(example(part).shape[1] for part in call.tensors)
+        placed = tuple(self._can_be_placed(part, chain.nodes[0]) for part in call.tensors)
         if placed.count(False) > 2 or not any(placed) or {*map(type, widths)} != {int}:
             raise Left("nothing to fuse with")
         return steps.Join(widths, placed), list(call.tensors)

@@ -102,7 +102,8 @@ class Finish(Step):
 
     def repeated(self, host: Host, x: Array, table: Any) -> Any:
         """The result again, if there was no residual."""
-        x = dense(host, x := self._second(x), order_of(x))
+        x = self._second(x)
+        x = dense(host, x, order_of(x))
         return self._back(pointwise.apply(x, table, None, self.activation, host=host))
 
     def backward(self, host: Host, needs: Needs, grad: Array, y: Any, *saved: Any) -> list[Any]:

@@ -37,16 +37,16 @@ def _sizes(axes: list[Axis]) -> Iterator[tuple[int, ...]]:
     """The cells of a tile along these axes."""
     count, taps = len(axes), min(map(tiling.dense_taps, axes))
     dilation = max(axis.dilation for axis in axes)
-    # A dilation leaves few cells between a tile's first and the image's end, so five may suit it.
-    small = [(cells,) * count for cells in (*_CELLS, *[5] * (dilation > 1))]
     is_usual = all(axis.stride == axis.spacing == 1 for axis in axes) and dilation <= _NARROW
     if count == 1 and is_usual and taps <= _USUAL_TAPS:
         # The rest would hardly ever win here. Elsewhere they may be the only ones that fit.
-        small = [(cells,) for cells in (6, 8) if cells >= taps + 3]
-    yield from small
+        yield from ((cells,) for cells in (6, 8) if cells >= taps + 3)
+    else:
+        yield from ((cells,) * count for cells in _CELLS)
+        if dilation > 1:  # which leaves few cells between a tile's first and the image's end
+            yield (5,) * count
     if count == 1 and taps >= 5:
-        longest = [cells for cells in _LONG_CELLS if cells < 4 * taps][-3:]
-        yield from zip(longest)
+        yield from [(cells,) for cells in _LONG_CELLS if cells < 4 * taps][-3:]
     if count == 2 and taps >= 5:
         yield from [(8, 14)] if taps < 7 else [(7, 14), (14, 14)]
     if count == 3:  # the errors of three large transforms would keep the guard busy

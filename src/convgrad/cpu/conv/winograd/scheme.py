@@ -198,6 +198,6 @@ class Scheme(NamedTuple):
         return self._replace(box=box)
 
     def __str__(self) -> str:
-        sizes = zip(*((str(t.results), str(t.taps)) for t in self.tilings.changed), strict=True)
-        results, taps = map("x".join, sizes)
+        results = "x".join(str(t.results) for t in self.tilings.changed)
+        taps = "x".join(str(t.taps) for t in self.tilings.changed)
         return f"F({results}, {taps}), {'tiles' if self.shares_tiles else 'weights'} shared"
