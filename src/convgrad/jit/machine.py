@@ -52,9 +52,14 @@ def rounded_product(a: Value, b: Value) -> Value:
     return emit(a.type, f"fmul {a}, {b.name}")
 
 
-def prefetch(address: Pointer) -> None:
-    """Start loading a cache line. It never faults, whatever the address."""
-    _intrinsic("prefetch.p0", "ptr, i32, i32, i32", f"{address}, i32 0, i32 3, i32 1")
+def prefetch(address: Pointer, passing: bool = False) -> None:
+    """Start loading a cache line. It never faults, whatever the address.
+
+    On AMD's cores a `passing` line stays in the core's own caches, and never takes a place in the
+    last one. Intel's would keep it only in the nearest, which is too small, so they get no hint.
+    """
+    locality = 0 if passing and current().target.cpu.startswith("znver") else 3
+    _intrinsic("prefetch.p0", "ptr, i32, i32, i32", f"{address}, i32 0, i32 {locality}, i32 1")
 
 
 def pause() -> None:

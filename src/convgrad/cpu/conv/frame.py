@@ -92,7 +92,9 @@ class Frame:
         work = Work(
             self.program.machine, problem, self.dtype, self._channels_last, apply, correlate
         )
-        return work._replace(packed=self.program.packed, promise=self.promise)
+        return work._replace(
+            packed=self.program.packed, cold=self.program.cold, promise=self.promise
+        )
 
     def survey(self, work: Work, request: str) -> Survey:
         """Remembered, since an input gradient is first weighed against the joint ways."""

@@ -64,6 +64,7 @@ class Shape(NamedTuple):
     y_packed: bool = True  # y's rows follow each other; else `depth` has (x, y) offset pairs
     y_listed: bool = False  # it has such pairs even so, as some of the rows are left out
     streams: bool = False  # y comes from far away, so each `outer` turn fetches the next one's
+    passes: bool = False  # it is soon done with, and should not fill the last cache
     awaits: bool = False  # `out` and the addend are in arrays, so each tile asks for its cells
     masked: bool = False  # only the lanes in range(*lanes) count
     epilogue: Epilogue = Epilogue()  # without the bias and the residual, which are arguments
@@ -137,7 +138,7 @@ class _Run:
                 hint(d)
                 for k in range(_UNROLL):
                     for _ in range((self.hints + k) // _UNROLL):
-                        prefetch(Pointer.at(coming))
+                        prefetch(Pointer.at(coming), shape.passes)
                         coming.add(self.gap)
                     step(d + k)
             done.set(self.unrolled)

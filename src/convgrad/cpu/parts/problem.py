@@ -22,7 +22,7 @@ from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.kernels.formats import Filter, Format
 from convgrad.cpu.model.machine import Bill, Machine
 from convgrad.cpu.runtime.program import Program, Ref
-from convgrad.cpu.runtime.sizes import Size, real
+from convgrad.cpu.runtime.sizes import Size, larger, real
 from convgrad.geometry import Epilogue
 from convgrad.jit.values import F32, F64, Type
 
@@ -179,6 +179,7 @@ class Work(NamedTuple):
     promise: Promise = Promise.of(4)
     plain: bool = False  # it writes whole results, with no epilogue but a bias that is not rounded
     shortcut: Shortcut = ""
+    cold: bool = False  # the weight's forms have left the last cache since their last use
 
     @property
     def item(self) -> int:
@@ -195,6 +196,11 @@ class Work(NamedTuple):
         elements = problem.source_cells * problem.sources
         elements += problem.target_cells * (problem.targets * (self.apply + self.correlate))
         return self.machine.from_memory(elements * (problem.groups * self.item))
+
+    def weight_share(self, size: Size) -> Size:
+        """The same for a form of the weight that has so many bytes."""
+        share = self.machine.from_memory(size)
+        return larger(share, 0.5) if self.cold else share  # fetching ahead hides about half
 
 
 class Ending(NamedTuple):

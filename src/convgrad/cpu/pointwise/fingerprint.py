@@ -50,6 +50,10 @@ def _write(program: Program, layer: None) -> None:
     program.add(Stage("fingerprint", [Cut(count)], [], cycles, lambda *_: [step]))
 
 
+def is_read_whole(array: Array) -> bool:
+    return array.nbytes <= WHOLE_BYTES and bool(array.flags.c_contiguous)
+
+
 def _entry(array: Array) -> list[int]:
     if array.itemsize % 4 or not array.size or min(array.strides, default=0) < 0:
         raise ValueError(f"cannot watch {array.dtype} cells with strides {array.strides}")

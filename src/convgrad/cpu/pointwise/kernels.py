@@ -16,9 +16,10 @@ from convgrad.jit.machine import prefetch, vector
 from convgrad.jit.record import Record
 from convgrad.jit.values import F64, Pointer, Type, Value, Variable, minimum
 
-SWEEP = Record("sheets rows width channels rows_a_chunk")
+SWEEP = Record("sheets rows width channels rows_a_chunk pitch")
 """Each sheet of rows has its own part of the table, and its own sums. The program's arguments are
-the result, the sums, the table and then the operands."""
+the result, the sums, the table and then the operands. The first one's rows are `pitch` cells apart
+if the formula `has_gaps`."""
 CELLS_A_CHUNK = 1 << 15
 
 PARTS = Record("slot count length")
@@ -38,6 +39,7 @@ class Formula(NamedTuple):
     sums: int = 0
     wide: bool = False  # the terms are float64
     is_long: bool = False  # its steps wait for each other, so two vectors take them side by side
+    has_gaps: bool = False
 
 
 def arguments_of(frame: Pointer, scalar: Type, count: int) -> list[Pointer]:
@@ -72,6 +74,7 @@ class _Chunk:
         )
         self._sheet, self._piece = index[SOURCE_BLOCK], index[TARGET_BLOCK]
         self._rows, self._width, self._channels = sweep.rows, sweep.width, sweep.channels
+        self._pitch = sweep.pitch
         self._table = table + self._sheet * sweep.channels * scalar.size
         self._line_bytes = sweep.sheets * sweep.channels * scalar.size
         self._part = index[GROUP_BLOCK] * sweep.sheets + self._sheet
@@ -93,7 +96,11 @@ class _Chunk:
     def _step(self, row: Value, column: Value, kind: Type, constants: list[Value]) -> list[Value]:
         """Store the formula's value, and return its terms."""
         at = self._offset(row, column)
-        cells = [(operand + at).load(kind) for operand in self._operands]
+        starts = [operand + at for operand in self._operands]
+        if self._formula.has_gaps:
+            gaps = (self._sheet * self._rows + row) * (self._pitch - self._width)
+            starts[0] += gaps * self._scalar.size
+        cells = [start.load(kind) for start in starts]
         values = list(self._formula.compute(*cells, *(kind(each) for each in constants)))
         if self._formula.stores:
             (self._out + at).store(values.pop(0))

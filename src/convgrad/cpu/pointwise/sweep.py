@@ -6,6 +6,7 @@ not depend on the number of threads.
 
 import functools
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ _FEWEST_ROWS_SUMMED, _MOST_CHUNKS_SUMMED = 64, 256
 
 
 class _Rows(NamedTuple):
-    """The words of a `SWEEP`, and whether rows run across the channels."""
+    """The first words of a `SWEEP`, and whether rows run across the channels."""
 
     sheets: int
     rows: int
@@ -62,6 +63,17 @@ def order_of(x: Array) -> Order:
     if x.ndim > 2 and x.strides[1] == x.itemsize and not x.flags.c_contiguous:
         return channels_last(x.ndim)
     return tuple(range(x.ndim))
+
+
+def pitch_of(x: Array) -> int:
+    """If `x` is some of the channels of a dense array that has them last, their number. Else 0."""
+    if x.ndim < 3 or (order := order_of(x))[-1] != 1:
+        return 0
+    axes = [(x.shape[a], x.strides[a]) for a in order[-2::-1] if x.shape[a] > 1]
+    if not axes or any(far != n * near for (n, near), (_, far) in pairwise(axes)):
+        return 0
+    pitch, rest = divmod(axes[0][1], x.itemsize)
+    return int(pitch) if pitch > x.shape[1] and not rest else 0
 
 
 @functools.cache
@@ -99,7 +111,7 @@ def _cut(formula: Formula, shape: tuple[int, ...], last: bool, columns: int) -> 
 
 def _write(program: Program, layer: tuple[Formula, DType, bool]) -> None:
     formula, dtype, across = layer
-    sheets, rows, width, _, rows_a_chunk = words = program.sizes[0]
+    sheets, rows, width, _, rows_a_chunk, _ = words = program.sizes[0]
     options: Any = {"formula": formula, "scalar": scalar_of(dtype), "across": across}
     step = program.step(kernels.sweep, words, **options)
     bill = {"copied byte": sheets * rows * width * (dtype.itemsize * (formula.operands + 1))}
@@ -111,7 +123,7 @@ def _write(program: Program, layer: tuple[Formula, DType, bool]) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    formula: Formula, dtype: DType, shape: tuple[int, ...], last: bool, table: tuple[int, ...]
+    formula: Formula, dtype: DType, shape: Order, last: bool, table: Order, pitch: int
 ) -> tuple[Plan, _Rows]:
     """The kernel trusts these sizes, so a mismatch would read past an array's end."""
     if dtype not in FLOATS or not all(shape):
@@ -121,8 +133,11 @@ def _plan(
     if table != (0,) and (len(shape) < 2 or table[1:] not in (shape[1:2], shape[:2])):
         raise ValueError(f"coefficients must have one value for each channel of {shape}")
     rows = _cut(formula, shape, last, prod(table[1:]) * (len(table) > 1))
-    layer = formula, dtype, rows.across
-    sizes = rows[: SWEEP.words], (rows.parts, rows.sheets * rows.channels * formula.sums)
+    layer = formula._replace(has_gaps=pitch > 0), dtype, rows.across
+    sizes = (
+        (*rows[: SWEEP.words - 1], pitch),
+        (rows.parts, rows.sheets * rows.channels * formula.sums),
+    )
     return Plan(_write, layer, sizes, 3 + formula.operands), rows
 
 
@@ -143,7 +158,8 @@ def evaluate(
     if len(operands) != formula.operands or {a.shape for a in operands} != {shape}:
         raise ValueError(f"the operands' shapes differ: {[a.shape for a in operands]}")
     lines, last = (0,) if table is None else table.shape, x.ndim > 2 and order[-1] == 1
-    plan, rows = _plan(formula, dtype, shape, last, lines)
+    pitch = 0 if table is None else pitch_of(x)
+    plan, rows = _plan(formula, dtype, shape, last, lines, pitch)
     if formula.stores and out is None:
         out = new_in(host, shape, dtype, order)
     elif out is not None and (
@@ -155,7 +171,8 @@ def evaluate(
         table = None
     elif space > 1 or table.dtype != dtype or not table.flags.c_contiguous:
         table = assign(host, host.new((*lines, space), dtype), table[..., None])
-    cells = [np.ascontiguousarray(a.transpose(order), dtype) for a in operands]
+    dense = operands[bool(pitch) :]
+    cells = [x] * bool(pitch) + [np.ascontiguousarray(a.transpose(order), dtype) for a in dense]
     if not formula.sums:
         host.run(plan, out, None, table, *cells)
         return out, None

@@ -175,7 +175,8 @@ class Plan:
         return ready
 
     def _set_up(self, runtime: Runtime, threads: int) -> Ready:
-        key = self._write, self._layer, not self._kept, self._compiles
+        packed, cold = bool(self._kept), bool(self._kept and self._kept.is_cold)
+        key = self._write, self._layer, packed, cold, self._compiles
         sizes = [threads, *chain(*self._sizes)]
         tree = runtime.programs.get(key)
         parent, written, outcome = None, tree and tree.root, None
@@ -183,8 +184,10 @@ class Plan:
             if type(outcome := written.set_up(runtime, sizes, self._kept)) is Ready:
                 return outcome
             parent, written = written, written.others.get(outcome)
-        keep, packed = runtime.keep if self._compiles else None, bool(self._kept)
-        program = Program(runtime.machine, threads, self._sizes, self._arguments, keep, packed)
+        keep = runtime.keep if self._compiles else None
+        program = Program(
+            runtime.machine, threads, self._sizes, self._arguments, keep, packed, cold
+        )
         self._write(program, self._layer)
         written = _Written(program)
         if tree and parent and outcome and tree.nbytes < _LAYER_BYTES:
@@ -223,10 +226,12 @@ class PackedWeight:
     """A weight's packed and transformed forms, each made when a program first wants it.
 
     `arrays` are the arguments that the forms are made from, in their programs' places. If they
-    change, `renew` must follow.
+    change, `renew` must follow. One that `is_cold` has been pushed out of the last cache, by other
+    weights, each time that it is used.
     """
 
-    def __init__(self, *arrays: Array | None) -> None:
+    def __init__(self, *arrays: Array | None, is_cold: bool = False) -> None:
+        self.is_cold = is_cold
         self._arrays = (*arrays, *[None] * (entry.MOST_ARGUMENTS - 1 - len(arrays)))
         self.forms: dict[Packing, Array] = {}
 

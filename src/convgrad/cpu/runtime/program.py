@@ -156,7 +156,8 @@ class Program:
     """Written by an algorithm, for `sizes` that are symbols, and then set up for each call's own.
 
     `keep` gives a table its lasting place. Without it the program is only to be read: nothing is
-    compiled. With `packed`, forms of the weight are kept by the caller instead of being made anew.
+    compiled. With `packed`, forms of the weight are kept by the caller instead of being made anew,
+    and if they are `cold` they come from main memory.
     """
 
     def __init__(
@@ -167,8 +168,9 @@ class Program:
         arguments: int,
         keep: Callable[[Array], Array] | None,
         packed: bool = False,
+        cold: bool = False,
     ) -> None:
-        self.machine, self.tape, self.packed = machine, Tape(), packed
+        self.machine, self.tape, self.packed, self.cold = machine, Tape(), packed, cold
         self.threads = self.tape.new(threads)
         """May decide how work is cut, but never the order of a sum."""
         self.sizes = [tuple(map(self.tape.new, row)) for row in sizes]

@@ -5,13 +5,13 @@ arithmetic for the wide results, whose trips between the cores' caches would tak
 sums are those of the whole in the same order, so the way of cutting may follow the thread count.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 from convgrad.cpu.pointwise.borders import bordered
 from convgrad.cpu.pointwise.passes import scaled
-from convgrad.cpu.pointwise.sweep import channels_last, inverse
+from convgrad.cpu.pointwise.sweep import Order, channels_last, inverse
 from convgrad.cpu.runtime.pieces import run_pieces
 from convgrad.cpu.runtime.plan import Plan
 from convgrad.cpu.runtime.tapes import Host, Tape
@@ -76,8 +76,17 @@ def _margins(link: Link) -> list[tuple[int, int]]:
     return [(window.before, window.after) for window in link.windows]
 
 
-def run(host: Tape, links: Sequence[Link], x: Array, others: Sequence[Array | None]) -> Array:
-    """The result of the last link, with PyTorch's axes. Each has a residual, a gate or None."""
+def run(
+    host: Tape,
+    links: Sequence[Link],
+    x: Array,
+    others: Sequence[Array | None],
+    place: Callable[[Order], Array] | None,
+) -> Array:
+    """The result of the last link, with PyTorch's axes. Each has a residual, a gate or None.
+
+    `place` gives the memory for a result of a shape.
+    """
     x, first = x.transpose(order := channels_last(x.ndim)), 0
     for length, cut in cut_up(links, x.itemsize):
         end = first + length
@@ -85,7 +94,11 @@ def run(host: Tape, links: Sequence[Link], x: Array, others: Sequence[Array | No
         if not links[end - 1].layer:
             x, first = _gated(host, links[first], x, *given), end
             continue
-        chain, y = _Chain(links[first:end]), host.new(links[end - 1].shape, x.dtype)
+        chain, shape = _Chain(links[first:end]), links[end - 1].shape
+        if place and end == len(links):
+            y = place(tuple(shape[axis] for axis in inverse(order))).transpose(order)
+        else:
+            y = host.new(shape, x.dtype)
         arrays = x, y, *given
         if cut:
             run_pieces(host, [partial(chain.work, piece) for piece in cut], arrays)

@@ -40,6 +40,11 @@ def is_ordinary(value: Any) -> bool:
     return type(value).__name__ == "FakeTensor" and bool(value.layout == torch.strided)
 
 
+def is_number(node: Node) -> bool:
+    """Or a shape."""
+    return isinstance(example(node), (int, float, torch.SymInt, torch.SymFloat, torch.Size))
+
+
 def name_of(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
@@ -54,10 +59,10 @@ def same(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(map(statically_known_true, map(operator.eq, a, b)))
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """An option's value. If it is a symbol, PyTorch will compile again when it changes."""
     if isinstance(value, (list, tuple)):
-        return tuple(map(_literal, value))
+        return tuple(map(literal, value))
     value = example(value)
     if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         if value.node.hint is not None:
@@ -65,12 +70,12 @@ def _literal(value: Any) -> Any:
     elif value is None or isinstance(value, (int, float, str, torch.dtype)):
         return value
     elif isinstance(value, (list, tuple)):
-        return _literal(value)
+        return literal(value)
     raise Left("an option depends on data")
 
 
 def _per_axis(value: Any, rank: int) -> Any:
-    value = _literal(value)
+    value = literal(value)
     if isinstance(value, str):
         return value
     value = value if isinstance(value, tuple) else (value,)
@@ -98,7 +103,7 @@ def _conv(
     _batched(input, rank := example(weight).ndim - 2)
     given = {"stride": stride, "padding": padding, "dilation": dilation, **more}
     options = {name: _per_axis(value, rank) for name, value in given.items()}
-    return Call("conv", (input, weight, bias), options | {"groups": _literal(groups)})
+    return Call("conv", (input, weight, bias), options | {"groups": literal(groups)})
 
 
 def _conv_transpose(
@@ -138,15 +143,15 @@ def _batch_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Call:
-    options = {"measures": bool(_literal(training)), "eps": _literal(eps)}
-    options["momentum"] = _literal(momentum) if options["measures"] else 0
+    options = {"measures": bool(literal(training)), "eps": literal(eps)}
+    options["momentum"] = literal(momentum) if options["measures"] else 0
     return _norm((input, weight, bias, running_mean, running_var), options)
 
 
 def _group_norm(
     input: Node, num_groups: Any, weight: Node = None, bias: Node = None, eps: Any = 1e-5
 ) -> Call:
-    options = {"measures": True, "eps": _literal(eps), "groups": _literal(num_groups)}
+    options = {"measures": True, "eps": literal(eps), "groups": literal(num_groups)}
     return _norm((input, weight, bias, None, None), options)
 
 
@@ -160,7 +165,7 @@ def _instance_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Call:
-    if not _literal(use_input_stats):
+    if not literal(use_input_stats):
         return _batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     if running_mean is not None or running_var is not None:
         raise Left("it tracks running statistics")
@@ -186,14 +191,14 @@ def _layer_norm(
     shape = _per_axis(normalized_shape, 1)
     if math.prod(shape) > WIDEST:
         raise Left(f"over {WIDEST} cells at a time")
-    return Call("layer_norm", (input, weight, bias), {"shape": shape, "eps": _literal(eps)})
+    return Call("layer_norm", (input, weight, bias), {"shape": shape, "eps": literal(eps)})
 
 
 def _pool(rank: int, x: Node, window: Any, stride: Any, ceil_mode: Any, **rest: Any) -> Call:
     _batched(x, rank)
-    given = {"window": window, "stride": _literal(stride) or window, **rest}
+    given = {"window": window, "stride": literal(stride) or window, **rest}
     options = {name: _per_axis(value, rank) for name, value in given.items()}
-    return Call("pool", (x,), options | {"ceil_mode": bool(_literal(ceil_mode))})
+    return Call("pool", (x,), options | {"ceil_mode": bool(literal(ceil_mode))})
 
 
 def _max_pool(rank: int) -> Callable[..., Call]:
@@ -226,7 +231,7 @@ def _avg_pool(rank: int) -> Callable[..., Call]:
         if divisor_override is not None:
             raise Left("it has its own divisor")
         call = _pool(rank, input, kernel_size, stride, ceil_mode, padding=padding)
-        call.options["count_padding"] = bool(_literal(count_include_pad))
+        call.options["count_padding"] = bool(literal(count_include_pad))
         return call
 
     return read
@@ -246,12 +251,12 @@ def _mean(input: Node, dim: Any = None, keepdim: Any = False, *, dtype: Any = No
     ndim = example(input).ndim
     if ndim < 3 or dim is None or sorted(a % ndim for a in _per_axis(dim, 1)) != [*range(2, ndim)]:
         raise Left("not over space")
-    return Call("mean", (input,), {"keeps_axes": bool(_literal(keepdim))})
+    return Call("mean", (input,), {"keeps_axes": bool(literal(keepdim))})
 
 
 def _arithmetic(kind: str) -> Callable[..., Call]:
     def read(input: Node, other: Node, *, alpha: Any = 1) -> Call:
-        if _literal(alpha) != 1 or not all(torch.is_tensor(example(t)) for t in (input, other)):
+        if literal(alpha) != 1 or not all(torch.is_tensor(example(t)) for t in (input, other)):
             raise Left("with a number")
         return Call(kind, (input, other), {})
 
@@ -264,13 +269,13 @@ def _activation(name: str) -> Callable[..., Call]:
             activation(name, 8 * example(input).dtype.itemsize)
         except ValueError:
             raise Left("float64") from None
-        return Call("activation", (input,), {"name": name}, bool(_literal(inplace)))
+        return Call("activation", (input,), {"name": name}, bool(literal(inplace)))
 
     return read
 
 
 def _numbered(name: str, input: Node, inplace: Any, *numbers: Any) -> Call:
-    numbers = tuple(map(float, _literal(numbers)))
+    numbers = tuple(map(float, literal(numbers)))
     if not all(abs(number) < 1e30 for number in numbers) or numbers != tuple(sorted(numbers)):
         raise Left("unusual options")
     return _activation(" ".join([name, *map(repr, numbers)]))(input, inplace)
@@ -285,30 +290,30 @@ def _leaky_relu(input: Node, negative_slope: Any = 0.01, inplace: Any = False) -
 
 
 def _gelu(input: Node, approximate: Any = "none") -> Call:
-    return _activation("gelu" if _literal(approximate) == "none" else "gelu_tanh")(input)
+    return _activation("gelu" if literal(approximate) == "none" else "gelu_tanh")(input)
 
 
 def _permute(input: Node, *order: Any, dims: Any = None) -> Call:
-    order = _literal(order if dims is None else dims)
+    order = literal(order if dims is None else dims)
     order = order[0] if order and isinstance(order[0], tuple) else order
     return Call("permute", (input,), {"order": tuple(axis % len(order) for axis in order)})
 
 
 def _transpose(input: Node, dim0: Any, dim1: Any) -> Call:
-    order, (a, b) = list(range(example(input).ndim)), _literal((dim0, dim1))
+    order, (a, b) = list(range(example(input).ndim)), literal((dim0, dim1))
     order[a], order[b] = order[b], order[a]
     return _permute(input, order)
 
 
 def _cat(tensors: Any, dim: Any = 0) -> Call:
     ndim = example(tensors[0]).ndim
-    if ndim < 3 or _literal(dim) % ndim != 1:
+    if ndim < 3 or literal(dim) % ndim != 1:
         raise Left("not along channels")
     return Call("cat", tuple(tensors), {})
 
 
 def _dropout(input: Node, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Call:
-    if _literal(training) and _literal(p):
+    if literal(training) and literal(p):
         raise Left("no kernel")
     return Call("identity", (input,), {})
 
@@ -350,16 +355,20 @@ def read(node: Node) -> Call:
     name = node.target if node.op == "call_method" else ""
     if node.op == "call_function":
         name = next((name for each, name in _FUNCTIONS.items() if each is node.target), "")
-    reader, result = _READERS.get(name.removesuffix("_")), example(node)
-    if reader is None or not torch.is_tensor(result):
+    reader = _READERS.get(name.removesuffix("_"))
+    if reader is None or not torch.is_tensor(example(node)):
         raise Left("no kernel")
     try:
         call = reader(*node.args, **node.kwargs)
     except (TypeError, IndexError):
         raise Left("unusual arguments") from None
-    for value in (result, *(example(t) for t in call.tensors if t is not None)):
-        _check(value, result.dtype)
-    return call._replace(in_place=call.in_place or name.endswith("_"))
+    return checked(node, call._replace(in_place=call.in_place or name.endswith("_")))
+
+
+def checked(node: Node, call: Call) -> Call:
+    for each in filter(None, (node, *call.tensors)):
+        _check(example(each), example(node).dtype)
+    return call
 
 
 def _check(value: Any, dtype: Any) -> None:

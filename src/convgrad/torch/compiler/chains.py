@@ -8,9 +8,20 @@ import torch
 
 from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.sweep import inverse
-from convgrad.torch.compiler import effects, steps
-from convgrad.torch.compiler.calls import Call, Left, Node, example, hint, name_of, read, same
+from convgrad.torch.compiler import effects, moves, steps
+from convgrad.torch.compiler.calls import (
+    Call,
+    Left,
+    Node,
+    example,
+    hint,
+    is_number,
+    name_of,
+    read,
+    same,
+)
 from convgrad.torch.compiler.finishes import Affine, Finish
+from convgrad.torch.compiler.joins import Join
 from convgrad.torch.compiler.products import Conv, Linear
 from convgrad.torch.compiler.steps import Step
 
@@ -82,7 +93,7 @@ class _Fusion:
                 graph.erase_node(node)
                 continue
             try:
-                self.calls[node] = call = read(node)
+                self.calls[node] = call = moves.read(node) if moves.is_move(node) else read(node)
             except Left as reason:
                 self.left[node] = str(reason)
                 continue
@@ -91,7 +102,6 @@ class _Fusion:
                 graph.erase_node(node)
                 del self.calls[node]
         self.memory = effects.Memory(graph)
-        self._kinds = {node: call.kind for node, call in self.calls.items()}
         self._ours: dict[Node, Step] = {}
 
     def chains(self) -> Iterator[tuple[list[Node], Step, list[Node | None]]]:
@@ -179,7 +189,13 @@ class _Fusion:
             lines[1] = shift and shift.tensors[1]
         residual = chain.residual()
         name = chain.activation(needs_result=residual is not None)
-        return Finish(affine, name, residual is not None), [call.tensors[0], residual, *lines]
+        is_frozen = affine.normalises and not (affine.measures or chain.has_gradient)
+        keeps = is_frozen and self.is_fixed(*lines) and all(map(_lasts, filter(None, lines)))
+        return Finish(affine, name, residual is not None, keeps), [
+            call.tensors[0],
+            residual,
+            *lines,
+        ]
 
     def _check_input(self, chain: _Chain, call: Call) -> None:
         """A step never overwrites its input. It may also save one that PyTorch would not."""
@@ -226,20 +242,26 @@ class _Fusion:
         return steps.Permute(call.options["order"]), list(call.tensors)
 
     def _cat(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
-        """It is worth taking if few of its parts would have to be copied."""
+        self._check_inside(chain, call)
+        widths = tuple(example(part).shape[1] for part in call.tensors)
+        if {*map(type, widths)} != {int}:
+            raise Left("its channels vary")
+        return Join(widths), list(call.tensors)
+
+    def _move(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        self._check_inside(chain, call)
+        (node,), (source,) = chain.nodes, call.tensors
+        writers = self.memory.written_by(node) | self.memory.written_by(source)
+        if effects.storages(node) & self.memory.exposed or any(each > node for each in writers):
+            raise Left("a view and a copy would differ")
+        return moves.Move(**call.options), [source]
+
+    def _check_inside(self, chain: _Chain, call: Call) -> None:
+        """For a call that is only worth taking to keep a region whole."""
         if chain.has_gradient:
             raise Left("it has a gradient")
-        widths = tuple(example(part).shape[1] for part in call.tensors)
-        placed = tuple(self._can_be_placed(part, chain.nodes[0]) for part in call.tensors)
-        if placed.count(False) > 2 or not any(placed) or {*map(type, widths)} != {int}:
+        if self._ours.keys().isdisjoint(call.tensors):
             raise Left("nothing to fuse with")
-        return steps.Join(widths, placed), list(call.tensors)
-
-    def _can_be_placed(self, part: Node, join: Node) -> bool:
-        """Whether a convolution makes it, and any other reader is content with gaps."""
-        step, others = self._ours.get(part), part.users.keys() - {join}
-        is_plain = type(step) is Conv and list(step.axes) == sorted(step.axes)
-        return is_plain and {*map(self._kinds.get, others)} <= {"conv", "pool"}
 
     def _layer_norm(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         return steps.LayerNorm(**call.options), list(call.tensors)
@@ -291,11 +313,33 @@ def _title(nodes: list[Node], step: Step, operands: list[Node | None]) -> str:
     return " + ".join([f"{names[0]} {shape(operands[0])}{weight}", *names[1:]])
 
 
+def _worthwhile(fusion: _Fusion) -> list[tuple[list[Node], Step, list[Node | None]]]:
+    """The chains, without the moves that PyTorch's own operations read."""
+
+    def is_inside(node: Node) -> bool:
+        return node in inside or (_serves_moves(node) and all(map(is_inside, node.users)))
+
+    found, inside = [], set[Node]()
+    for nodes, step, operands in reversed(list(fusion.chains())):
+        leads_on = all(map(is_inside, nodes[-1].users))
+        if isinstance(step, moves.Move) and not leads_on:
+            fusion.left[nodes[0]] = "nothing to fuse with"
+            continue
+        inside.update(nodes if leads_on or not isinstance(step, steps.Permute) else ())
+        found.append((nodes, step, operands))
+    return found[::-1]
+
+
+def _serves_moves(node: Node) -> bool:
+    is_plain = node.op.startswith("call") and effects.is_known(node)
+    return is_plain and (is_number(node) or name_of(node) in moves.SPLITS)
+
+
 def fuse(graph: Any, algorithm: str) -> list[tuple[str, str]]:
     """Put a step in place of each chain. Return the report's rows for one call of the graph."""
     fusion, rows = _Fusion(graph, algorithm), []
     replaced: dict[Node, Node] = {}
-    for nodes, step, operands in list(fusion.chains()):
+    for nodes, step, operands in _worthwhile(fusion):
         step.title = _title(nodes, step, operands)
         rows += [(step.title, "")] * (not isinstance(step, steps.Permute))
         with graph.inserting_after(nodes[-1]):
@@ -304,6 +348,9 @@ def fuse(graph: Any, algorithm: str) -> list[tuple[str, str]]:
         nodes[-1].replace_all_uses_with(new)
         replaced[nodes[-1]] = new
         for node in reversed(nodes):
+            graph.erase_node(node)
+    for node in filter(_serves_moves, reversed(graph.nodes)):
+        if not node.users:  # It would cut a region in two.
             graph.erase_node(node)
     for node in filter(_is_normed, list(graph.nodes)):
         if not node.users:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from convgrad.cpu import pointwise
 from convgrad.cpu.pointwise import Statistics, normalisation
 from convgrad.cpu.pointwise.columns import assign
-from convgrad.cpu.pointwise.sweep import channels_last, inverse, order_of
+from convgrad.cpu.pointwise.sweep import channels_last, inverse, order_of, pitch_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler.steps import Needs, Step, dense
@@ -65,6 +65,7 @@ class Finish(Step):
     affine: Affine | None
     activation: str = field()  # not the default that `Step` has
     gates: bool = field()
+    is_kept: bool = False
 
     has_residual, keeps = True, 2
 
@@ -99,6 +100,13 @@ class Finish(Step):
         table, stats = self.affine.table(host, x, sums, *lines) if self.affine else (None, None)
         y = pointwise.apply(x, table, residual, self.activation, host=host)
         return [self._back(y), table, stats]
+
+    def tabled(self, host: Host, x: Array, residual: Any, table: Array) -> Any:
+        """The result, from a table that is kept."""
+        order = order_of(x)
+        residual = None if residual is None else dense(host, residual, order)
+        x = x if pitch_of(x) else dense(host, x, order)
+        return pointwise.apply(x, table, residual, self.activation, host=host)
 
     def repeated(self, host: Host, x: Array, table: Any) -> Any:
         """The result again, if there was no residual."""

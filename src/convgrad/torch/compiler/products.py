@@ -68,7 +68,7 @@ class Conv(Step):
     has_residual = True
 
     def __post_init__(self) -> None:
-        self.gates = bool(self.activation)
+        self.gates, self.is_kept = bool(self.activation), self.folded is not None
 
     def op(self, x: Order, weight: Order, ending: Epilogue, **changes: Any) -> Op:
         """For shapes that have their channels last, and with some of the options changed."""

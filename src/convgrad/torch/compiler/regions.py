@@ -8,44 +8,50 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from convgrad.cpu.pointwise.copies import copy
+from convgrad.cpu.pointwise.sweep import new_in, order_of
+from convgrad.cpu.runtime import hosts
 from convgrad.cpu.runtime.tapes import Tape
 from convgrad.geometry import Array
-from convgrad.torch.compiler import bands
-from convgrad.torch.compiler.calls import Node, example
+from convgrad.torch.compiler import bands, effects
+from convgrad.torch.compiler.calls import Node, example, is_number
 from convgrad.torch.compiler.finishes import Finish
+from convgrad.torch.compiler.joins import Join, Joining, homes_of
 from convgrad.torch.compiler.links import Link, gate_for, link_for
+from convgrad.torch.compiler.moves import Move
 from convgrad.torch.compiler.products import Conv
-from convgrad.torch.compiler.steps import Join, Joining, Line, Permute, Step
+from convgrad.torch.compiler.steps import Line, Permute, Step
 from convgrad.torch.compiler.weights import Weights
-from convgrad.torch.host import Tensor, threads
+from convgrad.torch.host import Tensor, address_of, threads
 
 
 class _Region:
-    def __init__(self, lines: list[Line], inputs: int, results: list[int], uses: Any) -> None:
-        self._lines, self._inputs, self._results, self._uses = lines, inputs, results, uses
+    def __init__(
+        self, lines: list[Line], inputs: int, results: list[int], uses: Any, is_cold: bool
+    ) -> None:
+        self._lines, self._inputs, self._results = lines, inputs, results
+        self._new_weights = partial(Weights, uses=uses, is_cold=is_cold)
         self._users = Counter([*results, *(place for line in lines for place in line.operands)])
-        self._homes = {
-            place: (step, part)
-            for step, places in lines
-            for part, place in enumerate(places)
-            if isinstance(step, Join) and step.placed[part] and place not in results
-        }
+        self._homes = homes_of(lines, inputs, results)
         # Models of one class share their compiled code, and so this region.
         self._weights: dict[tuple[int, ...], Weights] = {}
 
     def _weights_of(self, tensors: Sequence[Tensor]) -> Weights:
-        weights = self._weights.get(key := tuple(map(id, tensors)))
-        if weights is None or not weights.follow(tensors):
-            self._weights.pop(key, None)
-            weights = Weights(tensors, self._uses)
-            weights.endings = [weakref.ref(t, partial(self._weights.pop, key)) for t in tensors]
-            self._weights[key] = weights
+        if weights := self._weights.get(addresses := tuple(map(address_of, tensors))):
+            weights.follow(tensors)
+            return weights
+        owners = list(map(id, tensors))
+        for old in [key for key, each in self._weights.copy().items() if each.owners == owners]:
+            self._weights.pop(old, None)  # The tensors have moved.
+        weights = self._new_weights(tensors)
+        weights.endings = [weakref.ref(t, partial(self._weights.pop, addresses)) for t in tensors]
+        self._weights[addresses] = weights
         return weights
 
     def _links(self, weights: Weights, first: int, operands: list[Any]) -> list[Link]:
@@ -72,28 +78,43 @@ class _Region:
 
     def _work(self, weights: Weights, host: Tape, *inputs: Array) -> list[Array]:
         values: list[Any] = list(inputs)
-        joining = cache(lambda step, dtype: Joining(host, step, dtype))
+        joining = Joining(host)
+
+        def place(number: int, dtype: Any) -> Callable[..., Array] | None:
+            home = self._homes.get(self._inputs + number)
+            return home and partial(joining.at, home, dtype)
+
         for array in weights.arrays:
             host.constant(array)
         while (number := len(values) - self._inputs) < len(self._lines):
             step, places = self._lines[number]
-            operands: list[Any] = [None if place is None else values[place] for place in places]
+            operands: list[Any] = [None if n is None else values[n] for n in places]
+            x, *rest = operands
             if links := self._links(weights, number, operands):
                 pairs = zip(links, self._lines[number:], strict=False)
                 added = [line.operands[1 if link.layer else 2] for link, line in pairs]
-                others = [None if place is None else values[place] for place in added]
-                result = bands.run(host, links, operands[0], others)
-                values += [None] * (len(links) - 1) + [result]
-                continue
-            if isinstance(step, Join):
-                values.append(joining(step, operands[0].dtype).finish(operands))
-                continue
-            if layer := weights.layers.get(step):  # type: ignore[call-overload]
-                operands += [layer.weight, layer.bias, layer.scale, layer.packed]
-                if home := self._homes.get(len(values)):
-                    operands.append(partial(joining(home[0], operands[0].dtype).part, home[1]))
-            values.append(step.forward(host, *operands)[0])
-        return [values[place] for place in self._results]
+                others = [None if n is None else values[n] for n in added]
+                values += [None] * (len(links) - 1)
+                result = bands.run(host, links, x, others, place(number + len(links) - 1, x.dtype))
+            elif isinstance(step, Join):
+                result = joining.finish(self._homes[len(values)], step, operands)
+            elif layer := weights.layers.get(step):
+                kept = layer.weight, layer.bias, layer.scale, layer.packed
+                (result,) = step.forward(host, x, *rest, *kept, place(number, x.dtype))
+            elif isinstance(step, Finish) and step.is_kept:
+                result = step.tabled(host, x, rest[0], weights.norms[step].table)
+            else:
+                result = step.forward(host, x, *rest)[0]
+            values.append(result)
+        for n in filter(self._is_moved, self._results):
+            x = values[n]
+            values[n] = copy(host, new_in(host, x.shape, x.dtype, order_of(x)), x)
+        return [values[n] for n in self._results]
+
+    def _is_moved(self, place: Any) -> bool:
+        """Whether a value may be a part of another's memory, as which it cannot leave."""
+        step, operands = self._lines[place - self._inputs]
+        return self._is_moved(operands[0]) if isinstance(step, Permute) else isinstance(step, Move)
 
     def function(self) -> Callable[..., list[Tensor]]:
         def region(*tensors: Tensor) -> list[Tensor]:
@@ -121,8 +142,9 @@ def _runs(graph: Any) -> Iterator[list[Node]]:
 
 
 def _reads_number(node: Node) -> bool:
-    """With `dynamic=True`, a module's floats come in as tensors, and are read between the steps."""
-    return bool(node.target == "item" and node.args[0].op == "placeholder")
+    """With dynamic shapes, sizes are worked out between the steps, and a module's floats read."""
+    is_free = all(n.op == "placeholder" or is_number(n) for n in node.all_input_nodes)
+    return is_number(node) and is_free and effects.is_known(node)
 
 
 def _changes_any(node: Node, step: Step) -> bool:
@@ -131,13 +153,16 @@ def _changes_any(node: Node, step: Step) -> bool:
 
 def gather(graph: Any) -> None:
     """Put one node in place of each run of steps."""
+    steps = [node for node in graph.nodes if "step" in node.meta and node.meta["step"].is_kept]
+    kept = map(example, {tensor for node in steps for tensor in node.args[2:] if tensor})
+    size = sum(tensor.numel() * tensor.element_size() for tensor in kept)
+    is_cold = hosts.current.get().machine.from_memory(size) > 0.5
     for run in _runs(graph):
         inside, fixed, varying = set(run), {}, {}
         for node in run:
             step = node.meta["step"]
-            is_kept = isinstance(step, Conv) and step.folded is not None
-            varying[node] = node.args[:2] if is_kept else node.args
-            if is_kept:
+            varying[node] = node.args[:2] if step.is_kept else node.args
+            if step.is_kept:
                 fixed[step] = node.args[2:]
         inputs = [*{t: None for each in varying.values() for t in each if t and t not in inside}]
         constants = [*{t: None for each in fixed.values() for t in each if t}]
@@ -147,7 +172,7 @@ def gather(graph: Any) -> None:
         )
         lines = [Line(node.meta["step"], list(map(number.get, varying[node]))) for node in run]
         uses = {step: list(map(fixed_number.get, tensors)) for step, tensors in fixed.items()}
-        region = _Region(lines, len(inputs), [number[node] for node in results], uses)
+        region = _Region(lines, len(inputs), [number[node] for node in results], uses, is_cold)
         with graph.inserting_before(run[-1].next):
             whole = graph.call_function(region.function(), (*inputs, *constants))
             for place, node in enumerate(results):

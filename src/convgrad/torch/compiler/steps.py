@@ -7,7 +7,6 @@ operations, up to the residual, for gradients that are themselves differentiated
 """
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, ClassVar, NamedTuple
@@ -18,7 +17,8 @@ import torch.nn.functional as F
 
 from convgrad.cpu.pointwise import rows, totals
 from convgrad.cpu.pointwise.columns import assign
-from convgrad.cpu.pointwise.sweep import Order, channels_last, inverse, new_in, order_of
+from convgrad.cpu.pointwise.copies import copy
+from convgrad.cpu.pointwise.sweep import Order, inverse, new_in, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array, Kind, Op
 from convgrad.geometry.algebra import related
@@ -34,6 +34,8 @@ class Step:
     title = ""
     activation = ""
     gates = False
+    is_kept = False
+    """Whether its operands after the first two last from call to call, and are made ready once."""
     has_residual: ClassVar = False
     """Whether the second operand is one."""
     is_contiguous: ClassVar = False
@@ -63,17 +65,12 @@ def activated(x: Tensor, activation: str) -> Tensor:
     return getattr(F, name.replace("clamp", "hardtanh"))(x, *map(float, numbers)) if name else x
 
 
-def _copy(source: Array, target: Array) -> None:
-    torch.from_numpy(target).copy_(torch.from_numpy(source))  # threaded, unlike NumPy's
-
-
 def dense(host: Host, x: Array, order: Order | None = None) -> Array:
     """`x`, or a copy of it, with no gaps and its axes in this order."""
     order = order or tuple(range(x.ndim))
     if x.transpose(order).flags.c_contiguous:
         return x
-    host.run(_copy, x, result := new_in(host, x.shape, x.dtype, order))
-    return result
+    return copy(host, new_in(host, x.shape, x.dtype, order), x)
 
 
 def perform(host: Host, op: Op, *arrays: Array | None) -> None:
@@ -185,37 +182,3 @@ class Permute(Step):
 
     def forward(self, host: Host, x: Array) -> list[Array]:
         return [x.transpose(self.order)]
-
-
-@dataclass(eq=False)
-class Join(Step):
-    """Along the channels. Only within a region, whose convolutions write into their parts of it."""
-
-    widths: tuple[int, ...]
-    placed: tuple[bool, ...]
-    """Whether each part may be made where it is to lie."""
-
-
-class Joining:
-    """A join's result, which is made when its first part is."""
-
-    def __init__(self, host: Host, step: Join, dtype: Any) -> None:
-        self._host, self._widths, self._dtype = host, step.widths, dtype
-        self._whole: Any = None
-
-    def part(self, number: int, shape: Order) -> Array:
-        if self._whole is None:
-            sizes = shape[0], sum(self._widths), *shape[2:]
-            self._whole = new_in(self._host, sizes, self._dtype, channels_last(len(shape)))
-        first = sum(self._widths[:number])
-        part: Array = self._whole[:, first : first + self._widths[number]]
-        if part.shape != shape:
-            raise RuntimeError(f"internal error: {shape} is no part of {self._whole.shape}")
-        return part
-
-    def finish(self, parts: Sequence[Array]) -> Any:
-        """Copy in those that were made elsewhere."""
-        for number, given in enumerate(parts):
-            if (part := self.part(number, given.shape)).ctypes.data != given.ctypes.data:
-                self._host.run(_copy, given, part)
-        return self._whole

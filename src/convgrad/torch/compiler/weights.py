@@ -4,22 +4,28 @@ import operator
 import os
 import threading
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from convgrad.cpu import PackedWeight
-from convgrad.cpu.pointwise.fingerprint import Fingerprint
+from convgrad.cpu.pointwise.fingerprint import Fingerprint, is_read_whole
 from convgrad.cpu.pointwise.sweep import Order
+from convgrad.cpu.runtime.tapes import NOW
 from convgrad.geometry import Array
+from convgrad.torch.compiler.finishes import Affine
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.recordings import Recordings
-from convgrad.torch.host import Tensor, address_of, to_array
+from convgrad.torch.compiler.steps import Step
+from convgrad.torch.host import Tensor, to_array
 
 
 class Layer:
-    def __init__(self, step: Conv, weight: Array, bias: Any, lengths: Any, *lines: Any) -> None:
-        self._step, self._bias, self._lines = step, bias, lines
+    def __init__(
+        self, step: Conv, is_cold: bool, weight: Array, bias: Any, lengths: Any, *lines: Any
+    ) -> None:
+        self._step, self._is_cold, self._bias, self._lines = step, is_cold, bias, lines
         self._normed = None if lengths is None else (weight, lengths)
         weight = weight if lengths is None else np.empty_like(weight)
         self._packed: dict[tuple[int, ...], PackedWeight] = {}
@@ -67,49 +73,71 @@ class Layer:
 
     def _forms(self, view: Array, bias: Any, scale: Any) -> PackedWeight:
         key = view.ctypes.data, *view.shape, *view.strides
-        return self._packed.setdefault(key, PackedWeight(None, view, bias, scale))
+        return self._packed.setdefault(
+            key, PackedWeight(None, view, bias, scale, is_cold=self._is_cold)
+        )
+
+
+class Norm:
+    """The table of a batch norm that no convolution takes in."""
+
+    def __init__(self, affine: Affine, *lines: Any) -> None:
+        self._affine, self._lines = affine, lines
+        self.table = self._tabulate().copy()
+
+    def _tabulate(self) -> Any:
+        return self._affine.table(NOW, self._lines[-1], None, *self._lines)[0]
+
+    def renew(self) -> None:
+        self.table[...] = self._tabulate()
 
 
 class Weights:
     """It holds the tensors' memory, but not the tensors, so that their end can be its own."""
 
-    def __init__(self, tensors: Sequence[Tensor], uses: dict[Conv, list[int | None]]) -> None:
-        self._addresses = list(map(address_of, tensors))
-        self._counted = [not tensor.is_inference() for tensor in tensors]
+    def __init__(
+        self, tensors: Sequence[Tensor], uses: dict[Any, list[Any]], is_cold: bool
+    ) -> None:
+        self.owners = list(map(id, tensors))
         # A view of its own keeps the memory, even if the tensor's storage is given another.
         arrays = [to_array(tensor.detach()) for tensor in tensors]
+        self._counted = [
+            not (tensor.is_inference() or is_read_whole(array))
+            for tensor, array in zip(tensors, arrays, strict=True)
+        ]
         self._fingerprint = Fingerprint(arrays) if arrays else None
         self._marks: object = self._look(tensors)
         self._locks: dict[int, threading.Lock] = {}  # by process, so no fork inherits one held
-        self.layers = {
-            step: Layer(step, *(None if place is None else arrays[place] for place in places))  # type: ignore[arg-type]
-            for step, places in uses.items()
-        }
-        folded = (
-            a for layer in self.layers.values() for a in (layer.weight, layer.bias, layer.scale)
-        )
-        self.arrays = [*arrays, *(array for array in folded if array is not None)]
+        self.layers: dict[Step, Layer] = {}
+        self.norms: dict[Step, Norm] = {}
+        self.arrays = list(arrays)
+        for step, places in uses.items():
+            given: list[Any] = [None if place is None else arrays[place] for place in places]
+            if isinstance(step, Conv):
+                self.layers[step] = layer = Layer(step, is_cold, *given)
+                self.arrays += [a for a in (layer.weight, layer.bias, layer.scale) if a is not None]
+            else:
+                self.norms[step] = norm = Norm(step.affine, *given)
+                self.arrays.append(norm.table)
         self.recordings = Recordings(reuses=False, max_bytes=32 << 20)
         self.endings: object = None
         """Weak references, by which the end of a tensor drops this from its region."""
 
     def _look(self, tensors: Sequence[Tensor]) -> object:
         """PyTorch counts writes, but not those through `.data`, NumPy or its own batch norm."""
-        counted = tensors if all(self._counted) else [t for t in tensors if not t.is_inference()]
-        return list(map(_VERSION, counted)), self._fingerprint and self._fingerprint()
+        versions = list(map(_VERSION, compress(tensors, self._counted)))
+        return versions, self._fingerprint and self._fingerprint()
 
-    def follow(self, tensors: Sequence[Tensor]) -> bool:
-        """Catch up with the tensors' values. False means that they have moved."""
-        if list(map(address_of, tensors)) != self._addresses:
-            return False
+    def follow(self, tensors: Sequence[Tensor]) -> None:
+        """Catch up with the values of tensors that lie where the first ones did."""
         if (marks := self._look(tensors)) != self._marks:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if marks != self._marks:
                     self._marks = None
-                    for layer in self.layers.values():
-                        layer.renew()
+                    for kept in (self.layers, self.norms):
+                        for each in kept.values():
+                            each.renew()
                     self._marks = marks
-        return True
 
 
 _VERSION = operator.attrgetter("_version")

@@ -14,6 +14,7 @@ from convgrad.cpu.conv.direct.panels import Panels
 from convgrad.cpu.conv.direct.scheme import DEPTH
 from convgrad.cpu.conv.direct.sliding import Results
 from convgrad.cpu.kernels import epilogue
+from convgrad.cpu.kernels.tile import MOST_ROWS
 from convgrad.cpu.parts.boxes import InPlace, Packed
 from convgrad.cpu.parts.problem import Operands
 from convgrad.cpu.parts.tiles import Rows
@@ -22,6 +23,7 @@ from convgrad.cpu.runtime.program import Spans, Step, Table
 from convgrad.cpu.runtime.sizes import Size, even, pieces, smaller
 
 _FEW_CELLS = 1000  # beyond these, the first boxes bring the weight in for the others
+_SMALL_WEIGHT_BYTES = 900 << 10  # a larger one is read again after it has left the core's cache
 
 
 class Apply:
@@ -47,7 +49,10 @@ class Apply:
         problem = grid.work.problem
         is_dense = scheme.lanes == "channels" and problem.groups == 1 and not scheme.clips
         if program.packed and is_dense and problem.target_cells <= _FEW_CELLS:
-            self.shape = self.shape._replace(streams=True)
+            # If it is soon done with, it need not push the interpreter out of the last cache.
+            is_small = problem.weights * grid.work.item <= _SMALL_WEIGHT_BYTES
+            passes = program.cold and (is_small or bool(problem.target_cells <= MOST_ROWS))
+            self.shape = self.shape._replace(streams=True, passes=passes)
         if scheme.lanes == "channels" and isinstance(self.target, InPlace):
             self.shape = self.shape._replace(awaits=True)
         adds = self.ending.residual or scheme.adds(problem)

@@ -78,7 +78,7 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
         else:
             bill[f"{lanes} slid"] = panels * slid
         bill["far weight"] = weights * machine.past_core(weights)
-        bill["memory weight"] = weights * machine.from_memory(work.problem.weights * work.item)
+        bill["memory weight"] = weights * work.weight_share(work.problem.weights * work.item)
     if work.correlate:
         runs = pieces(rows, scheme.run if slid_summed is None else SUMMED_POSITIONS)
         if slid_summed is None:
@@ -138,7 +138,7 @@ def _clipped_arithmetic(work: Work, scheme: Scheme) -> Bill:
         loop = tiles.cycles(machine, rows + ragged, columns, depth * live)
         bill["clipped"] = phases * panels * loop
         bill["far weight"] = regions * live * (sums * machine.past_core(sums))
-        bill["memory weight"] = sums * machine.from_memory(work.problem.weights * work.item)
+        bill["memory weight"] = sums * work.weight_share(work.problem.weights * work.item)
     if work.correlate:
         loop = tiles.cycles(machine, (round(depth) or 1) + ragged, columns, rows * live)
         bill["channels summed"] = phases * panels * loop

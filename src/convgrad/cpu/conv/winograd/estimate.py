@@ -96,7 +96,7 @@ def products(scheme: Scheme) -> Bill:
             # Threads can share a lone box only by each reading all the weights.
             read = weights * (1 if scheme.shares_tiles else larger(2 / boxes, 1.0))
             bill["far weight"] = read * machine.past_core(held + weights)
-            bill["memory weight"] = read * machine.from_memory(weights)
+            bill["memory weight"] = read * work.weight_share(weights)
     if work.correlate:
         bill["points summed"] = panels * tiles.cycles(machine, depth, columns, count)
         bill["sum"] = panels * depth * columns

@@ -1,0 +1,269 @@
+"""The compiler without gradients: weights that are kept, and what keeps a region whole."""
+
+import copy
+import gc
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from cpu.fences import fenced_back_end  # noqa: E402
+from cpu.tester import TINY_CACHES, machine_with  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402
+from torch.nn.utils.parametrizations import weight_norm  # noqa: E402
+from torch_adapter.models import (  # noqa: E402
+    IMAGES,
+    MODELS,
+    Net,
+    ab,
+    bn,
+    chain,
+    close,
+    conv,
+    fused,
+    pair,
+)
+
+import convgrad.torch  # noqa: E402
+from convgrad.cpu.pointwise.fingerprint import Fingerprint  # noqa: E402
+from convgrad.torch.compiler.recordings import Recordings  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("fresh")
+
+
+def test_inference_folds_all_that_follows_a_convolution():
+    for name in ("residual", "ConvNeXt", "joined channels"):
+        _, ours, compiled, x = pair(name, torch.float32)
+        ours.eval()
+        with torch.inference_mode():
+            compiled(x)
+    assert {"conv2d + batch_norm + add + relu", "linear + permute + mul + add", "cat"} < set(
+        fused()
+    )
+
+
+CHANGES = {
+    "in place": lambda m: m.a.weight[3, 5, 1].add_(1),
+    "through data": lambda m: m.a.weight.data.neg_(),
+    "one filter through data": lambda m: m.a.weight.data[17].zero_(),
+    "one input through NumPy": lambda m: m.a.weight.detach().numpy()[:, 9].fill(0),
+    "one statistic through data": lambda m: m.bn.running_var.data[30].add_(1),
+    "new data": lambda m: setattr(m.a.weight, "data", m.a.weight * 2),
+    "new parameter": lambda m: setattr(m.a, "weight", nn.Parameter(m.a.weight * 2)),
+    "loaded": lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}),
+    "trained": lambda m: m.train()(torch.ones(2, 32, 3, 3)) is m.eval(),
+    "shared": lambda m: m.share_memory().a.bias.data.add_(1),
+}
+
+
+@torch.no_grad()
+def test_inference_notices_new_weights():
+    model = Net(lambda m, x: m.bn(m.a(x)), a=conv(3, 32, 32), bn=nn.BatchNorm2d(32)).eval()
+    compiled, x = torch.compile(model, backend="convgrad"), torch.randn(1, 32, 20, 20)
+    for name, change in CHANGES.items():
+        before = compiled(x)
+        change(model)
+        assert not torch.allclose(model(x), before), name
+        close(compiled(x), model(x))
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normed", [weight_norm, nn.utils.weight_norm])
+def test_a_normed_weight_is_kept_and_follows_both_its_parts(normed):
+    model = nn.Sequential(normed(conv()), nn.ReLU(), normed(conv(1)))
+    compiled, x = torch.compile(model, backend="convgrad"), torch.randn(IMAGES)
+    for part in model.parameters():
+        before = compiled(x)
+        part.data.add_(0.1)
+        assert not torch.allclose(model(x), before)
+        close(compiled(x), model(x))
+    assert normed is not weight_norm or convgrad.torch.report().calls("pytorch") == 0
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(10, 2048), (700, 9), (3, 200, 3, 3), (300, 20, 2, 2), (3, 5)])
+def test_a_write_to_any_one_filter_or_channel_changes_the_fingerprint(shape):
+    weight = torch.randn(shape)
+    for tensor in (weight, weight.transpose(0, 1)[1:]):
+        fingerprint = Fingerprint([tensor.numpy()])
+        for cells in (*tensor.unbind(0), *tensor.unbind(1)):
+            before = fingerprint()
+            cells.add_(1)
+            assert fingerprint() != before
+
+
+@torch.no_grad()
+def test_models_that_share_code_keep_their_own_weights_and_let_go_of_them():
+    models, x = [MODELS["residual"][0]().eval() for _ in range(2)], torch.randn(IMAGES)
+    for model in models * 2:
+        close(torch.compile(model, backend="convgrad")(x), model(x))
+    storage = weakref.ref(model.a.weight.untyped_storage())
+    del model, models[1]
+    gc.collect()
+    assert storage() is None
+
+
+def test_threads_get_the_same_bits_and_results_of_their_own():
+    _, ours, compiled, x = pair("squeeze and excite", torch.float32)
+    run, inputs = torch.no_grad()(compiled), [x * n for n in range(8)] * 4
+    ours.eval()
+    expected = list(map(run, inputs))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(run, inputs), expected))
+
+
+@torch.no_grad()
+def test_a_norm_before_a_convolution_follows_its_statistics():
+    model = chain(bn(), nn.ReLU(), conv()).eval()
+    compiled, x = torch.compile(model, backend="convgrad"), torch.randn(IMAGES)
+    for line in [*model.layers[0].parameters(), *model.layers[0].buffers()][:4]:
+        before = compiled(x)
+        line.data[5] += 1
+        assert not torch.allclose(model(x), before)
+        close(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_memory_that_a_weight_has_left_is_freed():
+    model, x = conv(), torch.randn(IMAGES)
+    (compiled := torch.compile(model, backend="convgrad"))(x)
+    storage = weakref.ref(model.weight.untyped_storage())
+    model.weight.data = model.weight * 2
+    close(compiled(x), model(x))
+    gc.collect()
+    assert storage() is None
+
+
+@torch.no_grad()
+def test_a_normed_weights_bits_do_not_follow_the_threads():
+    model, x, results = weight_norm(nn.Linear(9000, 40), dim=None), torch.randn(2, 9000), []
+    threads = torch.get_num_threads()
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        results.append(torch.compile(copy.deepcopy(model), backend="convgrad")(x))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@torch.no_grad()
+def test_weights_too_many_for_the_last_cache_give_the_same_results():
+    model = chain(conv(1, 8, 64), conv(3, 64, 64), nn.Flatten(), nn.Linear(64 * 42, 10))
+    x, machine = torch.randn(1, 8, 6, 7), machine_with(caches=TINY_CACHES)
+    with fenced_back_end(True, machine=machine):
+        close(torch.compile(model, backend="convgrad")(x), model(x))
+
+
+def shuffled(m, x):
+    kept, worked = m.a(x).chunk(2, dim=1)
+    y = torch.cat((kept, m.half_(worked)), 1)
+    n, channels, height, width = y.size()
+    y = y.view(n, 2, channels // 2, height, width).transpose(1, 2).contiguous()
+    return m.b(y.view(n, channels, height, width))
+
+
+def grown(m, x):
+    parts = [F.max_pool2d(m.a(x), 2)]
+    for layer in m.layers:
+        parts.append(layer(torch.cat(parts, 1)))
+    return m.head(torch.cat(parts, 1).relu().mean((2, 3), keepdim=True).flatten(1))
+
+
+def nested(m, x):
+    y = m.a(x)
+    for layer in m.layers:
+        y = torch.cat([layer(y), y], 1)
+    return y
+
+
+def growing(body):
+    layers = (chain(nn.BatchNorm2d(n), nn.ReLU(), conv(3, n, 5)) for n in (8, 13, 18))
+    return ab(body, layers=nn.ModuleList(layers), head=nn.Linear(23, 3))
+
+
+WHOLE = {
+    "shuffled": lambda: ab(shuffled, half_=chain(conv(1, 4, 4), conv(3, 4, 4, groups=4))),
+    "grown": lambda: growing(grown),
+    "nested": lambda: growing(nested),
+    "enlarged": lambda: chain(conv(), nn.Upsample(scale_factor=2), conv(1)),
+    "pixels": lambda: chain(conv(), nn.PixelShuffle(2), conv(1, 2)),
+    "cropped": lambda: ab(lambda m, x: m.b(m.a(x)[1:, ..., 1:-1, ::2])),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", WHOLE)
+def test_moves_and_joins_leave_a_model_one_region(name, dynamic, monkeypatch):
+    plays, play = [], Recordings.play
+    monkeypatch.setattr(Recordings, "play", lambda *given: plays.append(1) or play(*given))
+    model = WHOLE[name]().eval()
+    compiled = torch.compile(model, backend="convgrad", dynamic=dynamic)
+    for shape in [IMAGES, (4, 8, 6, 13)][: 1 + dynamic]:
+        x, plays[:] = torch.randn(shape), []
+        with fenced_back_end(dynamic):
+            close(compiled(x), model(x))
+        assert len(plays) == 1
+    assert convgrad.torch.report().calls("pytorch") == 0
+
+
+def doubled(x):
+    return x.mul_(2)
+
+
+# Each takes its layers and two values of eight channels, and gives a third of their shape.
+MOVES = {
+    "conv": lambda m, a, b: m[0](a),
+    "light": lambda m, a, b: m[1](m[2](m[1](a))) + b,
+    "norm": lambda m, a, b: m[3](a).relu(),
+    "halves": lambda m, a, b: torch.cat([a.chunk(2, 1)[1], m[1](b).split([3, 4, 1], dim=1)[1]], 1),
+    "thirds": lambda m, a, b: torch.cat(torch.split(m[0](a), 3, 1)[::-1], 1),
+    "joined": lambda m, a, b: m[4](torch.cat([a, b], 1)),
+    "grown": lambda m, a, b: m[4](torch.cat([a, b], 1)) + m[5](torch.cat([a, b, m[0](a)], 1)),
+    "nested": lambda m, a, b: m[5](torch.cat([b, torch.cat([m[1](a), a], 1)], 1)),
+    "cut": lambda m, a, b: torch.cat([a, b], 1)[:, 3:11],
+    "strided": lambda m, a, b: torch.cat([m[1](a), b], 1)[:, 1::2],
+    "shuffle": lambda m, a, b: F.channel_shuffle(a, 4),
+    "by hand": lambda m, a, b: a.unflatten(1, (2, 4)).transpose(1, 2).reshape(a.shape),
+    "turned": lambda m, a, b: a.permute(0, 1, 3, 2).reshape(a.shape),
+    "flat": lambda m, a, b: a.flatten(2).contiguous()[:, :, None].squeeze(2).reshape(a.shape),
+    "enlarged": lambda m, a, b: F.interpolate(a, scale_factor=2)[..., 1:6, 3:7],
+    "pixels": lambda m, a, b: F.pixel_shuffle(a, 2).reshape(a.shape),
+    "clone": lambda m, a, b: a.clone(),
+    "in place": lambda m, a, b: a.relu_(),
+    "written": lambda m, a, b: m[0](doubled(a[:, 2:5]).sum() + b),
+    "foreign": lambda m, a, b: a.sin(),
+}
+
+
+class Mover(nn.Module):
+    def __init__(self, rng):
+        super().__init__()
+        self.lines = [
+            (rng.choice(list(MOVES)), rng.choice([n, n, rng.randint(0, n)]), rng.randint(0, n))
+            for n in range(rng.randint(3, 9))
+        ]
+        self.results = rng.sample(range(len(self.lines)), rng.choice([0, 0, 1, 2]))
+        parts = conv(), conv(1), conv(groups=8), bn(), conv(1, 16), conv(1, 24)
+        self.parts = chain(*parts).layers
+
+    def forward(self, x):
+        values = [self.parts[0](x)]
+        for name, a, b in self.lines:
+            values.append(MOVES[name](self.parts, values[a], values[b]))
+        return self.parts[1](values[-1]), *(values[n] for n in self.results)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("seed", range(16))
+def test_random_moves_follow_eager_and_share_what_it_shares(seed):
+    model = Mover(random.Random(seed)).double().eval()
+    x = torch.randn(1 + seed % 2, 8, 5, 4, dtype=torch.float64)
+    print(model.lines, model.results)
+    with fenced_back_end(seed % 3 == 0):
+        found, expected = torch.compile(model, backend="convgrad")(x), model(x)
+    for _ in range(2):
+        list(map(close, found, expected))
+        found[-1].add_(1), expected[-1].add_(1)
