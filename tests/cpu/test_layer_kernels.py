@@ -86,6 +86,17 @@ SMOOTH = {
         lambda x: x * expit(_cubic(x)),
         lambda x: expit(u := _cubic(x)) * (1 + expit(-u) * (3 * u - np.sqrt(32 / np.pi) * x)),
     ),
+    "tanh": (np.tanh, lambda x: 4 * expit(2 * x) * expit(-2 * x)),
+    "elu 0.7": (
+        lambda x: np.maximum(x, 0) + 0.7 * np.expm1(np.minimum(x, 0)),
+        lambda x: np.where(x > 0, 1, 0.7 * np.exp(-abs(x))),
+    ),
+    "mish": (
+        lambda x: x * np.tanh(np.logaddexp(0, x)),
+        lambda x: (
+            np.tanh(s := np.logaddexp(0, x)) + 4 * x * expit(x) * expit(2 * s) * expit(-2 * s)
+        ),
+    ),
 }
 
 

@@ -40,8 +40,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _reduced(x: Value) -> tuple[Value, Value]:
-    """`exp(-x)` as a factor near 1 and a power of two, whose exponent has to fit its type."""
+def _split(x: Value) -> tuple[Value, Value]:
+    """`exp(-x)` is `exp(rest)` times a power of two, whose exponent has to fit its type."""
     fraction, bias = _FORMATS[x.type.bits]
     # Adding this leaves the nearest whole number, plus the exponent's bias, in the lowest bits.
     magic = 1.5 * 2.0**fraction + bias
@@ -49,7 +49,20 @@ def _reduced(x: Value) -> tuple[Value, Value]:
     whole = shifted - magic
     rest = (whole * -_LN2_HEAD - x) - whole * _LN2_TAIL
     power = (shifted.view(Type(False, x.type.bits)) << fraction).view(x.type.times(1))
+    return rest, power
+
+
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """The same as a factor near 1 and that power."""
+    rest, power = _split(x)
     return _polynomial(rest, _EXPONENTIAL[x.type.bits]), power
+
+
+def _fall(x: Value) -> Value:
+    """`exp(-x) - 1` for x >= 0, with all its digits near zero."""
+    rest, power = _split(select(x > 40, 40, x))
+    series = [1 / math.factorial(k) for k in range(1, 8 if x.type.bits == 32 else 14)]
+    return rest * _polynomial(rest, series) * power + (power - 1)
 
 
 def _decay(x: Value) -> Value:
@@ -103,6 +116,32 @@ def _silu_backward(x: Value, grad: Value) -> Value:
     return grad * share * (x * (1 - share) + 1)
 
 
+def _tanh(x: Value) -> Value:
+    fall = _fall(abs(x) * 2)
+    return select(x < 0, fall, 0 - fall) / (fall + 2)
+
+
+def _softened(x: Value) -> tuple[Value, Value]:
+    """`tanh(softplus(x))` and its derivative, from `exp(x)` as a ratio that cannot overflow."""
+    small = _decay(abs(x))
+    up, down = select(x < 0, small, 1), select(x < 0, 1, small)
+    rise = up * (down * 2 + up)
+    share = x.type(1) / (down * down * 2 + rise)
+    return rise * share, (down * share) * (down * share) * (up * (up + down) * 4)
+
+
+def _mish_backward(x: Value, grad: Value) -> Value:
+    share, slope = _softened(x)
+    return grad * (x * slope + share)
+
+
+def _elu(alpha: float) -> Activation:
+    return Activation(
+        lambda x: select(x > 0, x, _fall(abs(x)) * alpha),
+        lambda x, grad: select(x > 0, grad, grad * _decay(abs(x)) * alpha),
+    )
+
+
 def _clamped(x: Value, low: float, high: float) -> Value:
     x = select(x < low, low, x)
     return select(x > high, high, x)
@@ -144,10 +183,16 @@ _PLAIN = {
     "silu": Activation(lambda x: x / _odds(x), _silu_backward),
     "gelu": Activation(lambda x: x * _normal(x)[0], _gelu_backward, most_bits=32),
     "gelu_tanh": Activation(lambda x: x / _odds(_steep(_near(x))), _gelu_tanh_backward),
+    "tanh": Activation(_tanh, lambda x, grad: grad * (_logistic(x * 2)[1] * 4)),
+    "mish": Activation(lambda x: x * _softened(x)[0], _mish_backward),
     "hardsigmoid": Activation(_ramp, lambda x, grad: select(abs(x) < 3, grad / 6, 0)),
     "hardswish": Activation(lambda x: x * _ramp(x), _hardswish_backward),
 }
-_WITH_NUMBERS: dict[str, Callable[..., Activation]] = {"clamp": _clamp, "leaky_relu": _leaky_relu}
+_WITH_NUMBERS: dict[str, Callable[..., Activation]] = {
+    "clamp": _clamp,
+    "leaky_relu": _leaky_relu,
+    "elu": _elu,
+}
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from convgrad.cpu.runtime.driver import FRAME, GROUP_BLOCK, SOURCE_BLOCK, TARGET_BLOCK
+from convgrad.cpu.runtime.entry import MOST_ARGUMENTS
 from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import argument
 from convgrad.jit import kernel
@@ -16,10 +17,10 @@ from convgrad.jit.machine import prefetch, vector
 from convgrad.jit.record import Record
 from convgrad.jit.values import F64, Pointer, Type, Value, Variable, minimum
 
-SWEEP = Record("sheets rows width channels rows_a_chunk pitch")
+MOST_OPERANDS = MOST_ARGUMENTS - 3
+SWEEP = Record(f"sheets rows width channels rows_a_chunk pitches:{MOST_OPERANDS}")
 """Each sheet of rows has its own part of the table, and its own sums. The program's arguments are
-the result, the sums, the table and then the operands. The first one's rows are `pitch` cells apart
-if the formula `has_gaps`."""
+the result, the sums, the table and then the operands. `pitches` are in cells."""
 CELLS_A_CHUNK = 1 << 15
 
 PARTS = Record("slot count length")
@@ -39,7 +40,7 @@ class Formula(NamedTuple):
     sums: int = 0
     wide: bool = False  # the terms are float64
     is_long: bool = False  # its steps wait for each other, so two vectors take them side by side
-    has_gaps: bool = False
+    gaps: tuple[int, ...] = ()  # the operands whose rows do not follow each other
 
 
 def arguments_of(frame: Pointer, scalar: Type, count: int) -> list[Pointer]:
@@ -74,7 +75,7 @@ class _Chunk:
         )
         self._sheet, self._piece = index[SOURCE_BLOCK], index[TARGET_BLOCK]
         self._rows, self._width, self._channels = sweep.rows, sweep.width, sweep.channels
-        self._pitch = sweep.pitch
+        self._gaps = {n: sweep.pitches[n] - sweep.width for n in formula.gaps}
         self._table = table + self._sheet * sweep.channels * scalar.size
         self._line_bytes = sweep.sheets * sweep.channels * scalar.size
         self._part = index[GROUP_BLOCK] * sweep.sheets + self._sheet
@@ -97,9 +98,8 @@ class _Chunk:
         """Store the formula's value, and return its terms."""
         at = self._offset(row, column)
         starts = [operand + at for operand in self._operands]
-        if self._formula.has_gaps:
-            gaps = (self._sheet * self._rows + row) * (self._pitch - self._width)
-            starts[0] += gaps * self._scalar.size
+        for n, gap in self._gaps.items():
+            starts[n] += (self._sheet * self._rows + row) * gap * self._scalar.size
         cells = [start.load(kind) for start in starts]
         values = list(self._formula.compute(*cells, *(kind(each) for each in constants)))
         if self._formula.stores:

@@ -15,7 +15,14 @@ import numpy as np
 from convgrad.cpu.parts.problem import DType, scalar_of
 from convgrad.cpu.pointwise import kernels
 from convgrad.cpu.pointwise.columns import FLOATS, assign
-from convgrad.cpu.pointwise.kernels import CELLS_A_CHUNK, PARTS, SUMS_A_CHUNK, SWEEP, Formula
+from convgrad.cpu.pointwise.kernels import (
+    CELLS_A_CHUNK,
+    MOST_OPERANDS,
+    PARTS,
+    SUMS_A_CHUNK,
+    SWEEP,
+    Formula,
+)
 from convgrad.cpu.runtime.plan import Plan
 from convgrad.cpu.runtime.program import Cut, Program, Stage, argument
 from convgrad.cpu.runtime.sizes import Size, pieces
@@ -26,6 +33,7 @@ Order = tuple[int, ...]
 """An array's axes, from the slowest in memory to the fastest."""
 
 _SHORTEST_ROW = 16  # with less space than this in a channel, vectors run across the channels
+_FEWEST_CHANNELS = 8  # narrower rows with gaps between them are better copied first
 # So that the chunks' column sums are much smaller than the array:
 _FEWEST_ROWS_SUMMED, _MOST_CHUNKS_SUMMED = 64, 256
 
@@ -66,8 +74,8 @@ def order_of(x: Array) -> Order:
 
 
 def pitch_of(x: Array) -> int:
-    """If `x` is some of the channels of a dense array that has them last, their number. Else 0."""
-    if x.ndim < 3 or (order := order_of(x))[-1] != 1:
+    """If `x` is enough of the channels of a dense array that has them last, their number, or 0."""
+    if x.ndim < 3 or x.shape[1] < _FEWEST_CHANNELS or (order := order_of(x))[-1] != 1:
         return 0
     axes = [(x.shape[a], x.strides[a]) for a in order[-2::-1] if x.shape[a] > 1]
     if not axes or any(far != n * near for (n, near), (_, far) in pairwise(axes)):
@@ -111,7 +119,7 @@ def _cut(formula: Formula, shape: tuple[int, ...], last: bool, columns: int) -> 
 
 def _write(program: Program, layer: tuple[Formula, DType, bool]) -> None:
     formula, dtype, across = layer
-    sheets, rows, width, _, rows_a_chunk, _ = words = program.sizes[0]
+    sheets, rows, width, _, rows_a_chunk, *_ = words = program.sizes[0]
     options: Any = {"formula": formula, "scalar": scalar_of(dtype), "across": across}
     step = program.step(kernels.sweep, words, **options)
     bill = {"copied byte": sheets * rows * width * (dtype.itemsize * (formula.operands + 1))}
@@ -123,7 +131,7 @@ def _write(program: Program, layer: tuple[Formula, DType, bool]) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    formula: Formula, dtype: DType, shape: Order, last: bool, table: Order, pitch: int
+    formula: Formula, dtype: DType, shape: Order, last: bool, table: Order, pitches: Order
 ) -> tuple[Plan, _Rows]:
     """The kernel trusts these sizes, so a mismatch would read past an array's end."""
     if dtype not in FLOATS or not all(shape):
@@ -133,11 +141,10 @@ def _plan(
     if table != (0,) and (len(shape) < 2 or table[1:] not in (shape[1:2], shape[:2])):
         raise ValueError(f"coefficients must have one value for each channel of {shape}")
     rows = _cut(formula, shape, last, prod(table[1:]) * (len(table) > 1))
-    layer = formula._replace(has_gaps=pitch > 0), dtype, rows.across
-    sizes = (
-        (*rows[: SWEEP.words - 1], pitch),
-        (rows.parts, rows.sheets * rows.channels * formula.sums),
-    )
+    gaps = tuple(n for n, pitch in enumerate(pitches) if pitch)
+    words = (*rows[:-1], *pitches, *[0] * MOST_OPERANDS)[: SWEEP.words]
+    layer = formula._replace(gaps=gaps), dtype, rows.across
+    sizes = words, (rows.parts, rows.sheets * rows.channels * formula.sums)
     return Plan(_write, layer, sizes, 3 + formula.operands), rows
 
 
@@ -157,9 +164,10 @@ def evaluate(
     shape, dtype, order = x.shape, x.dtype, order_of(x)
     if len(operands) != formula.operands or {a.shape for a in operands} != {shape}:
         raise ValueError(f"the operands' shapes differ: {[a.shape for a in operands]}")
-    lines, last = (0,) if table is None else table.shape, x.ndim > 2 and order[-1] == 1
-    pitch = 0 if table is None else pitch_of(x)
-    plan, rows = _plan(formula, dtype, shape, last, lines, pitch)
+    last = x.ndim > 2 and order[-1] == 1
+    pitches = tuple([pitch_of(a) if last and a.dtype == dtype else 0 for a in operands])
+    lines = table.shape if table is not None else (0, shape[1]) if any(pitches) else (0,)
+    plan, rows = _plan(formula, dtype, shape, last, lines, pitches)
     if formula.stores and out is None:
         out = new_in(host, shape, dtype, order)
     elif out is not None and (
@@ -171,8 +179,10 @@ def evaluate(
         table = None
     elif space > 1 or table.dtype != dtype or not table.flags.c_contiguous:
         table = assign(host, host.new((*lines, space), dtype), table[..., None])
-    dense = operands[bool(pitch) :]
-    cells = [x] * bool(pitch) + [np.ascontiguousarray(a.transpose(order), dtype) for a in dense]
+    cells = [
+        a if pitch else np.ascontiguousarray(a.transpose(order), dtype)
+        for a, pitch in zip(operands, pitches, strict=True)
+    ]
     if not formula.sums:
         host.run(plan, out, None, table, *cells)
         return out, None

@@ -11,6 +11,7 @@ It rewrites the graph that PyTorch has captured, and runs the result eagerly:
     training, series  a step under autograd, and several as one
     regions, weights  consecutive steps without gradients, planned together on packed weights
     joins, moves      what a region makes of `cat`, and of reshapes, slices and shuffles
+    formulas          and of any arithmetic on single cells
     links, bands      light convolutions in a row, cut into pieces that each stay on one core
 """
 

@@ -49,6 +49,15 @@ def name_of(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
+def own_name(node: Any) -> str:
+    """The same if it calls one of PyTorch's own functions or methods, and else ""."""
+    if not isinstance(node, fx.Node) or not node.op.startswith("call") or not node.args:
+        return ""
+    name = name_of(node)
+    is_own = any(getattr(home, name, None) is node.target for home in (torch, F, operator))
+    return name if is_own or node.op == "call_method" else ""
+
+
 def hint(size: Any) -> int:
     """A typical value. It may sway speed, but never a result."""
     return int(size if isinstance(size, int) else size.node.hint or 2)
@@ -289,6 +298,10 @@ def _leaky_relu(input: Node, negative_slope: Any = 0.01, inplace: Any = False) -
     return _numbered("leaky_relu", input, inplace, negative_slope)
 
 
+def _elu(input: Node, alpha: Any = 1.0, inplace: Any = False) -> Call:
+    return _numbered("elu", input, inplace, alpha)
+
+
 def _gelu(input: Node, approximate: Any = "none") -> Call:
     return _activation("gelu" if literal(approximate) == "none" else "gelu_tanh")(input)
 
@@ -312,6 +325,14 @@ def _cat(tensors: Any, dim: Any = 0) -> Call:
     return Call("cat", tuple(tensors), {})
 
 
+def _pad(input: Node, pad: Any, mode: Any = "constant", value: Any = None) -> Call:
+    rank = example(input).ndim - 2
+    if not all(type(n) is int and n >= 0 for n in pad) or len(pad) > 2 * rank or literal(value):
+        raise Left("no kernel")
+    pairs = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * rank][:rank]
+    return Call("pad", (input,), {"pairs": pairs[::-1], "mode": mode.replace("constant", "zeros")})
+
+
 def _dropout(input: Node, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Call:
     if literal(training) and literal(p):
         raise Left("no kernel")
@@ -325,7 +346,8 @@ _READERS: dict[str, Callable[..., Call]] = {
     **{f"avg_pool{rank}d": _avg_pool(rank) for rank in (1, 2, 3)},
     **{f"adaptive_avg_pool{rank}d": _adaptive_pool(rank) for rank in (1, 2, 3)},
     **{name: _arithmetic(name) for name in ("add", "mul")},
-    **{n: _activation(n) for n in ("relu", "relu6", "sigmoid", "silu", "hardsigmoid", "hardswish")},
+    **{name: _activation(name) for name in ("relu", "relu6", "hardsigmoid", "hardswish")},
+    **{name: _activation(name) for name in ("sigmoid", "silu", "tanh", "mish")},
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d"), _dropout),
     **dict.fromkeys(("cat", "concat"), _cat),
     "linear": _linear,
@@ -334,20 +356,29 @@ _READERS: dict[str, Callable[..., Call]] = {
     "transpose": _transpose,
     "hardtanh": _hardtanh,
     "leaky_relu": _leaky_relu,
+    "elu": _elu,
     "gelu": _gelu,
+    "pad": _pad,
     "batch_norm": _batch_norm,
     "group_norm": _group_norm,
     "layer_norm": _layer_norm,
     "instance_norm": _instance_norm,
 }
 # Where `F` has a function, the one in `torch` with its name may take other arguments.
-_FUNCTIONS = {
-    function: name + suffix
-    for name in _READERS
-    for suffix in ("", "_")
-    for home in (F, torch if name in ("relu", "sigmoid") or not hasattr(F, name) else None)
-    if (function := getattr(home, name + suffix, None))
-} | {operator.add: "add", operator.iadd: "add_", operator.mul: "mul", operator.imul: "mul_"}
+_FUNCTIONS = (
+    {
+        function: name + suffix
+        for name in _READERS
+        for suffix in ("", "_")
+        for home in (
+            F,
+            torch if name in ("relu", "sigmoid", "tanh") or not hasattr(F, name) else None,
+        )
+        if (function := getattr(home, name + suffix, None))
+    }
+    | {torch._C._nn.pad: "pad"}
+    | {operator.add: "add", operator.iadd: "add_", operator.mul: "mul", operator.imul: "mul_"}
+)
 
 
 def read(node: Node) -> Call:

@@ -8,7 +8,7 @@ import torch
 
 from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.sweep import inverse
-from convgrad.torch.compiler import effects, moves, steps
+from convgrad.torch.compiler import effects, formulas, moves, steps
 from convgrad.torch.compiler.calls import (
     Call,
     Left,
@@ -25,6 +25,9 @@ from convgrad.torch.compiler.joins import Join
 from convgrad.torch.compiler.products import Conv, Linear
 from convgrad.torch.compiler.steps import Step
 
+Found = tuple[list[Node], Step, list[Node | None]]
+"""A chain, its step and its operands."""
+
 
 def unattached(*operands: Any) -> None:
     """What a step's node calls, until it is given to autograd or to a region."""
@@ -40,7 +43,8 @@ class _Chain:
         last, fusion = self.nodes[-1], self._fusion
         if len(last.users) != 1 or not (call := fusion.calls.get(user := next(iter(last.users)))):
             return None
-        if call.kind in ("add", "mul") and not call.in_place and call.tensors[1] is last:
+        is_second = call.kind in ("add", "mul") and call.tensors[1] is last
+        if is_second and (not call.in_place or fusion.memory.is_private(call.tensors[0])):
             call = call._replace(tensors=call.tensors[::-1])
         if call.kind != kind or call.tensors[0] is not last or last in call.tensors[1:]:
             return None
@@ -88,6 +92,7 @@ class _Fusion:
         self.algorithm, self.left = algorithm, dict[Node, str]()
         self.calls: dict[Node, Call] = {}
         """Those that no chain has yet."""
+        self._graph = graph
         for node in [node for node in graph.nodes if node.op.startswith("call")]:
             if name_of(node) == "_log_api_usage_once" and not node.users:  # It would cut chains.
                 graph.erase_node(node)
@@ -104,20 +109,27 @@ class _Fusion:
         self.memory = effects.Memory(graph)
         self._ours: dict[Node, Step] = {}
 
-    def chains(self) -> Iterator[tuple[list[Node], Step, list[Node | None]]]:
-        for node in list(self.calls):
-            if (call := self.calls.pop(node, None)) is None:
-                continue
-            chain = _Chain(self, node)
-            try:
-                step, operands = getattr(self, "_" + call.kind)(chain, call)
-            except Left as reason:
-                self.left[node] = str(reason)
-                continue
-            for each in chain.nodes:
-                self.calls.pop(each, None)
-            self._ours[chain.nodes[-1]] = step
-            yield chain.nodes, step, operands
+    def chains(self) -> Iterator[Found]:
+        for node in self._graph.nodes:
+            found = None
+            if call := self.calls.pop(node, None):
+                found = self._tried(node, getattr(self, "_" + call.kind), call)
+            if node in self.left and torch.is_tensor(value := example(node)):
+                found = None if value.requires_grad else self._tried(node, self._formula)
+            if found:
+                yield found
+
+    def _tried(self, node: Node, begin: Callable[..., Any], *call: Call) -> Found | None:
+        try:
+            step, operands = begin(chain := _Chain(self, node), *call)
+        except Left as reason:
+            self.left[node] = str(reason)
+            return None
+        for each in chain.nodes:
+            self.calls.pop(each, None)
+        self.left.pop(node, None)
+        self._ours[chain.nodes[-1]] = step
+        return chain.nodes, step, operands
 
     def gates(self, node: Node, call: Call) -> bool:
         if call.options["name"] == "relu":  # PyTorch keeps its result too.
@@ -173,6 +185,25 @@ class _Fusion:
             return kind(options, name, inverse(order)), [x, residual, weight, bias]
         step = kind(options, name, inverse(order), tuple(folded), normed)
         return step, [x, residual, direction, bias, length, *constants]
+
+    def _pad(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        """It becomes the padding of the convolution after it."""
+        (x,), pairs, mode = call.tensors, call.options["pairs"], call.options["mode"]
+
+        def fits(conv: Call) -> bool:
+            own = conv.options["padding"]
+            is_plain = "output_padding" not in conv.options and not isinstance(own, str)
+            return is_plain and (mode == "zeros" or not any(own))
+
+        is_lost = any(each > chain.nodes[0] for each in self.memory.written_by(x))
+        if chain.has_gradient and (is_lost or self.memory.is_outside(x)):
+            raise Left("PyTorch need not save its input")
+        if not (conv := chain.take("conv", fits)):
+            raise Left("no convolution takes it in")
+        sides = zip(pairs, conv.options["padding"], strict=True)
+        padding = tuple((before + own, after + own) for (before, after), own in sides)
+        options = conv.options | {"padding": padding, "padding_mode": mode}
+        return self._conv(chain, Call("conv", (x, *conv.tensors[1:]), options))
 
     def _taken_apart(self, weight: Node) -> tuple[Node, Node | None, int | None]:
         """The direction, the lengths and their axis under weight normalisation, or else itself."""
@@ -251,10 +282,22 @@ class _Fusion:
     def _move(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         self._check_inside(chain, call)
         (node,), (source,) = chain.nodes, call.tensors
-        writers = self.memory.written_by(node) | self.memory.written_by(source)
-        if effects.storages(node) & self.memory.exposed or any(each > node for each in writers):
+        own, memory = effects.storages(node), self.memory
+        is_seen = own & memory.exposed or any(each > node for each in memory.written_by(node))
+        if is_seen and own == effects.storages(source) and not memory.is_private(node):
             raise Left("a view and a copy would differ")
         return moves.Move(**call.options), [source]
+
+    def _formula(self, chain: _Chain) -> tuple[Step, list[Node]]:
+        """For arithmetic that no other step takes."""
+        (node,) = chain.nodes
+        if not (call := formulas.read(node)):
+            raise Left(self.left[node])
+        self._check_inside(chain, call)
+        self._check_input(chain, call)
+        if not (found := formulas.step_for(call.options["term"], node)) or not example(node).ndim:
+            raise Left("unusual shapes")
+        return found
 
     def _check_inside(self, chain: _Chain, call: Call) -> None:
         """For a call that is only worth taking to keep a region whole."""
@@ -313,7 +356,7 @@ def _title(nodes: list[Node], step: Step, operands: list[Node | None]) -> str:
     return " + ".join([f"{names[0]} {shape(operands[0])}{weight}", *names[1:]])
 
 
-def _worthwhile(fusion: _Fusion) -> list[tuple[list[Node], Step, list[Node | None]]]:
+def _worthwhile(fusion: _Fusion) -> list[Found]:
     """The chains, without the moves that PyTorch's own operations read."""
 
     def is_inside(node: Node) -> bool:

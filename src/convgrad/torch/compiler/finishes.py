@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from convgrad.cpu import pointwise
 from convgrad.cpu.pointwise import Statistics, normalisation
 from convgrad.cpu.pointwise.columns import assign
-from convgrad.cpu.pointwise.sweep import channels_last, inverse, order_of, pitch_of
+from convgrad.cpu.pointwise.sweep import channels_last, inverse, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
-from convgrad.torch.compiler.steps import Needs, Step, dense
+from convgrad.torch.compiler.steps import Needs, Step, dense, swept
 from convgrad.torch.host import Tensor
 
 
@@ -92,21 +92,16 @@ class Finish(Step):
         return data.transpose(channels_last(data.ndim)) if moves else data
 
     def forward(
-        self, host: Host, x: Array, residual: Any, *lines: Any, sums: Any = None
+        self, host: Host, x: Array, residual: Any, *lines: Any, sums: Any = None, table: Any = None
     ) -> list[Any]:
         x, residual = self._second(x), self._second(residual)
-        x = dense(host, x, order := order_of(x))
-        residual = None if residual is None else dense(host, residual, order)
-        table, stats = self.affine.table(host, x, sums, *lines) if self.affine else (None, None)
+        x = swept(host, x, order := order_of(x))
+        residual = None if residual is None else swept(host, residual, order)
+        stats = None
+        if self.affine and table is None:
+            table, stats = self.affine.table(host, x, sums, *lines)
         y = pointwise.apply(x, table, residual, self.activation, host=host)
         return [self._back(y), table, stats]
-
-    def tabled(self, host: Host, x: Array, residual: Any, table: Array) -> Any:
-        """The result, from a table that is kept."""
-        order = order_of(x)
-        residual = None if residual is None else dense(host, residual, order)
-        x = x if pitch_of(x) else dense(host, x, order)
-        return pointwise.apply(x, table, residual, self.activation, host=host)
 
     def repeated(self, host: Host, x: Array, table: Any) -> Any:
         """The result again, if there was no residual."""

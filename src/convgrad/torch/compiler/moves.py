@@ -3,7 +3,6 @@
 Between two steps of a region, one is a view of an array if it can be, and else a copy.
 """
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +12,21 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import fx
 
 from convgrad.cpu.pointwise.copies import copy
 from convgrad.cpu.pointwise.sweep import Order, channels_last, new_in
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
-from convgrad.torch.compiler.calls import Call, Left, Node, checked, example, literal, name_of, same
+from convgrad.torch.compiler.calls import (
+    Call,
+    Left,
+    Node,
+    checked,
+    example,
+    literal,
+    own_name,
+    same,
+)
 from convgrad.torch.compiler.steps import Step, dense
 
 Mover = Callable[[Host, Array], Array]
@@ -30,7 +36,7 @@ SPLITS = ("chunk", "split")
 
 @dataclass(eq=False)
 class Move(Step):
-    """Only within a region, and only if nothing can tell a view from a copy."""
+    """Only within a region. It acts as a copy, since no step writes to its operands."""
 
     mover: Mover
 
@@ -154,18 +160,9 @@ _RESHAPES = (
 _SHUFFLES = {"channel_shuffle": _channel_shuffle, "pixel_shuffle": _pixel_shuffle}
 
 
-def _name(node: Any) -> str:
-    """That of one of PyTorch's own functions or methods."""
-    if not isinstance(node, fx.Node) or not node.op.startswith("call") or not node.args:
-        return ""
-    name = name_of(node)
-    is_own = any(getattr(home, name, None) is node.target for home in (torch, F, operator))
-    return name if is_own or node.op == "call_method" else ""
-
-
 def _mover(node: Node) -> tuple[Node, Mover]:
-    name, source = _name(node), node.args[0]
-    if name == "getitem" and (split := _name(source)) in SPLITS:
+    name, source = own_name(node), node.args[0]
+    if name == "getitem" and (split := own_name(source)) in SPLITS:
         given = *source.args, *(value for key, value in source.kwargs.items() if key != "dim")
         dim = {key: value for key, value in source.kwargs.items() if key == "dim"}
         return given[0], _piece(literal(node.args[1]), split == "chunk", *given, **dim)
@@ -182,7 +179,7 @@ def _mover(node: Node) -> tuple[Node, Mover]:
 
 
 def is_move(node: Node) -> bool:
-    is_named = _name(node) in (*_RESHAPES, *_SHUFFLES, "getitem", "interpolate")
+    is_named = own_name(node) in (*_RESHAPES, *_SHUFFLES, "getitem", "interpolate")
     return is_named and torch.is_tensor(example(node))
 
 

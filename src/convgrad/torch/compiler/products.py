@@ -166,6 +166,9 @@ class Conv(Step):
 
     def plain(self, x: Tensor, _: None, weight: Tensor, bias: Tensor) -> Tensor:
         options = {name: value for name, value in self.options if name != "algorithm"}
+        if mode := options.pop("padding_mode", None):
+            sides = [side for pair in options.pop("padding")[::-1] for side in pair]
+            x = F.pad(x, sides, mode.replace("zeros", "constant"))
         name = "conv_transpose" if "output_padding" in options else "conv"
         return getattr(F, f"{name}{x.ndim - 2}d")(x, weight, bias, **options)
 

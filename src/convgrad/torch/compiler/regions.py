@@ -19,7 +19,7 @@ from convgrad.cpu.pointwise.sweep import new_in, order_of
 from convgrad.cpu.runtime import hosts
 from convgrad.cpu.runtime.tapes import Tape
 from convgrad.geometry import Array
-from convgrad.torch.compiler import bands, effects
+from convgrad.torch.compiler import bands, effects, formulas
 from convgrad.torch.compiler.calls import Node, example, is_number
 from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.joins import Join, Joining, homes_of
@@ -101,8 +101,8 @@ class _Region:
             elif layer := weights.layers.get(step):
                 kept = layer.weight, layer.bias, layer.scale, layer.packed
                 (result,) = step.forward(host, x, *rest, *kept, place(number, x.dtype))
-            elif isinstance(step, Finish) and step.is_kept:
-                result = step.tabled(host, x, rest[0], weights.norms[step].table)
+            elif norm := weights.norms.get(step):
+                result = step.forward(host, x, *rest, table=norm.table)[0]
             else:
                 result = step.forward(host, x, *rest)[0]
             values.append(result)
@@ -158,6 +158,7 @@ def gather(graph: Any) -> None:
     size = sum(tensor.numel() * tensor.element_size() for tensor in kept)
     is_cold = hosts.current.get().machine.from_memory(size) > 0.5
     for run in _runs(graph):
+        formulas.merge(graph, run)
         inside, fixed, varying = set(run), {}, {}
         for node in run:
             step = node.meta["step"]

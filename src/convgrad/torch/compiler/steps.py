@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from convgrad.cpu.pointwise import rows, totals
 from convgrad.cpu.pointwise.columns import assign
 from convgrad.cpu.pointwise.copies import copy
-from convgrad.cpu.pointwise.sweep import Order, inverse, new_in, order_of
+from convgrad.cpu.pointwise.sweep import Order, inverse, new_in, order_of, pitch_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array, Kind, Op
 from convgrad.geometry.algebra import related
@@ -71,6 +71,11 @@ def dense(host: Host, x: Array, order: Order | None = None) -> Array:
     if x.transpose(order).flags.c_contiguous:
         return x
     return copy(host, new_in(host, x.shape, x.dtype, order), x)
+
+
+def swept(host: Host, x: Array, order: Order) -> Array:
+    """The same for a pointwise pass, which can skip the gaps beside some of the channels."""
+    return x if order[-1] == 1 and pitch_of(x) else dense(host, x, order)
 
 
 def perform(host: Host, op: Op, *arrays: Array | None) -> None:
@@ -159,7 +164,7 @@ class Mean(Step):
 
     def forward(self, host: Host, x: Array) -> list[Array]:
         """Of the input it keeps only the shape."""
-        sums = totals(dense(host, x, order_of(x)), True, host)
+        sums = totals(swept(host, x, order_of(x)), True, host)
         y = assign(host, host.new(sums.shape, x.dtype), sums, sums.size / x.size)
         shape = np.broadcast_to(host.new((), x.dtype), x.shape)
         return [y.reshape(*y.shape, *[1] * (x.ndim - 2) * self.keeps_axes), shape]
