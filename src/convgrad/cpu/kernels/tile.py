@@ -66,6 +66,7 @@ class Shape(NamedTuple):
     streams: bool = False  # y comes from far away, so each `outer` turn fetches the next one's
     passes: bool = False  # it is soon done with, and should not fill the last cache
     awaits: bool = False  # `out` and the addend are in arrays, so each tile asks for its cells
+    spare: int = 0  # further columns of a packed y, which are left out
     masked: bool = False  # only the lanes in range(*lanes) count
     epilogue: Epilogue = Epilogue()  # without the bias and the residual, which are arguments
 
@@ -88,7 +89,7 @@ class _Run:
         self.unrolled = self.count & -_UNROLL
         self.in_turn = shape.y_packed and not shape.y_listed
         self.depth = args.depth + first * (8 if self.in_turn else 16)
-        self.row_bytes = shape.columns * self.y_type.size
+        self.row_bytes = (shape.columns + shape.spare) * self.y_type.size
         self.skip = first * (self.row_bytes * self.in_turn)
         # The tiles of a turn share the fetching evenly. There are hints enough for two to do it.
         self.hints = -(-self.row_bytes * _UNROLL // (2 * LINE)) * shape.streams
@@ -107,7 +108,8 @@ class _Run:
 
     def fetch(self, outs: list[Pointer]) -> None:
         """Ask for the cells that `finish` will want."""
-        lines = [out + line for out in outs for line in range(0, self.row_bytes, LINE)]
+        size = self.shape.columns * self.full.size
+        lines = [out + line for out in outs for line in range(0, size, LINE)]
         for line in lines:
             prefetch(line)
         with when(self.apart.differs(0)):

@@ -9,7 +9,7 @@ from convgrad.cpu.model.machine import Machine
 from convgrad.cpu.runtime.program import Program, Ref, Step, Table
 from convgrad.cpu.runtime.sizes import Size, larger, pieces, where
 
-_LATENCY = 4
+_LATENCY, _OTHER_TILE = 4, 0.125
 
 
 def heights(machine: Machine, columns: int) -> tuple[int, int]:
@@ -48,12 +48,22 @@ def cycles(machine: Machine, rows: Size, columns: int, depth: Size, load: float 
     )
 
 
-def best_columns(machine: Machine, needed: int, load: float = 1) -> int:
-    """How many vectors or numbers wide a panel should be, to cover `needed` of them soonest."""
+def best_columns(machine: Machine, needed: int, load: float = 1, narrows: bool = False) -> int:
+    """How many vectors or numbers wide a panel should be, to cover `needed` of them soonest.
+
+    If it `narrows`, the last panel has a tile of its own width.
+    """
+
+    def a_row(columns: int) -> float:
+        tall = heights(machine, columns)[0]
+        return _step_cycles(tall, columns, load) / tall
 
     def cost(columns: int) -> tuple[float, int]:
-        tall = heights(machine, columns)[0]
-        return pieces(needed, columns) * _step_cycles(tall, columns, load) / tall, -columns
+        whole, rest = divmod(needed, columns)
+        last = (
+            min(a_row(rest) + _OTHER_TILE, a_row(columns)) if narrows and rest else a_row(columns)
+        )
+        return whole * a_row(columns) + last * bool(rest), -columns
 
     return min(range(1, machine.target.registers // 16 + 3), key=cost)
 

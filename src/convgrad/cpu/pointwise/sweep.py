@@ -114,7 +114,9 @@ def _cut(formula: Formula, shape: tuple[int, ...], last: bool, columns: int) -> 
     most = max(CELLS_A_CHUNK // width, 1)
     if formula.sums:
         most = max(most, _FEWEST_ROWS_SUMMED, rows * sheets // _MOST_CHUNKS_SUMMED)
-    return _Rows(sheets, rows, width, width, most, True)
+    # One chunk, or an even number of equal ones, so that two threads have the same.
+    count = pieces(rows, most)
+    return _Rows(sheets, rows, width, width, pieces(rows, count + count % 2 * (count > 1)), True)
 
 
 def _write(program: Program, layer: tuple[Formula, DType, bool]) -> None:

@@ -14,10 +14,10 @@ from convgrad.cpu.conv.direct.panels import Panels
 from convgrad.cpu.conv.direct.scheme import DEPTH
 from convgrad.cpu.conv.direct.sliding import Results
 from convgrad.cpu.kernels import epilogue
-from convgrad.cpu.kernels.tile import MOST_ROWS
+from convgrad.cpu.kernels.tile import MOST_ROWS, Shape
 from convgrad.cpu.parts.boxes import InPlace, Packed
 from convgrad.cpu.parts.problem import Operands
-from convgrad.cpu.parts.tiles import Rows
+from convgrad.cpu.parts.tiles import Rows, heights
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, TARGET_BLOCK
 from convgrad.cpu.runtime.program import Spans, Step, Table
 from convgrad.cpu.runtime.sizes import Size, even, pieces, smaller
@@ -104,8 +104,9 @@ class Apply:
 
         return grid.program.tabulate(pieces(count, vector), entry, 2)
 
-    def _multiply(self, walk: Walk, depth: Any, row: int, units: Any, count: int) -> list[Step]:
-        """One phase, whose weights begin at this `row` of each of `count` panels."""
+    def _multiply(self, walk: Walk, depth: Any, row: int, units: Any, targets: int) -> list[Step]:
+        """One phase, whose weights begin at this `row` of each panel."""
+        count = self.grid.scheme.panels_in(targets)
         grid, program, target, a = self.grid, self.grid.program, self.target, self.axis
         lines, start = grid.cells(walk, target)
         tables = [*starmap(program.progression, lines[:-1]), self._last_axis(walk.counts[-1])]
@@ -127,30 +128,40 @@ class Apply:
                 residual.ref.slot,
                 residual.ref.offset - target.side.operand.ref.offset,
             )
-        multiply: Callable[..., Step]
-        if grid.scheme.clips:
-            first = self.layout.taps_first
-            multiply = Clipped(grid, self.shape, walk.phase, tables, depth, first).multiply
-        else:
-            multiply = partial(Rows(program, self.shape, tables).multiply, depth=depth)
         fields |= {"most": DEPTH, "adds": self.ending.residual is not None}
-        if self.shape.streams:
-            fields |= {"outer": (count, *steps), "inner": (1, 0, 0, 0), "beyond": count * steps[1]}
-            return [multiply(x, y, out, **fields)]
         # One step sweeps only as many panels as stay in the core's cache.
         length = grid.work.problem.sources * prod(grid.tap_counts(walk.phase))
         swept = max(min(length, DEPTH), 1) * self.row_bytes
-        most = even(count, grid.work.machine.room * 5 // 16 // swept)
+        most = count if self.shape.streams else grid.work.machine.room * 5 // 16 // swept
+        script = []
+        for shape, panels in self._tiles(targets):
+            multiply: Callable[..., Step]
+            if grid.scheme.clips:
+                taps_first = self.layout.taps_first
+                multiply = Clipped(grid, shape, walk.phase, tables, depth, taps_first).multiply
+            else:
+                multiply = partial(Rows(program, shape, tables).multiply, depth=depth)
+            for first in panels[:: (each := even(len(panels), most))]:
+                own = (size := min(each, panels.stop - first)), *steps
+                if shape.streams:
+                    levels = {"outer": own, "inner": (1, 0, 0, 0), "beyond": size * steps[1]}
+                else:
+                    levels = grid.levels(units, own) | {"out_column": target.channel_stride}
+                refs = x, y.plus(first * steps[1]), out.plus(first * steps[2])
+                script.append(multiply(*refs, **fields, **levels))
+        return script
+
+    def _tiles(self, targets: int) -> list[tuple[Shape, range]]:
+        """The tile for each range of panels. The last panel may not need all its columns."""
+        scheme, count = self.grid.scheme, self.grid.scheme.panels_in(targets)
+        spare = (count * scheme.width - targets * scheme.merged) // scheme.target_step
+        columns = scheme.columns - spare
+        narrow = self.shape._replace(
+            columns=columns, spare=spare, heights=heights(self.grid.work.machine, columns)
+        )
+        whole = count - bool(spare)
         return [
-            multiply(
-                x,
-                y.plus(first * steps[1]),
-                out.plus(first * steps[2]),
-                out_column=target.channel_stride,
-                **fields,
-                **grid.levels(units, (min(most, count - first), *steps)),
-            )
-            for first in range(0, count, most)
+            each for each in ((self.shape, range(whole)), (narrow, range(whole, count))) if each[1]
         ]
 
     def pack(self, blocks: Spans) -> list[Step]:
@@ -169,6 +180,6 @@ class Apply:
         if self.ending.residual and isinstance(target, Packed):
             script += target.gather(sizes, groups, targets, operand=self.ending.residual)
         for walk, depth in zip(grid.walks(box), self.depths, strict=True):
-            script += self._multiply(walk, depth, row, units, scheme.panels_in(targets))
+            script += self._multiply(walk, depth, row, units, targets)
             row += grid.work.problem.sources * prod(grid.tap_counts(walk.phase))
         return script + target.scatter(sizes, groups, targets)

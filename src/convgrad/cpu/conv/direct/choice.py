@@ -13,6 +13,7 @@ from convgrad.cpu.runtime.sizes import even, pieces, round_up
 _SUMS_BYTES = 1 << 20
 _USUAL_BOX_BYTES, _LARGEST_WINDOW_BYTES = 160 << 10, 400 << 10
 _FEW_TAPS, _FEW_CHANNELS, _SMALL_WINDOW = 5, 4, 9
+_BROADCAST = 1.15  # beside a plain load, since on some cores it takes a multiplier's turn
 _WIDE_CELL, _MOST_LISTED = 129, 1 << 15
 
 
@@ -70,8 +71,9 @@ def _plain(work: Work, lanes: Lanes, merges: bool) -> Scheme:
     positions = list(map(phases.positions_of, axes, patterns))
     targets = work.problem.targets * prod(p.period for p in patterns if p.merges)
     across = work.vector if lanes == "channels" else 1
-    load = UNALIGNED if lanes == "width" else 1
-    columns = tiles.best_columns(work.machine, pieces(targets, across), load)
+    load = {"width": UNALIGNED, "channels": _BROADCAST}.get(lanes, 1)
+    narrows = lanes == "channels" and not work.correlate
+    columns = tiles.best_columns(work.machine, pieces(targets, across), load, narrows)
     unit = work.vector if lanes == "groups" else 1
     order: Order = "planes" if lanes == "width" else lanes
     tile = columns, columns * across

@@ -168,7 +168,7 @@ def _in_place(work: Work, scheme: Scheme) -> tuple[Size, Size]:
     problem, last = work.problem, work.problem.axes[-1]
     inside = prod(axis.spacing == 1 and axis.before <= 0 for axis in problem.axes)
     inside = 1 if scheme.clips else inside * (scheme.shortcut != "sparse")
-    filled = problem.targets % scheme.width == 0 and scheme.merged == 1
+    filled = problem.targets % scheme.target_step == 0 and scheme.merged == 1
     if scheme.lanes == "width":
         source, target = (
             (not work.channels_last or problem.groups * channels == 1) and gap == 1
@@ -186,7 +186,7 @@ def _in_place(work: Work, scheme: Scheme) -> tuple[Size, Size]:
 def _traffic(work: Work, scheme: Scheme) -> Bill:
     problem, (groups, targets, sources), box = work.problem, scheme.blocks, scheme.box
     source_stays, target_stays = _in_place(work, scheme)
-    paired_stays = target_stays
+    paired_stays = target_stays * (problem.targets % scheme.width == 0)
     if work.correlate and work.channels_last:
         cell, last = problem.groups * work.item, problem.axes[-1]
         source_stays *= 1 - strays(work, scheme, cell * problem.sources * last.stride)

@@ -71,12 +71,15 @@ class Grid:
 
     # Whether a box stays in its array is asked once, as each `if` on a size may cost a program.
 
-    def _has_vectors(self, box: InPlace, is_source: bool) -> Size:
-        """Whether every vector that the tile would touch is whole and inside the array."""
+    def _has_vectors(self, box: InPlace, step: int = 0) -> Size:
+        """Whether every vector that the tile would touch is whole and inside the array.
+
+        On the target's side, it takes channels in multiples of `step`.
+        """
         problem, scheme, item = self.work.problem, self.scheme, self.work.item
         if box.side.operand.dtype != self.work.dtype:
             return False
-        if not is_source and (problem.targets % scheme.width or scheme.merged > 1):
+        if step and (problem.targets % step or scheme.merged > 1):
             return False
         inside = sum(box.side.leads) == 0
         if scheme.lanes == "width":
@@ -84,7 +87,7 @@ class Grid:
         if scheme.lanes == "groups":
             fits = scheme.clips or problem.groups % self.work.vector == 0
             return fits and inside & (box.group_stride == item)
-        planar = is_source and scheme.source_order == "planes"
+        planar = not step and scheme.source_order == "planes"
         return planar or inside & (box.channel_stride == item)
 
     def _reads_inside(self, side: Side) -> Size:
@@ -108,7 +111,7 @@ class Grid:
         origins = list(map(phases.shift_of, work.problem.all_axes))
         side = Side.source(work, operands.source, scheme.blocks, scheme.box, advances, origins)
         box = InPlace(side)
-        stays = (scheme.clips or self._reads_inside(side)) & self._has_vectors(box, True)
+        stays = (scheme.clips or self._reads_inside(side)) & self._has_vectors(box)
         moved = self._adds_twice or self.sifted or operands.source.filter
         if not (moved or scheme.shortcut == "sparse") and stays & (
             self._keeps_close(box) if operands.gradient else 1
@@ -134,14 +137,14 @@ class Grid:
         side = self._side(operands.target, operands.fold)
         moved, box = operands.fold or self._adds_twice, InPlace(side)
         alike = _lie_alike(operands.target, operands.ending.residual)
-        if not moved and alike & self._has_vectors(box, False):
+        if not moved and alike & self._has_vectors(box, self.scheme.target_step):
             return box
         return self._packed("target box", side)
 
     def place_paired(self, operand: Operand) -> Box:
         box = InPlace(side := self._side(operand))
         moved = self.sifted or operand.filter
-        if not moved and self._has_vectors(box, False) & self._keeps_close(box):
+        if not moved and self._has_vectors(box, self.scheme.width) & self._keeps_close(box):
             return box
         return self._packed("paired box", side)
 

@@ -109,6 +109,11 @@ class Scheme(NamedTuple):
         """Whether a result takes more products than one register sums."""
         return problem.sources * problem.taps > DEPTH and not self.shortcut
 
+    @property
+    def target_step(self) -> int:
+        """The fewest target channels that `apply` works out. Its last tile may be a narrower one."""
+        return self.width // self.columns if self.lanes == "channels" else self.width
+
     def units_in(self, groups: int) -> int:
         return int(pieces(groups, self.unit))
 

@@ -19,9 +19,20 @@ from convgrad.cpu.parts.ahead import Coming, foresee_steps, foresee_weight
 from convgrad.cpu.parts.boxes import InPlace
 from convgrad.cpu.parts.problem import Dealing, Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
-from convgrad.cpu.runtime.sizes import Size, clipped, even, larger, pieces, real, where
+from convgrad.cpu.runtime.sizes import (
+    Size,
+    clipped,
+    even,
+    larger,
+    pieces,
+    real,
+    smaller,
+    where,
+    whole,
+)
 
 _FEWEST_POSITIONS, _FEW_POSITIONS, _MANY_TAPS, _HEAVY = 24, 400, 36, 1 << 16
+_CHUNK_POSITIONS, _LATENESS = 3, 0.08  # what a chunk costs besides its own, and a share of one
 _APPLYING: dict[str, type[Apply | Separable | Stencil]] = {
     "": Apply,
     "separable": Separable,
@@ -104,7 +115,26 @@ def _for_threads(program: Program, work: Work, scheme: Scheme, cycles: Size) -> 
     most = where(heavy, scheme.boxes, real(prod(scheme.positions)) / _FEWEST_POSITIONS)
     while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * most < chunks:
         scheme = halved
-    return _in_chunks(work, scheme, chunks)
+    return _balanced(work, _in_chunks(work, scheme, chunks), scheme.box, threads)
+
+
+def _balanced(work: Work, scheme: Scheme, largest: list[Size], threads: Size) -> Scheme:
+    """With boxes near these, whose chunks the threads can share evenly, as two cannot seven."""
+    box = list(scheme.box)
+    for a in range(min(2, len(box) - (scheme.lanes == "width"))):
+        total, count = scheme.positions[a], pieces(scheme.positions[a], box[a])
+        others = real(work.problem.blocks(scheme.blocks) * scheme._replace(box=box).boxes // count)
+        spare = _CHUNK_POSITIONS / real(prod(box) // box[a]) + scheme.source_spreads[a].reach / 8
+        best, least = box[a], None
+        for n in (count, count + 1, count - 1, count - 2, count - 3, 2 * count, threads):
+            size = smaller(pieces(total, larger(n, 1)), largest[a])
+            # One thread is always a little late, and a large chunk cannot make up for that.
+            turns = pieces(whole(others * pieces(total, size)), threads) + _LATENESS
+            time = turns * (size + spare)
+            least = time * 0.98 if least is None else least
+            best, least = where(time < least, size, best), smaller(time, least)
+        box[a] = where(threads > 1, best, box[a])
+    return scheme._replace(box=box)
 
 
 def _as_it_goes(program: Program, work: Work, scheme: Scheme, cycles: Size) -> Scheme | None:
