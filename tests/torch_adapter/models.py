@@ -110,6 +110,20 @@ def joins_channels(m, x):
     return torch.cat((m.c(z), m.b(x)), 1)
 
 
+def accumulates(m, x):
+    total = m.bn(x)
+    for layer in (m.a, m.b):
+        total += layer(x)
+    return total
+
+
+def pads(m, x):
+    y = m.a(F.pad(m.b(x), (0, 3, 2, 0)))
+    for mode in ("reflect", "replicate", "circular"):
+        y = m.bare(F.pad(y.tanh(), (2, 1, 0, 3), mode))
+    return m.a(F.pad(y, (1, 1, 1, 1), "reflect")) + m.a(F.pad(y, (1, 1, 1, 1), value=2))
+
+
 def normed_weights():
     first, second, third = (
         nn.Conv1d(4, 9, 3),
@@ -260,6 +274,20 @@ MODELS = {
     "joined": (lambda: ab(lambda m, x: m.b(torch.cat([m.a(x), x], 2))), IMAGES, "conv2d"),
     "joined channels": (lambda: ab(joins_channels, c=conv(1, 25, 9), bn=bn()), IMAGES, "conv2d"),
     "normed weights": (normed_weights, (2, 4, 30), "conv1d + leaky_relu"),
+    "accumulates": (lambda: ab(accumulates, bn=bn()), IMAGES, "conv2d + add"),
+    "pads": (lambda: ab(pads, bare=conv(padding=0, stride=(1, 2))), IMAGES, "pad + conv2d"),
+    "smooth": (
+        lambda: chain(
+            conv(), nn.Tanh(), conv(1), nn.ELU(0.5, True), conv(1, bias=False), bn(), nn.Mish()
+        ),
+        IMAGES,
+        "batch_norm + mish",
+    ),
+    "enlarged": (
+        lambda: chain(conv(), nn.Upsample(scale_factor=5, mode="bilinear")),
+        IMAGES,
+        "conv2d",
+    ),
     "twice": (lambda: ab(lambda m, x: (y := m.a(x)) + y), IMAGES, "add"),
     "writes through a view": (lambda: ab(writes_through_a_view), IMAGES, "conv2d"),
     "writes to a copy": (lambda: ab(writes_to_a_copy), IMAGES, "conv2d"),

@@ -1,6 +1,7 @@
 """The compiler without gradients: weights that are kept, and what keeps a region whole."""
 
 import copy
+import functools
 import gc
 import random
 import weakref
@@ -178,6 +179,11 @@ def nested(m, x):
     return y
 
 
+def gated(m, x):
+    a, b = m.c(x).chunk(2, 1)
+    return x + m.b(a.tanh() * b.sigmoid()) / 4
+
+
 def growing(body):
     layers = (chain(nn.BatchNorm2d(n), nn.ReLU(), conv(3, n, 5)) for n in (8, 13, 18))
     return ab(body, layers=nn.ModuleList(layers), head=nn.Linear(23, 3))
@@ -189,6 +195,9 @@ WHOLE = {
     "nested": lambda: growing(nested),
     "enlarged": lambda: chain(conv(), nn.Upsample(scale_factor=2), conv(1)),
     "pixels": lambda: chain(conv(), nn.PixelShuffle(2), conv(1, 2)),
+    "padded": lambda: chain(conv(), nn.ZeroPad2d((0, 1, 0, 1)), conv(padding=0, stride=2)),
+    "sloped": lambda: chain(conv(), nn.PReLU(8), conv(1), nn.PReLU()),
+    "gated": lambda: ab(gated, c=conv(1, 8, 16)),
     "cropped": lambda: ab(lambda m, x: m.b(m.a(x)[1:, ..., 1:-1, ::2])),
 }
 
@@ -207,6 +216,56 @@ def test_moves_and_joins_leave_a_model_one_region(name, dynamic, monkeypatch):
             close(compiled(x), model(x))
         assert len(plays) == 1
     assert convgrad.torch.report().calls("pytorch") == 0
+
+
+# Each takes a value whose channels are last in memory, one whose are first, and the module.
+FORMULAS = {
+    "numbers": lambda y, x, m: (2 - y * 0.5) / 3 + 1 / (y.abs() + 1) - (-y) ** 3,
+    "by hand": lambda y, x, m: y * F.relu6(y + 3) / 6 + y * y.sigmoid(),
+    "both layouts": lambda y, x, m: torch.sub(x, y, alpha=2).square() * y,
+    "roots": lambda y, x, m: y.sqrt() + (y * y + 1e-3).rsqrt(),
+    "bounds": lambda y, x, m: (y / y.relu()).clamp(min=-2).clamp(max=0.5) + y.clamp(1, -1),
+    "lines": lambda y, x, m: torch.addcmul(m.line, y, x[:, :, :1, :1], value=-2) - m.one,
+    "a map": lambda y, x, m: y / (x[:, :1] * x[:, :1] + 1),
+    "last axis": lambda y, x, m: (
+        (y.permute(0, 2, 3, 1) - m.line.flatten()) / x[:, :1, 0, 0, None, None]
+    ),
+    "flat": lambda y, x, m: y.flatten() - x.flatten(),
+    "rows": lambda y, x, m: y.flatten(1) / x[:, 0, 0, :1] - x[0].flatten(),
+    "in place": lambda y, x, m: y.mul_(2).sub_(x).div_(3).clamp_(min=0),
+    "shared": lambda y, x, m: y[:, 1:] * y.sub_(1)[:, :7] - m.b(x)[:, 1:],
+    "many": lambda y, x, m: sum(y * x.roll(n, 0) - n for n in range(9)),
+    "deep": lambda y, x, m: functools.reduce(lambda z, _: (z * z).tanh(), range(12), y),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", FORMULAS)
+def test_arithmetic_after_a_step_follows_eager(name):
+    model = ab(lambda m, x: FORMULAS[name](m.a(x), x, m), line=(8, 1, 1), one=()).double()
+    x = torch.randn(IMAGES, dtype=torch.float64)
+    with fenced_back_end(True):
+        found, expected = torch.compile(model, backend="convgrad")(x), model(x)
+    torch.testing.assert_close(found, expected, rtol=1e-8, atol=1e-10, equal_nan=True)
+    assert found.stride() == expected.stride()
+    assert len(fused()) > 1
+
+
+@torch.no_grad()
+def test_a_number_that_changes_does_not_compile_again_each_time():
+    layer, x = conv(), torch.randn(IMAGES)
+    compiled = torch.compile(lambda x, rate: layer(x) * rate, backend="convgrad")
+    for number in range(4):
+        with torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"):
+            close(compiled(x, number + 0.5), layer(x) * (number + 0.5))
+
+
+@torch.no_grad()
+def test_a_large_result_gets_eagers_layout():
+    layer, x = conv(), torch.randn(2, 8, 50, 51)
+    found = torch.compile(layer, backend="convgrad")(x)
+    close(found, layer(x))
+    assert found.is_contiguous()
 
 
 def doubled(x):
@@ -234,6 +293,11 @@ MOVES = {
     "clone": lambda m, a, b: a.clone(),
     "in place": lambda m, a, b: a.relu_(),
     "written": lambda m, a, b: m[0](doubled(a[:, 2:5]).sum() + b),
+    "arithmetic": lambda m, a, b: (a * b.tanh() - 1) / 2,
+    "scaled in place": lambda m, a, b: a.mul_(0.5),
+    "added in place": lambda m, a, b: a.add_(m[1](b)),
+    "part added to": lambda m, a, b: torch.cat([m[1](a), b], 1)[:, 4:12].add_(a),
+    "padded": lambda m, a, b: m[1](F.pad(a, (1, 0, 0, 2)))[..., 1:6, 1:],
     "foreign": lambda m, a, b: a.sin(),
 }
 

@@ -62,6 +62,11 @@ def prefetch(address: Pointer, passing: bool = False) -> None:
     _intrinsic("prefetch.p0", "ptr, i32, i32, i32", f"{address}, i32 0, i32 {locality}, i32 1")
 
 
+def claim(address: Pointer) -> None:
+    """The same for a line that will be written, so that other cores give up their copies now."""
+    _intrinsic("prefetch.p0", "ptr, i32, i32, i32", f"{address}, i32 1, i32 3, i32 1")
+
+
 def pause() -> None:
     """Tell the core that this thread is spinning."""
     if current().target.is_x86:

@@ -18,7 +18,7 @@ from convgrad.cpu.runtime.memory import LINE
 from convgrad.geometry import Epilogue
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, when
-from convgrad.jit.machine import add_product_now, prefetch, vector
+from convgrad.jit.machine import add_product_now, claim, prefetch, vector
 from convgrad.jit.record import Fields, Record
 from convgrad.jit.values import (
     BOOL,
@@ -111,7 +111,7 @@ class _Run:
         size = self.shape.columns * self.full.size
         lines = [out + line for out in outs for line in range(0, size, LINE)]
         for line in lines:
-            prefetch(line)
+            claim(line)
         with when(self.apart.differs(0)):
             for line in lines:
                 prefetch(line + self.apart)
@@ -210,7 +210,7 @@ def tile(arguments: Pointer, frame: Pointer, *, shape: Shape) -> None:
         for _ in loop(inner[0]):
             if shape.y_vector and shape.y_packed and not shape.fetches:  # too brief to wait
                 for i in range(height):
-                    prefetch(Pointer.at(out) + rows[2 * (i + height) + 1])
+                    claim(Pointer.at(out) + rows[2 * (i + height) + 1])
             if shape.awaits:
                 run.fetch([Pointer.at(out) + rows[2 * i + 1] for i in range(height)])
             fetches = shape.fetches and height == shape.heights[0]

@@ -143,10 +143,9 @@ class Apply:
                 multiply = partial(Rows(program, shape, tables).multiply, depth=depth)
             for first in panels[:: (each := even(len(panels), most))]:
                 own = (size := min(each, panels.stop - first)), *steps
+                levels = grid.levels(units, own) | {"out_column": target.channel_stride}
                 if shape.streams:
                     levels = {"outer": own, "inner": (1, 0, 0, 0), "beyond": size * steps[1]}
-                else:
-                    levels = grid.levels(units, own) | {"out_column": target.channel_stride}
                 refs = x, y.plus(first * steps[1]), out.plus(first * steps[2])
                 script.append(multiply(*refs, **fields, **levels))
         return script

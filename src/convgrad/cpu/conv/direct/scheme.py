@@ -111,7 +111,7 @@ class Scheme(NamedTuple):
 
     @property
     def target_step(self) -> int:
-        """The fewest target channels that `apply` works out. Its last tile may be a narrower one."""
+        """The fewest target channels that `apply` works out, with a narrower last tile."""
         return self.width // self.columns if self.lanes == "channels" else self.width
 
     def units_in(self, groups: int) -> int:
