@@ -118,7 +118,7 @@ def test_an_activation_hides_no_value_that_is_not_finite(value, activation, algo
 @pytest.mark.parametrize(
     ("kind", "options", "dtype", "epilogue", "message"),
     [
-        (Kind.CONV, {}, "float32", Epilogue(activation="tanh"), "activation must be"),
+        (Kind.CONV, {}, "float32", Epilogue(activation="sine"), "activation must be"),
         (Kind.CONV, {}, "complex64", Epilogue(scale=True), "no other epilogue"),
         (Kind.TRANSPOSE, {"padding_mode": "reflect"}, "f4", Epilogue(residual=True), "only a bias"),
     ],

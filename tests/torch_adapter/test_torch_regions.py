@@ -128,6 +128,30 @@ def test_a_norm_before_a_convolution_follows_its_statistics():
         close(compiled(x), model(x))
 
 
+def frozen_norm(m, x):
+    scale = m.bn.weight.reshape(1, -1, 1, 1) * (m.bn.running_var[:, None, None] + 1e-3).rsqrt()
+    shift = m.bn.bias.view(-1, 1, 1) - m.bn.running_mean.view(-1, 1, 1) * scale
+    y = F.conv2d(x, m.a.weight * 0.5, padding=1) * scale + shift
+    return m.b(y.relu() + x * shift), scale
+
+
+@torch.no_grad()
+def test_what_is_made_of_weights_alone_is_folded_and_follows_them():
+    model, x = ab(frozen_norm, bn=bn()), torch.randn(IMAGES)
+    compiled = torch.compile(model, backend="convgrad")
+    for tensor in (model.a.weight, model.bn.running_var, model.bn.bias, model.bn.running_mean):
+        list(map(close, compiled(x), model(x)))
+        tensor.data.add_(0.3)
+    assert "conv2d + mul + add + relu" in fused()
+
+
+@torch.no_grad()
+def test_a_scale_that_each_call_brings_is_not_folded_into_the_weight():
+    layer, x, scale = conv(), torch.randn(IMAGES), torch.randn(8, 1, 1)
+    close(torch.compile(lambda s: layer(x) * s, backend="convgrad")(scale), layer(x) * scale)
+    assert fused() == ["conv2d", "mul"]
+
+
 @torch.no_grad()
 def test_memory_that_a_weight_has_left_is_freed():
     model, x = conv(), torch.randn(IMAGES)
@@ -198,6 +222,7 @@ WHOLE = {
     "padded": lambda: chain(conv(), nn.ZeroPad2d((0, 1, 0, 1)), conv(padding=0, stride=2)),
     "sloped": lambda: chain(conv(), nn.PReLU(8), conv(1), nn.PReLU()),
     "gated": lambda: ab(gated, c=conv(1, 8, 16)),
+    "scaled": lambda: ab(lambda m, x: m.b(m.a(x) * m.s.view(8, 1, 1) + x), s=(8,)),
     "cropped": lambda: ab(lambda m, x: m.b(m.a(x)[1:, ..., 1:-1, ::2])),
 }
 

@@ -3,6 +3,7 @@
 It rewrites the graph that PyTorch has captured, and runs the result eagerly:
 
     calls, effects    what each node computes, and what it reads and writes
+    constants         which values last from call to call
     chains            which nodes become one step
     blocks            checkpoints and custom autograd functions
     layouts           where channels-last values have to get eager PyTorch's layout back
@@ -55,6 +56,8 @@ def _compiled(module: Any, algorithm: str) -> Callable[..., Any]:
         regions.gather(graph)
         series.join(graph)
         training.attach(graph)
+    for node in graph.find_nodes(op="placeholder"):
+        node.target = node.name  # or each call would rename hundreds of weights
     fused = fx.GraphModule(module, graph).forward
 
     def run(*inputs: Any) -> Any:

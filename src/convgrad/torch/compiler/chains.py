@@ -8,7 +8,7 @@ import torch
 
 from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.sweep import inverse
-from convgrad.torch.compiler import effects, formulas, moves, steps
+from convgrad.torch.compiler import constants, effects, formulas, moves, steps
 from convgrad.torch.compiler.calls import (
     Call,
     Left,
@@ -107,6 +107,10 @@ class _Fusion:
                 graph.erase_node(node)
                 del self.calls[node]
         self.memory = effects.Memory(graph)
+        self.constants = constants.find(graph, self.memory)
+        for node in self.constants & self.calls.keys():
+            del self.calls[node]
+            self.left[node] = "it reads only weights"
         self._ours: dict[Node, Step] = {}
 
     def chains(self) -> Iterator[Found]:
@@ -139,25 +143,18 @@ class _Fusion:
         return stays and activation(call.options["name"]).gates
 
     def is_fixed(self, *nodes: Node | None) -> bool:
-        """Whether these come into the graph from outside, and leave it as they came."""
-        return all(
-            node.op in ("placeholder", "get_attr")
-            and all(isinstance(size, int) for size in example(node).shape)
-            and not self.memory.written_by(node)
-            for node in filter(None, nodes)
-        )
+        return self.constants.issuperset(filter(None, nodes))
 
     def _conv(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         x, weight, bias = call.tensors
         is_linear, ndim = call.kind == "linear", example(x).ndim
         direction, length, normed = self._taken_apart(weight)
-        keeps = not chain.has_gradient and _lasts(direction)
-        keeps = keeps and self.is_fixed(direction, length, bias)
+        keeps = not chain.has_gradient and self.is_fixed(direction, length, bias)
         if is_linear and call.options["few"] and not keeps:
             raise Left("too few rows to gain")
         if is_linear:
             self._check_input(chain, call)
-        order, folded, constants = tuple(range(ndim)), [], []
+        order, folded, kept = tuple(range(ndim)), [], []
 
         def axis() -> int:
             return order.index(ndim - 1 if is_linear else 1)
@@ -175,7 +172,7 @@ class _Fusion:
             elif more := next(filter(None, (chain.take(k, folds) for k in _AFFINE)), None):
                 affine, lines = _affine(more, axis())
                 folded.append(affine)
-                constants += lines
+                kept += lines
             else:
                 break
         residual, name = chain.residual(), chain.activation(needs_result=True)
@@ -184,7 +181,7 @@ class _Fusion:
         if not keeps:
             return kind(options, name, inverse(order)), [x, residual, weight, bias]
         step = kind(options, name, inverse(order), tuple(folded), normed)
-        return step, [x, residual, direction, bias, length, *constants]
+        return step, [x, residual, direction, bias, length, *kept]
 
     def _pad(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         """It becomes the padding of the convolution after it."""
@@ -221,7 +218,7 @@ class _Fusion:
         residual = chain.residual()
         name = chain.activation(needs_result=residual is not None)
         is_frozen = affine.normalises and not (affine.measures or chain.has_gradient)
-        keeps = is_frozen and self.is_fixed(*lines) and all(map(_lasts, filter(None, lines)))
+        keeps = is_frozen and self.is_fixed(*lines)
         return Finish(affine, name, residual is not None, keeps), [
             call.tensors[0],
             residual,
@@ -331,20 +328,6 @@ def _is_normed(node: Node) -> bool:
     return node.target is torch._weight_norm and [*map(type, node.args[2:])] == [int]
 
 
-def _move_up(node: Node) -> None:
-    """Out of the way, since it would cut a region in two. It must not pass a change of mode."""
-    above = node.prev
-    while above.op.startswith("call") and effects.is_known(above):
-        above = above.prev
-    above.append(node)
-
-
-def _lasts(node: Node) -> bool:
-    """Whether it is a module's parameter or buffer, which the next call is likely to bring too."""
-    is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    return bool(is_static) or isinstance(example(node), torch.nn.Parameter)
-
-
 def _title(nodes: list[Node], step: Step, operands: list[Node | None]) -> str:
     def shape(node: Node) -> str:
         return str([size if isinstance(size, int) else hint(size) for size in example(node).shape])
@@ -378,10 +361,14 @@ def _serves_moves(node: Node) -> bool:
     return is_plain and (is_number(node) or name_of(node) in moves.SPLITS)
 
 
+def _keeps(node: Node, operand: Node) -> bool:
+    return "step" in node.meta and node.meta["step"].is_kept and operand not in node.args[:2]
+
+
 def fuse(graph: Any, algorithm: str) -> list[tuple[str, str]]:
     """Put a step in place of each chain. Return the report's rows for one call of the graph."""
     fusion, rows = _Fusion(graph, algorithm), []
-    replaced: dict[Node, Node] = {}
+    replaced, spared = dict[Node, Node](), set[Node]()
     for nodes, step, operands in _worthwhile(fusion):
         step.title = _title(nodes, step, operands)
         rows += [(step.title, "")] * (not isinstance(step, steps.Permute))
@@ -392,18 +379,17 @@ def fuse(graph: Any, algorithm: str) -> list[tuple[str, str]]:
         replaced[nodes[-1]] = new
         for node in reversed(nodes):
             graph.erase_node(node)
-    for node in filter(_serves_moves, reversed(graph.nodes)):
-        if not node.users:  # It would cut a region in two.
+    for node in reversed(graph.nodes):
+        is_made = node.meta.get("is_derived")
+        if not node.users and (_serves_moves(node) or _is_normed(node)):
+            fusion.left.pop(node, None)
             graph.erase_node(node)
-    for node in filter(_is_normed, list(graph.nodes)):
-        if not node.users:
-            del fusion.left[node]
-            graph.erase_node(node)
-        elif not example(node).requires_grad and fusion.is_fixed(*node.args[:2]):
-            _move_up(node)
+        elif is_made and all(_keeps(user, node) or user in spared for user in node.users):
+            spared.add(node)
     left = Counter(
         (name_of(node), reason)
         for node, reason in fusion.left.items()
         if torch.is_tensor(value := example(node)) and value.ndim and reason != "a view"
+        if node not in spared
     )
     return rows + list(left.elements())

@@ -16,26 +16,26 @@ from convgrad.torch.compiler.calls import Node, example, is_ordinary, name_of
 _HOMES = (torch, F, operator, torch.fft, torch.linalg, torch.special, torch._C._nn)
 
 
-def _words(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_OPERATORS_IN_PLACE = _words(
+_OPERATORS_IN_PLACE = words(
     "setitem delitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift "
     "irshift"
 )
 # Random numbers are dealt out in the order of memory, and hooks may do anything.
-_SEE_LAYOUT = _words(
+_SEE_LAYOUT = words(
     "as_strided as_strided_copy as_strided_scatter data_ptr dim_order is_contiguous is_set_to "
     "numpy storage_offset stride untyped_storage view_as_complex "
     "alpha_dropout bernoulli binomial cauchy dropout exponential geometric gumbel_softmax "
     "log_normal multinomial native_dropout normal poisson rand_like randint_like randn_like random "
     "rrelu uniform backward register_hook retain_grad"
 )
-RESHAPES = _words("contiguous flatten ravel reshape reshape_as to unflatten view view_as")
+RESHAPES = words("contiguous flatten ravel reshape reshape_as to unflatten view view_as")
 """Whether these copy, or work at all, depends on the layout."""
 # They change a tensor where it lies, so an example no longer shows what its node gave.
-_REMAKE_IN_PLACE = _words(
+_REMAKE_IN_PLACE = words(
     "as_strided_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_ "
     "detach_ requires_grad_"
 )

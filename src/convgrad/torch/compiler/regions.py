@@ -19,8 +19,8 @@ from convgrad.cpu.pointwise.sweep import new_in, order_of
 from convgrad.cpu.runtime import hosts
 from convgrad.cpu.runtime.tapes import Tape
 from convgrad.geometry import Array
-from convgrad.torch.compiler import bands, effects, formulas
-from convgrad.torch.compiler.calls import Node, example, is_number
+from convgrad.torch.compiler import bands, constants, effects, formulas
+from convgrad.torch.compiler.calls import Node, example
 from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.joins import Join, Joining, homes_of
 from convgrad.torch.compiler.links import Link, gate_for, link_for
@@ -33,10 +33,10 @@ from convgrad.torch.host import Tensor, address_of, threads
 
 class _Region:
     def __init__(
-        self, lines: list[Line], inputs: int, results: list[int], uses: Any, is_cold: bool
+        self, lines: list[Line], inputs: int, results: list[int], weights: Callable[..., Weights]
     ) -> None:
         self._lines, self._inputs, self._results = lines, inputs, results
-        self._new_weights = partial(Weights, uses=uses, is_cold=is_cold)
+        self._new_weights = weights
         self._users = Counter([*results, *(place for line in lines for place in line.operands)])
         self._homes = homes_of(lines, inputs, results)
         # Models of one class share their compiled code, and so this region.
@@ -136,15 +136,15 @@ def _runs(graph: Any) -> Iterator[list[Node]]:
             del node.meta["step"]
         if "step" in node.meta and not example(node).requires_grad and not _changes_any(node, step):
             run.append(node)
-        elif run and node.op.startswith(("call", "output")) and not _reads_number(node):
+        elif run and not _can_go_first(node, run):
             yield run
             run = []
 
 
-def _reads_number(node: Node) -> bool:
-    """With dynamic shapes, sizes are worked out between the steps, and a module's floats read."""
-    is_free = all(n.op == "placeholder" or is_number(n) for n in node.all_input_nodes)
-    return is_number(node) and is_free and effects.is_known(node)
+def _can_go_first(node: Node, run: list[Node]) -> bool:
+    """Whether a call between the steps has nothing to do with those before it."""
+    is_idle = node.op != "output" and effects.is_known(node) and not effects.writes(node)
+    return is_idle and not any(each in run for each in node.all_input_nodes)
 
 
 def _changes_any(node: Node, step: Step) -> bool:
@@ -154,8 +154,8 @@ def _changes_any(node: Node, step: Step) -> bool:
 def gather(graph: Any) -> None:
     """Put one node in place of each run of steps."""
     steps = [node for node in graph.nodes if "step" in node.meta and node.meta["step"].is_kept]
-    kept = map(example, {tensor for node in steps for tensor in node.args[2:] if tensor})
-    size = sum(tensor.numel() * tensor.element_size() for tensor in kept)
+    tensors = map(example, {tensor for node in steps for tensor in node.args[2:] if tensor})
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
     is_cold = hosts.current.get().machine.from_memory(size) > 0.5
     for run in _runs(graph):
         formulas.merge(graph, run)
@@ -166,19 +166,24 @@ def gather(graph: Any) -> None:
             if step.is_kept:
                 fixed[step] = node.args[2:]
         inputs = [*{t: None for each in varying.values() for t in each if t and t not in inside}]
-        constants = [*{t: None for each in fixed.values() for t in each if t}]
+        kept = [*{t: None for each in fixed.values() for t in each if t}]
+        sources, derived, derive = constants.recipe(kept)
         results = [node for node in run if not inside.issuperset(node.users)]
         number, fixed_number = (
-            {t: n for n, t in enumerate(ts)} for ts in (inputs + run, constants)
+            {t: n for n, t in enumerate(ts)} for ts in (inputs + run, sources + derived)
         )
         lines = [Line(node.meta["step"], list(map(number.get, varying[node]))) for node in run]
         uses = {step: list(map(fixed_number.get, tensors)) for step, tensors in fixed.items()}
-        region = _Region(lines, len(inputs), [number[node] for node in results], uses, is_cold)
+        weights = partial(Weights, uses=uses, derive=derive, is_cold=is_cold)
+        region = _Region(lines, len(inputs), [number[node] for node in results], weights)
         with graph.inserting_before(run[-1].next):
-            whole = graph.call_function(region.function(), (*inputs, *constants))
+            whole = graph.call_function(region.function(), (*inputs, *sources))
             for place, node in enumerate(results):
                 item = graph.call_function(operator.getitem, (whole, place))
                 item.meta = {"example_value": example(node)}
                 node.replace_all_uses_with(item)
         for node in reversed(run):
+            graph.erase_node(node)
+    for node in reversed(graph.nodes):
+        if node.meta.get("is_derived") and not node.users:
             graph.erase_node(node)

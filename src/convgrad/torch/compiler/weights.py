@@ -8,12 +8,14 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+import torch
 
 from convgrad.cpu import PackedWeight
 from convgrad.cpu.pointwise.fingerprint import Fingerprint, is_read_whole
 from convgrad.cpu.pointwise.sweep import Order
 from convgrad.cpu.runtime.tapes import NOW
 from convgrad.geometry import Array
+from convgrad.torch.compiler.constants import Derive
 from convgrad.torch.compiler.finishes import Affine
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.recordings import Recordings
@@ -96,8 +98,13 @@ class Weights:
     """It holds the tensors' memory, but not the tensors, so that their end can be its own."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], uses: dict[Any, list[Any]], is_cold: bool
+        self,
+        tensors: Sequence[Tensor],
+        uses: dict[Any, list[Any]],
+        derive: Derive | None,
+        is_cold: bool,
     ) -> None:
+        """`uses` has each step's operands, by their numbers among the tensors and the derived."""
         self.owners = list(map(id, tensors))
         # A view of its own keeps the memory, even if the tensor's storage is given another.
         arrays = [to_array(tensor.detach()) for tensor in tensors]
@@ -110,9 +117,11 @@ class Weights:
         self._locks: dict[int, threading.Lock] = {}  # by process, so no fork inherits one held
         self.layers: dict[Step, Layer] = {}
         self.norms: dict[Step, Norm] = {}
-        self.arrays = list(arrays)
+        self._derive = derive
+        self._derived = [array.copy() for array in self._derive_from(tensors)]
+        self.arrays = arrays + self._derived
         for step, places in uses.items():
-            given: list[Any] = [None if place is None else arrays[place] for place in places]
+            given: list[Any] = [None if place is None else self.arrays[place] for place in places]
             if isinstance(step, Conv):
                 self.layers[step] = layer = Layer(step, is_cold, *given)
                 self.arrays += [a for a in (layer.weight, layer.bias, layer.scale) if a is not None]
@@ -122,6 +131,10 @@ class Weights:
         self.recordings = Recordings(reuses=False, max_bytes=32 << 20)
         self.endings: object = None
         """Weak references, by which the end of a tensor drops this from its region."""
+
+    def _derive_from(self, tensors: Sequence[Tensor]) -> list[Array]:
+        with torch.no_grad():
+            return list(map(to_array, self._derive(*tensors))) if self._derive else []
 
     def _look(self, tensors: Sequence[Tensor]) -> object:
         """PyTorch counts writes, but not those through `.data`, NumPy or its own batch norm."""
@@ -134,6 +147,8 @@ class Weights:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if marks != self._marks:
                     self._marks = None
+                    for old, new in zip(self._derived, self._derive_from(tensors), strict=True):
+                        old[...] = new
                     for kept in (self.layers, self.norms):
                         for each in kept.values():
                             each.renew()

@@ -146,8 +146,8 @@ class Apply:
                 levels = grid.levels(units, own) | {"out_column": target.channel_stride}
                 if shape.streams:
                     levels = {"outer": own, "inner": (1, 0, 0, 0), "beyond": size * steps[1]}
-                refs = x, y.plus(first * steps[1]), out.plus(first * steps[2])
-                script.append(multiply(*refs, **fields, **levels))
+                panel, cells = y.plus(first * steps[1]), out.plus(first * steps[2])
+                script.append(multiply(x, panel, cells, **fields, **levels))
         return script
 
     def _tiles(self, targets: int) -> list[tuple[Shape, range]]:
