@@ -70,6 +70,7 @@ def replay(program, inputs):
     tape = program.tape
     code, registers = np.array(tape.code + tape.lists, "int32"), np.array(tape.registers, "int64")
     registers[1 : 1 + len(inputs)] = inputs
+    registers[list(program.tables)] = [table.ctypes.data for table in program.tables.values()]
     function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(set_up.address())
     with fenced_back_end(at_end=True) as guest:
         words = code.ctypes.data, len(tape.code), registers.ctypes.data
@@ -85,7 +86,7 @@ def replay(program, inputs):
 
 
 def program_for(inputs):
-    program = Program(None, 1, [inputs], 0, lambda table: table)
+    program = Program(None, 1, [inputs], 0)
     return program, program.sizes[0]
 
 

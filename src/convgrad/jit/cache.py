@@ -1,4 +1,4 @@
-"""Object code on disk, so that a kernel is compiled once per user and machine.
+"""Kernels' object code and programs on disk, so that each is made once per user and machine.
 
 An entry is a SHA-256 digest of its key and code, followed by the code. The cache is disposable:
 whatever goes wrong with it costs a compilation and nothing else.
@@ -28,19 +28,20 @@ def _digest(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
-def read(key: str) -> bytes | None:
+def read(key: str, within: str = "") -> bytes | None:
     try:
-        entry = (cache_dir() / (key + _SUFFIX)).read_bytes()
+        entry = (cache_dir() / within / (key + _SUFFIX)).read_bytes()
     except (OSError, RuntimeError):  # the latter for a user with no home folder
         return None
     digest, code = entry[:32], entry[32:]
     return code if digest == _digest(key, code) else None
 
 
-def write(key: str, code: bytes) -> None:
+def write(key: str, code: bytes, within: str = "") -> None:
+    """A folder `within` the cache has a limit of its own."""
     with contextlib.suppress(OSError, RuntimeError, ValueError):
-        folder = cache_dir()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (cache_dir(), cache_dir() / within):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         disk.replace(folder / (key + _SUFFIX), _digest(key, code) + code, durable=False)
         _trim(folder)
 
@@ -48,13 +49,13 @@ def write(key: str, code: bytes) -> None:
 def _trim(folder: Path) -> None:
     """Drop the oldest entries, and drafts left by killed processes, once past the limit."""
     entries = []
-    for entry in folder.iterdir():
-        if entry.suffix in (_SUFFIX, disk.DRAFT_SUFFIX):
+    for entry in list(os.scandir(folder)):
+        if entry.name.endswith((_SUFFIX, disk.DRAFT_SUFFIX)):
             with contextlib.suppress(FileNotFoundError):  # other processes write and trim too
                 entries.append((entry.stat(), entry))
     excess = sum(stat.st_size for stat, _ in entries) - LIMIT_BYTES
     for stat, entry in sorted(entries, key=lambda pair: pair[0].st_mtime):
         if excess <= 0:
             break
-        entry.unlink(missing_ok=True)
+        Path(entry).unlink(missing_ok=True)
         excess -= stat.st_size

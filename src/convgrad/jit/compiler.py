@@ -76,7 +76,7 @@ class Kernel:
         _check_memory()
         source = self.source(target, **options)
         # The key is all that LLVM is given, so nothing that a generator reads can be left out.
-        inputs = repr((source, target, _RECIPE, llvmlite.__version__, llvm_version()))
+        inputs = repr((source, target, _RECIPE, *versions()))
         digest = hashlib.sha256(inputs.encode()).hexdigest()[:32]
         symbol = f"{self.name}_{digest}"
         if loaded := self._loaded.get(symbol):  # by another thread, or for other options
@@ -86,13 +86,34 @@ class Kernel:
             source = source.replace(f"@{_PLACEHOLDER}(", f"@{symbol}(")
             code = _machine(target).emit_object(_optimised(source, _machine(target)))
             cache.write(symbol, code)
+        return self._loaded.setdefault(symbol, _linked(symbol, code))
+
+
+_addresses: dict[str, int] = {}
+_symbols: dict[int, str] = {}
+symbol_at = _symbols.__getitem__
+"""The name of a kernel that has been loaded, which stands for its code in any process."""
+
+
+def _linked(symbol: str, code: bytes) -> int:
+    if symbol not in _addresses:
         engine = _engine()
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        address = int(engine.get_function_address(symbol))
-        if not address:
+        if not (address := int(engine.get_function_address(symbol))):
             raise RuntimeError(f"LLVM could not load the kernel {symbol}")
-        return self._loaded.setdefault(symbol, address)
+        _symbols[address], _addresses[symbol] = symbol, address
+    return _addresses[symbol]
+
+
+def load(symbol: str) -> int:
+    """The address of the kernel of this name, or 0 if the cache no longer has it."""
+
+    def from_cache() -> int:
+        _check_memory()
+        return _linked(symbol, code) if (code := cache.read(symbol)) else 0
+
+    return _addresses.get(symbol) or undisturbed(from_cache)
 
 
 def _check_memory() -> None:
@@ -117,6 +138,10 @@ kernel = Kernel  # as a decorator
 
 def llvm_version() -> str:
     return ".".join(map(str, llvm.llvm_version_info))
+
+
+def versions() -> tuple[str, str]:
+    return llvmlite.__version__, llvm_version()
 
 
 def _new_machine(target: Target) -> Any:

@@ -25,7 +25,7 @@ from convgrad.cpu.parts.problem import (
     arithmetic_type,
 )
 from convgrad.cpu.runtime.entry import NOISY, NOT_FINITE, SEPARABLE, SPARSE
-from convgrad.cpu.runtime.plan import PackedWeight, Plan
+from convgrad.cpu.runtime.plan import LastingPlan, PackedWeight, Plan
 from convgrad.cpu.runtime.program import Program, argument
 from convgrad.geometry import Array, Axes, Epilogue, Kind, Op, result_type
 from convgrad.geometry.layout import declared_order
@@ -106,7 +106,7 @@ def plan(
     layer, sizes = describe(op, arrays)
     layer = layer._replace(attempt=attempt, request="direct" if attempt.strict else layer.request)
     redo = partial(_redo, op, kept, attempt, [array is None for array in arrays])
-    return Plan(write, layer, sizes, len(arrays), redo, kept)
+    return LastingPlan(write, layer, sizes, len(arrays), redo, kept)
 
 
 def _redo(

@@ -21,7 +21,8 @@ import numpy as np
 from convgrad.cpu.guard.noise import Promise
 from convgrad.cpu.kernels.formats import Filter, Format
 from convgrad.cpu.model.machine import Bill, Machine
-from convgrad.cpu.runtime.program import Program, Ref
+from convgrad.cpu.runtime.entry import CONSTANTS_SLOT
+from convgrad.cpu.runtime.program import CONSTANTS, Program, Ref
 from convgrad.cpu.runtime.sizes import Size, larger, real
 from convgrad.geometry import Epilogue
 from convgrad.jit.values import F32, F64, Type
@@ -119,8 +120,8 @@ class Operand(NamedTuple):
     @classmethod
     def constant(cls, value: int, shape: Sequence[Size]) -> Operand:
         """-1, 0 or 1 everywhere."""
-        ref = Ref(0, _CONSTANTS[value + 1 :].ctypes.data)
-        return cls(ref, _CONSTANTS.dtype, tuple(shape), (0,) * len(shape))
+        ref = Ref(CONSTANTS_SLOT, (value + 1) * CONSTANTS.itemsize)
+        return cls(ref, CONSTANTS.dtype, tuple(shape), (0,) * len(shape))
 
     @property
     def format(self) -> Format:
@@ -157,9 +158,6 @@ class Operand(NamedTuple):
         """An array of another type whose axes lie in the same order. Both are dense."""
         strides = tuple(stride // self.dtype.itemsize * dtype.itemsize for stride in self.strides)
         return Operand(ref, dtype, self.shape, strides)
-
-
-_CONSTANTS = np.array([-1, 0, 1], np.float32)
 
 
 class Work(NamedTuple):

@@ -20,20 +20,21 @@ ALIGNMENT = 128
 """Buffers take whole pairs of cache lines, since some processors fetch those together."""
 
 MOST_ARGUMENTS = 9
+CONSTANTS_SLOT, FIRST_ARGUMENT = 1, 2
 
-PROGRAM = Record("drive arguments sections* count")
+PROGRAM = Record("drive arguments sections* count constants")
 SECTION = Record("buffers* buffer_count threads rounds stages* count")
 """A buffer is two words: its bytes, and whether each thread has its own."""
 
-SEQUENCE = Record("run arguments calls*")
+SEQUENCE = Record("run arguments calls*")  # `arguments` is where a program has it
 CALL = Record(f"program places:{2 * MOST_ARGUMENTS}")
 """An argument's place is the number of a base, and an offset from that."""
 NO_BASE, ARENA_BASE = 2, 3
 
 
 def _reserve(program: Fields, section: Fields, arguments: Pointer, state: Pointer) -> None:
-    """Give each thread a table of addresses: 0, then the arguments, then the buffers."""
-    host, given = RUNTIME.read(JOB.read(state).runtime), 1 + program.arguments
+    """Give each thread a table of addresses: 0, the constants, the arguments and the buffers."""
+    host, given = RUNTIME.read(JOB.read(state).runtime), FIRST_ARGUMENT + program.arguments
 
     def allocate(size: Value) -> Value:
         address = call(host.allocate, host.memory, size)
@@ -47,9 +48,9 @@ def _reserve(program: Fields, section: Fields, arguments: Pointer, state: Pointe
     JOB.write(state, buffers=first.address, slots=slots)
     for thread in loop(threads):
         table = first + 8 * slots * thread
-        table[0] = 0
+        table[0], table[CONSTANTS_SLOT] = 0, program.constants
         for i in loop(program.arguments):
-            table[1 + i] = arguments[i]
+            table[FIRST_ARGUMENT + i] = arguments[i]
         for i in loop(section.buffer_count):
             table[given + i] = first[given + i]
             with when(thread.equals(0) | section.buffers[2 * i + 1].differs(0)):

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convgrad.cpu.runtime import entry, hosts, native
+from convgrad.cpu.runtime import drafts, entry, hosts, native
+from convgrad.cpu.runtime.drafts import Draft
 from convgrad.cpu.runtime.hosts import PROCESS, Ready, Runtime
 from convgrad.cpu.runtime.memory import SMALL_BYTES, Block
 from convgrad.cpu.runtime.program import Packing, Program, argument
@@ -38,18 +39,16 @@ class _Written:
     tree: `others` has the program to try next for each guard's position and value.
     """
 
-    def __init__(self, program: Program) -> None:
-        tape = program.tape
-        self._results = [tape.symbol(size).register for size in program.finish()]
-        self._code, self._length = np.array(tape.code + tape.lists, np.int32), len(tape.code)
-        self._address = self._code.ctypes.data
-        self._registers = np.array(tape.registers, np.int64)
-        self._packings = {form: at.register for form, at in program.packings.items()}
+    def __init__(self, draft: Draft, packings: dict[Packing, int], runtime: Runtime) -> None:
+        self._code, self._length, self._results = draft.code, draft.length, draft.results
+        self._address, self._packings = self._code.ctypes.data, packings
+        self._tables, self._guess = list(map(runtime.keep, draft.tables.values())), 1 << 14
+        self._registers = draft.registers.copy()
+        self._registers[list(draft.tables)] = [table.ctypes.data for table in self._tables]
+        self._registers[list(draft.kernels)] = list(draft.kernels.values())
         self.others: dict[tuple[int, int], _Written] = {}
-        self._tables, self._guess = program.tables, 1 << 14
         self._table_bytes = sum(table.nbytes + 128 for table in self._tables)
         self.nbytes = self._table_bytes + self._code.nbytes + self._registers.nbytes
-        tape.close()
 
     def set_up(self, runtime: Runtime, sizes: list[int], kept: PackedWeight | None) -> Any:
         """The program `Ready` for these sizes, or else the guard that failed and its value."""
@@ -90,7 +89,7 @@ class Plan:
     `redo(status, arrays)` makes; without that, `run` returns True.
     """
 
-    _compiles = True
+    _compiles, _lasts = True, False
 
     def __init__(
         self,
@@ -184,12 +183,7 @@ class Plan:
             if type(outcome := written.set_up(runtime, sizes, self._kept)) is Ready:
                 return outcome
             parent, written = written, written.others.get(outcome)
-        keep = runtime.keep if self._compiles else None
-        program = Program(
-            runtime.machine, threads, self._sizes, self._arguments, keep, packed, cold
-        )
-        self._write(program, self._layer)
-        written = _Written(program)
+        written = self._written(runtime, threads, packed, cold)
         if tree and parent and outcome and tree.nbytes < _LAYER_BYTES:
             parent.others[outcome] = written
             runtime.programs.add(key, tree._replace(nbytes=tree.nbytes + written.nbytes))
@@ -198,6 +192,27 @@ class Plan:
         if type(outcome := written.set_up(runtime, sizes, self._kept)) is not Ready:
             raise RuntimeError(f"internal error: the program for {self._layer} refuses its sizes")
         return outcome
+
+    def _written(self, runtime: Runtime, threads: int, packed: bool, cold: bool) -> _Written:
+        terms = runtime.machine, threads, self._sizes, self._arguments
+        # The forms of a kept weight are objects of this process.
+        name = self._lasts and runtime is PROCESS and not packed and (self._layer, terms)
+        if name and (draft := drafts.load(name)):
+            return _Written(draft, {}, runtime)
+        self._write(program := Program(*terms, packed, cold), self._layer)
+        draft = Draft.of(program, self._compiles)
+        if name:
+            drafts.save(name, draft)
+        return _Written(
+            draft, {form: at.register for form, at in program.packings.items()}, runtime
+        )
+
+
+class LastingPlan(Plan):
+    """Its programs are kept for later processes. So only one `write` may use it, whose layers are
+    told apart by their `repr`, and which puts no address into a program."""
+
+    _lasts = True
 
 
 class Estimate(Plan):
@@ -214,7 +229,7 @@ class Estimate(Plan):
 def outline(write: Write, layer: Hashable, sizes: Sizes) -> tuple[Program, Any]:
     """The program that a plan would run, and what `write` returned. Nothing is compiled."""
     machine, arguments = hosts.current.get().machine, entry.MOST_ARGUMENTS
-    program = Program(machine, get_num_threads(), sizes, arguments, None)
+    program = Program(machine, get_num_threads(), sizes, arguments)
     return program, write(program, layer)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from convgrad.cpu.model.machine import Machine
 from convgrad.cpu.runtime.driver import BLOCK_AXES, BOX_AXES, INDICES, STAGE, drive
-from convgrad.cpu.runtime.entry import ALIGNMENT, PROGRAM, SECTION
+from convgrad.cpu.runtime.entry import ALIGNMENT, FIRST_ARGUMENT, PROGRAM, SECTION
 from convgrad.cpu.runtime.sizes import (
     Size,
     Symbol,
@@ -34,12 +34,13 @@ from convgrad.geometry import Array
 from convgrad.jit import Kernel
 
 _THREAD_CYCLES = 18_000  # the least work that is worth waking a thread for
+CONSTANTS = np.array([-1, 0, 1, 0], np.float32)
 
 
 class Ref(NamedTuple):
     """An address that moves with the grid: `steps` has bytes for each of its indices.
 
-    Slot 0 is memory itself, the arguments follow from slot 1, and then the buffers.
+    Slot 0 is memory itself and slot 1 has `CONSTANTS`. The arguments follow, and then the buffers.
     """
 
     slot: int
@@ -59,7 +60,7 @@ class Ref(NamedTuple):
 
 def argument(position: int) -> Ref:
     """The start of one of the arrays that the program is run on."""
-    return Ref(1 + position)
+    return Ref(FIRST_ARGUMENT + position)
 
 
 class Table(NamedTuple):
@@ -106,7 +107,7 @@ class Step(NamedTuple):
     """`kernel(arguments, frame)`, by their addresses."""
 
     name: str
-    kernel: int
+    kernel: Size
     arguments: Size
 
 
@@ -155,9 +156,8 @@ class _Section:
 class Program:
     """Written by an algorithm, for `sizes` that are symbols, and then set up for each call's own.
 
-    `keep` gives a table its lasting place. Without it the program is only to be read: nothing is
-    compiled. With `packed`, forms of the weight are kept by the caller instead of being made anew,
-    and if they are `cold` they come from main memory.
+    Addresses are symbols too, so nothing is compiled as yet. With `packed`, forms of the weight are
+    kept by the caller instead of being made anew, and `cold` ones come from main memory.
     """
 
     def __init__(
@@ -166,7 +166,6 @@ class Program:
         threads: int,
         sizes: Sequence[Sequence[int]],
         arguments: int,
-        keep: Callable[[Array], Array] | None,
         packed: bool = False,
         cold: bool = False,
     ) -> None:
@@ -181,8 +180,11 @@ class Program:
         self.known: dict[Hashable, Any] = {}
         """What its writer has worked out, and may want again."""
         self.cycles: Size = 0
-        self.tables: list[Array] = []
-        self._arguments, self._keep = arguments, keep
+        self.tables: dict[int, Array] = {}
+        """Each under the register that takes its address."""
+        self.kernels: dict[tuple[Any, ...], Symbol] = {}
+        """The address of each kernel with its options."""
+        self._arguments = arguments
         self._sections = [_Section()]
 
     def section(self) -> None:
@@ -202,7 +204,7 @@ class Program:
         known, kind = buffers.get(name, (0, private))
         assert kind == private
         buffers[name] = larger(known, size), private
-        return Ref(1 + self._arguments + list(buffers).index(name))
+        return Ref(FIRST_ARGUMENT + self._arguments + list(buffers).index(name))
 
     def weights(self, packing: Packing) -> Ref:
         """Where a form of the weight is, for the stages that follow."""
@@ -210,14 +212,14 @@ class Program:
             packing.fill(self, ref := self.shared("weights", packing.nbytes))
             return ref
         if packing not in self.packings:
-            self.packings[packing] = self.tape.new()
+            self.packings[packing] = self.tape.address()
         return Ref(0, self.packings[packing])
 
     def constant(self, words: Any, width: int = 1) -> Table:
         """A table that is the same for all sizes."""
-        table = np.ascontiguousarray(words, np.int64)
-        self.tables.append(table := self._keep(table) if self._keep else table)
-        return Table(table.ctypes.data, table.size // width, width)
+        address, table = self.tape.address(), np.ascontiguousarray(words, np.int64)
+        self.tables[address.register] = table
+        return Table(address, table.size // width, width)
 
     def record(self, words: Sequence[Size]) -> Size:
         """The address of some words."""
@@ -275,9 +277,11 @@ class Program:
         leading = leading or [self.constant([0] * last.width, last.width)]
         return add(reduce(add, leading), last, length)
 
-    def link(self, kernel: Kernel, **options: Hashable) -> int:
+    def link(self, kernel: Kernel, **options: Hashable) -> Size:
         """A kernel's address."""
-        return kernel.address(self.machine.target, **options) if self._keep else 0
+        if (key := (kernel, *options.items())) not in self.kernels:
+            self.kernels[key] = self.tape.address()
+        return self.kernels[key]
 
     def step(self, kernel: Kernel, words: Sequence[Size], **options: Hashable) -> Step:
         return Step(kernel.name, self.link(kernel, **options), self.record(words))
@@ -354,7 +358,7 @@ class Program:
     @property
     def scratch_bytes(self) -> Size:
         def needed(section: _Section) -> Size:
-            slots = 1 + self._arguments + len(section.buffers)
+            slots = FIRST_ARGUMENT + self._arguments + len(section.buffers)
             return round_up(8 * slots * section.threads, ALIGNMENT) + sum(
                 round_up(size, ALIGNMENT) * (section.threads if private else 1)
                 for size, private in section.buffers.values()
@@ -377,7 +381,8 @@ class Program:
             )
             sections += [self.record(words)] if section.stages else []
         words = PROGRAM.pack(
-            drive=drive.address() if self._keep else 0,
+            drive=self.link(drive),
+            constants=self.constant(CONSTANTS.view(np.int64)).address,
             arguments=self._arguments,
             sections=self.record(sections),
             count=len(sections),

@@ -167,6 +167,11 @@ class Tape:
         self._scope.append(symbol := Symbol(self, len(self.registers) - 1, value, real))
         return symbol
 
+    def address(self) -> Symbol:
+        """A register that is filled before the tape is replayed, and so outlives any loop."""
+        self.registers.append(0)
+        return Symbol(self, len(self.registers) - 1, None, False)
+
     def symbol(self, size: Size) -> Symbol:
         if type(size) is Symbol:
             return size
