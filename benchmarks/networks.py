@@ -69,3 +69,11 @@ MODELS = {
     "wav2vec 2.0": (wav2vec2, 2, (48_000,)),
     "HiFi-GAN": (hifigan, 4, (32, 80)),
 }
+# Other kinds of block, by torchvision's names. They run only when asked for.
+OTHERS = {
+    name: (vision(name), 8, (3, 224, 224))
+    for name in (
+        *("densenet121", "mnasnet1_0", "mobilenet_v3_large", "mobilenet_v3_small"),
+        *("regnet_y_400mf", "resnext50_32x4d", "shufflenet_v2_x1_0"),
+    )
+}

@@ -40,6 +40,7 @@ COMMANDS = {
     "deformable": "python benchmarks/deformable.py",
     "training": "python benchmarks/training.py",
     "torch-models": "python benchmarks/torch_models.py",
+    "other-models": "python benchmarks/torch_models.py --others --skip Inductor memory drift",
     "dask": "python benchmarks/dask_scale.py",
     "scaling": "convgrad bench --scaling --rounds 1",
 }

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 from common import make_parser, report, rival, shrunk, turn
-from networks import MODELS
+from networks import MODELS, OTHERS
 
 EAGER = ("eager", "eager, last")
 WAYS = {
@@ -29,7 +29,7 @@ STEPS = 10
 
 def build(name, mode, shrink):
     torch.manual_seed(0)
-    builder, batch, shape = MODELS[name]
+    builder, batch, shape = OTHERS.get(name) or MODELS[name]
     model, batch = builder(), max(shrunk(batch, shrink), 2) if mode == "training" else 1
     if len(shape) == 3:
         shape = (3, *[max(shape[1] // shrink, 32)] * 2)
@@ -196,7 +196,9 @@ def measure(args, name, mode):
 
 
 def main():
-    parser = make_parser(__doc__, MODELS, rounds=3, seconds=0.5)
+    parser = make_parser(__doc__, MODELS | OTHERS, rounds=3, seconds=0.5)
+    parser.set_defaults(names=list(MODELS))
+    parser.add_argument("--others", action="store_true", help="the second set of models")
     parser.add_argument("--modes", nargs="+", choices=WAYS, default=list(WAYS))
     optional = [*WAYS["inference"][1:-1], "memory", "drift"]
     parser.add_argument("--skip", nargs="+", choices=optional, default=[], metavar="WHAT")
@@ -206,8 +208,9 @@ def main():
         return be_alone(args)
     from convgrad.bench.report import standing
 
+    names = OTHERS if args.others else args.names
     for mode in args.modes:
-        if found := list(filter(None, (measure(args, name, mode) for name in args.names))):
+        if found := list(filter(None, (measure(args, name, mode) for name in names))):
             rows, costs, ratios = map(list, zip(*found, strict=True))
             parts += [f"{mode.capitalize()}:", rows, standing(ratios)]
             parts += [costs] * (len(costs[0]) > 1)

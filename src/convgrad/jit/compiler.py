@@ -145,8 +145,11 @@ def versions() -> tuple[str, str]:
 
 
 def _new_machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    if target.triple != llvm.get_process_triple():  # They would take 9 MiB of every process.
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=_CODEGEN_LEVEL, jit=True
     )

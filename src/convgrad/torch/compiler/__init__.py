@@ -4,7 +4,7 @@ It rewrites the graph that PyTorch has captured, and runs the result eagerly:
 
     calls, effects    what each node computes, and what it reads and writes
     constants         which values last from call to call
-    chains            which nodes become one step
+    chains, rewriting which nodes become one step, and that step in their place
     blocks            checkpoints and custom autograd functions
     layouts           where channels-last values have to get eager PyTorch's layout back
     steps             what a step computes, on arrays; `products` and `finishes` have more
@@ -26,7 +26,7 @@ from torch import fx
 
 from convgrad.geometry.options import parse_general_algorithm
 from convgrad.torch import needs
-from convgrad.torch.compiler import blocks, chains, effects, layouts, regions, series, training
+from convgrad.torch.compiler import blocks, effects, layouts, regions, rewriting, series, training
 from convgrad.torch.compiler.calls import name_of
 from convgrad.torch.override import tally
 from convgrad.torch.routes import Rows
@@ -51,7 +51,7 @@ def _compiled(module: Any, algorithm: str) -> Callable[..., Any]:
     if obstacle := next(filter(effects.is_obstacle, graph.nodes), None):
         rows.append(("a whole graph", f"it calls {name_of(obstacle)}"))
     else:
-        rows += chains.fuse(graph, algorithm)
+        rows += rewriting.fuse(graph, algorithm)
         layouts.restore(graph)
         regions.gather(graph)
         series.join(graph)
