@@ -74,9 +74,10 @@ def test_eight_processes_fill_one_empty_cache(tmp_path, monkeypatch):
     folder = tmp_path / "kernels"
     monkeypatch.setenv("CONVGRAD_CACHE_DIR", str(folder))
     assert run(tmp_path, source, 8) == ["0"] * 8
-    entries = list(folder.iterdir())
+    entries = [path for path in folder.rglob("*") if path.is_file()]
     assert entries
-    assert all(entry.suffix == ".kernel" and cache.read(entry.stem) for entry in entries)
+    assert {entry.parent.name for entry in entries} == {folder.name, "programs"}
+    assert all(cache.read(entry.stem, entry.parent.relative_to(folder)) for entry in entries)
 
     for entry in entries:  # as after a power cut
         entry.write_bytes(entry.read_bytes()[:-1])
@@ -94,7 +95,7 @@ def test_a_full_disk_costs_only_the_compilation(tmp_path):
     """
     folder = tmp_path / "kernels"
     assert run(tmp_path, source, CONVGRAD_CACHE_DIR=str(folder)) == ["21.0", "32.0"]
-    assert not list(folder.iterdir())
+    assert not any(path.is_file() for path in folder.rglob("*"))
 
 
 def test_exit_with_workers_alive_and_calls_still_being_made(tmp_path):
