@@ -18,6 +18,9 @@ from typing import Any, ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+IMPORTED_AT = time.time()
+"""Source that has changed since then may not be what this process runs."""
+
 _PATIENCE_SECONDS = 10
 # Ctrl-C, and the signals with which time limits and job schedulers ask a program to save and stop.
 _STOPS = sorted(n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1"))

@@ -82,7 +82,7 @@ def test_eight_processes_fill_one_empty_cache(tmp_path, monkeypatch):
     for entry in entries:  # as after a power cut
         entry.write_bytes(entry.read_bytes()[:-1])
     assert run(tmp_path, source, 1) == ["0"]
-    assert all(cache.read(entry.stem) for entry in entries)
+    assert all(cache.read(entry.stem, entry.parent.relative_to(folder)) for entry in entries)
 
 
 @posix_only

@@ -13,6 +13,7 @@ from convgrad import disk
 
 LIMIT_BYTES = 64 << 20
 _SUFFIX = ".kernel"
+_room: dict[Path, int] = {}
 
 
 def cache_dir() -> Path:
@@ -43,17 +44,21 @@ def write(key: str, code: bytes, within: str = "") -> None:
         for folder in (cache_dir(), cache_dir() / within):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         disk.replace(folder / (key + _SUFFIX), _digest(key, code) + code, durable=False)
-        _trim(folder)
+        # A look at thousands of entries takes long, so each makes room for many more.
+        _room[folder] = _room.get(folder, 0) - len(code)
+        if _room[folder] < 0:
+            _room[folder] = LIMIT_BYTES // 16
+            _trim(folder, LIMIT_BYTES - _room[folder])
 
 
-def _trim(folder: Path) -> None:
+def _trim(folder: Path, limit: int) -> None:
     """Drop the oldest entries, and drafts left by killed processes, once past the limit."""
     entries = []
     for entry in list(os.scandir(folder)):
         if entry.name.endswith((_SUFFIX, disk.DRAFT_SUFFIX)):
             with contextlib.suppress(FileNotFoundError):  # other processes write and trim too
                 entries.append((entry.stat(), entry))
-    excess = sum(stat.st_size for stat, _ in entries) - LIMIT_BYTES
+    excess = sum(stat.st_size for stat, _ in entries) - limit
     for stat, entry in sorted(entries, key=lambda pair: pair[0].st_mtime):
         if excess <= 0:
             break

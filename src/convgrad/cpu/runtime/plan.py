@@ -174,43 +174,42 @@ class Plan:
         return ready
 
     def _set_up(self, runtime: Runtime, threads: int) -> Ready:
-        packed, cold = bool(self._kept), bool(self._kept and self._kept.is_cold)
-        key = self._write, self._layer, packed, cold, self._compiles
+        key = self._write, self._layer, self._kept and self._kept.is_cold, self._compiles
         sizes = [threads, *chain(*self._sizes)]
-        tree = runtime.programs.get(key)
-        parent, written, outcome = None, tree and tree.root, None
-        while written:
+        tree, path = runtime.programs.get(key), list[tuple[int, int]]()
+        # The forms of a kept weight are objects of this process.
+        lasts = self._lasts and runtime is PROCESS and not self._kept
+        parent, written, is_new = None, tree and tree.root, False
+        while not is_new:
+            if not written:
+                name = drafts.name_for(runtime.machine, self._layer, path) if lasts else ""
+                if draft := drafts.load(name):
+                    written = _Written(draft, {}, runtime)
+                else:
+                    written, is_new = self._new(runtime, threads, name), True
+                if tree and parent and tree.nbytes < _LAYER_BYTES:
+                    parent.others[path[-1]] = written
+                    tree = tree._replace(nbytes=tree.nbytes + written.nbytes)
+                else:
+                    tree = _Tree(written, written.nbytes)
+                runtime.programs.add(key, tree)
             if type(outcome := written.set_up(runtime, sizes, self._kept)) is Ready:
                 return outcome
+            path.append(outcome)
             parent, written = written, written.others.get(outcome)
-        written = self._written(runtime, threads, packed, cold)
-        if tree and parent and outcome and tree.nbytes < _LAYER_BYTES:
-            parent.others[outcome] = written
-            runtime.programs.add(key, tree._replace(nbytes=tree.nbytes + written.nbytes))
-        else:
-            runtime.programs.add(key, _Tree(written, written.nbytes))
-        if type(outcome := written.set_up(runtime, sizes, self._kept)) is not Ready:
-            raise RuntimeError(f"internal error: the program for {self._layer} refuses its sizes")
-        return outcome
+        raise RuntimeError(f"internal error: the program for {self._layer} refuses its sizes")
 
-    def _written(self, runtime: Runtime, threads: int, packed: bool, cold: bool) -> _Written:
-        terms = runtime.machine, threads, self._sizes, self._arguments
-        # The forms of a kept weight are objects of this process.
-        name = self._lasts and runtime is PROCESS and not packed and (self._layer, terms)
-        if name and (draft := drafts.load(name)):
-            return _Written(draft, {}, runtime)
-        self._write(program := Program(*terms, packed, cold), self._layer)
-        draft = Draft.of(program, self._compiles)
-        if name:
-            drafts.save(name, draft)
-        return _Written(
-            draft, {form: at.register for form, at in program.packings.items()}, runtime
-        )
+    def _new(self, runtime: Runtime, threads: int, name: str) -> _Written:
+        packed, cold = bool(self._kept), bool(self._kept and self._kept.is_cold)
+        program = Program(runtime.machine, threads, self._sizes, self._arguments, packed, cold)
+        self._write(program, self._layer)
+        drafts.save(name, draft := Draft.of(program, self._compiles))
+        return _Written(draft, {f: at.register for f, at in program.packings.items()}, runtime)
 
 
 class LastingPlan(Plan):
-    """Its programs are kept for later processes. So only one `write` may use it, whose layers are
-    told apart by their `repr`, and which puts no address into a program."""
+    """Its programs are kept for later processes. So only one `write` may use it, which has to
+    put no address into a program."""
 
     _lasts = True
 
