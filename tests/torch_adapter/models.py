@@ -124,6 +124,27 @@ def pads(m, x):
     return m.a(F.pad(y, (1, 1, 1, 1), "reflect")) + m.a(F.pad(y, (1, 1, 1, 1), value=2))
 
 
+def writes_through_dropout(m, x):
+    y = m.a(x)
+    view = F.dropout(y, 0.5, False).flatten(2)
+    view *= 2
+    return m.b(view.view_as(y)) + y
+
+
+def changes_a_value_alone(m, x):
+    y, z = m.a(x), m.b(x)
+    with torch.no_grad():
+        y += z
+    return m.b(y)
+
+
+def changes_a_smooth_input_later(m, x):
+    y = m.a(x)
+    z = y.tanh() * y.sigmoid()
+    torch._dynamo.graph_break()
+    return y.add_(z)
+
+
 def normed_weights():
     first, second, third = (
         nn.Conv1d(4, 9, 3),
@@ -286,6 +307,19 @@ MODELS = {
     "enlarged": (
         lambda: chain(conv(), nn.Upsample(scale_factor=5, mode="bilinear")),
         IMAGES,
+        "conv2d",
+    ),
+    "writes through dropout": (lambda: ab(writes_through_dropout), IMAGES, "conv2d"),
+    "changes a value alone": (lambda: ab(changes_a_value_alone), IMAGES, "conv2d"),
+    "changes a smooth input": (lambda: ab(changes_a_smooth_input_later), IMAGES, "conv2d"),
+    "changes a part": (lambda: ab(lambda m, x: m.a(x)[..., :-2].relu_()), IMAGES, "conv2d"),
+    "scaled ELU": (lambda: ab(lambda m, x: F.elu_(m.a(x), 1.0, 2.0)), IMAGES, "conv2d"),
+    "joined tokens": (
+        lambda: ab(
+            lambda m, x: torch.cat([m.a(x).transpose(2, 3), m.c(x), m.b(x), m.c(x[:, :3])], 1),
+            c=nn.Linear(9, 9),
+        ),
+        (3, 8, 9, 9),
         "conv2d",
     ),
     "twice": (lambda: ab(lambda m, x: (y := m.a(x)) + y), IMAGES, "add"),

@@ -31,6 +31,7 @@ from torch_adapter.models import (  # noqa: E402
 import convgrad.torch  # noqa: E402
 from convgrad.cpu.pointwise.fingerprint import Fingerprint  # noqa: E402
 from convgrad.torch.compiler.recordings import Recordings  # noqa: E402
+from convgrad.torch.compiler.weights import Layer  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -46,6 +47,12 @@ def test_inference_folds_all_that_follows_a_convolution():
     )
 
 
+def renamed(layer):
+    layer.old, data = [layer.weight], layer.weight.data
+    layer.weight = nn.Parameter(data.data)
+    data[3, 4, 1, 1] += 9
+
+
 CHANGES = {
     "in place": lambda m: m.a.weight[3, 5, 1].add_(1),
     "through data": lambda m: m.a.weight.data.neg_(),
@@ -54,6 +61,7 @@ CHANGES = {
     "one statistic through data": lambda m: m.bn.running_var.data[30].add_(1),
     "new data": lambda m: setattr(m.a.weight, "data", m.a.weight * 2),
     "new parameter": lambda m: setattr(m.a, "weight", nn.Parameter(m.a.weight * 2)),
+    "new parameter on the old memory": lambda m: renamed(m.a),
     "loaded": lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}),
     "trained": lambda m: m.train()(torch.ones(2, 32, 3, 3)) is m.eval(),
     "shared": lambda m: m.share_memory().a.bias.data.add_(1),
@@ -150,6 +158,22 @@ def test_a_scale_that_each_call_brings_is_not_folded_into_the_weight():
     layer, x, scale = conv(), torch.randn(IMAGES), torch.randn(8, 1, 1)
     close(torch.compile(lambda s: layer(x) * s, backend="convgrad")(scale), layer(x) * scale)
     assert fused() == ["conv2d", "mul"]
+
+
+@torch.no_grad()
+def test_a_state_and_a_small_change_leave_the_other_layers_packed(monkeypatch):
+    def body(m, x):
+        m.state = (y := m.b(m.a(x)) + m.state[:, :, None, None] * 0.5).mean((2, 3))
+        return y
+
+    renewed, renew, x = [], Layer.renew, torch.randn(1, 8, 5, 5)
+    monkeypatch.setattr(Layer, "renew", lambda layer: renewed.append(renew(layer)))
+    (eager := ab(body)).register_buffer("state", torch.randn(1, 8))
+    compiled = torch.compile(ours := copy.deepcopy(eager), backend="convgrad")
+    for _ in range(3):
+        close(compiled(x), eager(x))
+        ours.b.bias.add_(1), eager.b.bias.add_(1)
+    assert len(renewed) == 2 + 2
 
 
 @torch.no_grad()
@@ -259,6 +283,8 @@ FORMULAS = {
     "rows": lambda y, x, m: y.flatten(1) / x[:, 0, 0, :1] - x[0].flatten(),
     "in place": lambda y, x, m: y.mul_(2).sub_(x).div_(3).clamp_(min=0),
     "shared": lambda y, x, m: y[:, 1:] * y.sub_(1)[:, :7] - m.b(x)[:, 1:],
+    "equal squares": lambda y, x, m: (y * y - y.abs() * y.abs()).sqrt(),
+    "one cell": lambda y, x, m: (z := m.c(y.mean((2, 3), True))[:, 8:])[:1].expand_as(z) - z,
     "many": lambda y, x, m: sum(y * x.roll(n, 0) - n for n in range(9)),
     "deep": lambda y, x, m: functools.reduce(lambda z, _: (z * z).tanh(), range(12), y),
 }
@@ -267,7 +293,9 @@ FORMULAS = {
 @torch.no_grad()
 @pytest.mark.parametrize("name", FORMULAS)
 def test_arithmetic_after_a_step_follows_eager(name):
-    model = ab(lambda m, x: FORMULAS[name](m.a(x), x, m), line=(8, 1, 1), one=()).double()
+    model = ab(
+        lambda m, x: FORMULAS[name](m.a(x), x, m), line=(8, 1, 1), one=(), c=conv(1, 8, 16)
+    ).double()
     x = torch.randn(IMAGES, dtype=torch.float64)
     with fenced_back_end(True):
         found, expected = torch.compile(model, backend="convgrad")(x), model(x)
@@ -323,6 +351,10 @@ MOVES = {
     "added in place": lambda m, a, b: a.add_(m[1](b)),
     "part added to": lambda m, a, b: torch.cat([m[1](a), b], 1)[:, 4:12].add_(a),
     "padded": lambda m, a, b: m[1](F.pad(a, (1, 0, 0, 2)))[..., 1:6, 1:],
+    "linear": lambda m, a, b: m[4](
+        torch.cat([m[6](a), m[0](b).transpose(2, 3).reshape(a.shape)], 1)
+    ),
+    "dropout": lambda m, a, b: F.dropout(a, 0.5, False),
     "foreign": lambda m, a, b: a.sin(),
 }
 
@@ -335,7 +367,7 @@ class Mover(nn.Module):
             for n in range(rng.randint(3, 9))
         ]
         self.results = rng.sample(range(len(self.lines)), rng.choice([0, 0, 1, 2]))
-        parts = conv(), conv(1), conv(groups=8), bn(), conv(1, 16), conv(1, 24)
+        parts = conv(), conv(1), conv(groups=8), bn(), conv(1, 16), conv(1, 24), nn.Linear(4, 4)
         self.parts = chain(*parts).layers
 
     def forward(self, x):

@@ -47,9 +47,13 @@ def add_product_now(total: Variable, a: Value, b: Value) -> None:
     function.do('fence syncscope("singlethread") seq_cst')
 
 
+def rounded(operation: str, a: Value, b: Value) -> Value:
+    """An "add", a "sub" or a "mul" of floats, which is fused with no other."""
+    return emit(a.type, f"f{operation} {a}, {b.name}")
+
+
 def rounded_product(a: Value, b: Value) -> Value:
-    """`a * b`, which no sum fuses with."""
-    return emit(a.type, f"fmul {a}, {b.name}")
+    return rounded("mul", a, b)
 
 
 def prefetch(address: Pointer, passing: bool = False) -> None:

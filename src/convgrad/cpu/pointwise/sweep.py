@@ -68,7 +68,7 @@ def channels_last(ndim: int) -> Order:
 
 def order_of(x: Array) -> Order:
     """The layout in which `x` is swept: channels last if it is so already, and else first."""
-    if x.ndim > 2 and x.strides[1] == x.itemsize and not x.flags.c_contiguous:
+    if prod(x.shape[2:]) > 1 and x.strides[1] == x.itemsize and not x.flags.c_contiguous:
         return channels_last(x.ndim)
     return tuple(range(x.ndim))
 

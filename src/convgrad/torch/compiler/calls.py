@@ -299,6 +299,8 @@ def _leaky_relu(input: Node, negative_slope: Any = 0.01, inplace: Any = False) -
 
 
 def _elu(input: Node, alpha: Any = 1.0, inplace: Any = False) -> Call:
+    if type(inplace) is not bool:  # `elu_` has a scale there
+        raise Left("unusual arguments")
     return _numbered("elu", input, inplace, alpha)
 
 

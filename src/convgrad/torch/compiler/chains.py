@@ -8,15 +8,7 @@ import torch
 from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.sweep import inverse
 from convgrad.torch.compiler import constants, effects, formulas, moves, steps
-from convgrad.torch.compiler.calls import (
-    Call,
-    Left,
-    Node,
-    example,
-    name_of,
-    read,
-    same,
-)
+from convgrad.torch.compiler.calls import Call, Left, Node, example, hint, name_of, read, same
 from convgrad.torch.compiler.finishes import Affine, Finish
 from convgrad.torch.compiler.joins import Join
 from convgrad.torch.compiler.products import Conv, Linear
@@ -80,22 +72,38 @@ def _varies_along(call: Call, axis: int, examples: bool) -> bool:
     )
 
 
+def _check_in_place(node: Node, call: Call, takes_gradients: bool = True) -> None:
+    """A step makes a new tensor, which has to be able to stand for the old one."""
+    if not call.in_place:
+        return
+    value = example(node)
+    if value.requires_grad and not takes_gradients:
+        raise Left("it changes a value without changing its gradient")
+    if hint(value.numel() * value.element_size()) < hint(value.untyped_storage().nbytes()):
+        raise Left("it changes a part of a tensor")
+
+
 class Fusion:
     def __init__(self, graph: Any, algorithm: str) -> None:
         self.algorithm, self.left = algorithm, dict[Node, str]()
         self.calls: dict[Node, Call] = {}
         """Those that no chain has yet."""
         self._graph = graph
+        takes_gradients = True
         for node in [node for node in graph.nodes if node.op.startswith("call")]:
+            takes_gradients = effects.switched(node, takes_gradients)
             if name_of(node) == "_log_api_usage_once" and not node.users:  # It would cut chains.
                 graph.erase_node(node)
                 continue
             try:
-                self.calls[node] = call = moves.read(node) if moves.is_move(node) else read(node)
+                call = moves.read(node) if moves.is_move(node) else read(node)
+                _check_in_place(node, call, takes_gradients)
+                self.calls[node] = call
             except Left as reason:
                 self.left[node] = str(reason)
                 continue
             if call.kind == "identity":
+                effects.identify(node, call.tensors[0])
                 node.replace_all_uses_with(call.tensors[0])
                 graph.erase_node(node)
                 del self.calls[node]
@@ -142,7 +150,8 @@ class Fusion:
         x, weight, bias = call.tensors
         is_linear, ndim = call.kind == "linear", example(x).ndim
         direction, length, normed = self._taken_apart(weight)
-        keeps = not chain.has_gradient and self.is_fixed(direction, length, bias)
+        lasts = self.is_fixed(direction) or constants.is_kept_by_module(direction, self.memory)
+        keeps = not chain.has_gradient and lasts and self.is_fixed(length, bias)
         if is_linear and call.options["few"] and not keeps:
             raise Left("too few rows to gain")
         if is_linear:
@@ -225,7 +234,8 @@ class Fusion:
         if (call.in_place or is_lost) and not self.memory.is_private(x):
             raise Left("its input is shared, and changed in place")
         is_frozen = call.kind in ("linear", "mul") and not example(call.tensors[1]).requires_grad
-        if is_saved and is_frozen and self.memory.is_outside(x):
+        has_result = call.kind == "activation" and call.options["name"] in ("sigmoid", "tanh")
+        if is_saved and (is_frozen or has_result) and self.memory.is_outside(x):
             raise Left("PyTorch need not save its input")
 
     def _elementwise(self, chain: _Chain, call: Call) -> Call:
@@ -285,6 +295,7 @@ class Fusion:
             raise Left(self.left[node])
         self._check_inside(chain, call)
         self._check_input(chain, call)
+        _check_in_place(node, call)
         if not (found := formulas.step_for(call.options["term"], node)) or not example(node).ndim:
             raise Left("unusual shapes")
         return found

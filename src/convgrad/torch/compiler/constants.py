@@ -16,20 +16,21 @@ _ARITHMETIC = effects.words("add sub mul div truediv neg pow exp sqrt rsqrt floa
 Derive = Callable[..., Sequence[Tensor]]
 
 
-def _is_own(node: Node) -> bool:
-    """Whether it is a module's parameter or buffer, which the next call is likely to bring too."""
-    is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    return bool(is_static) or isinstance(example(node), torch.nn.Parameter)
-
-
 def _is_usual(value: Any) -> bool:
     if not is_ordinary(value) or not all(type(size) is int and size for size in value.shape):
         return False
     return value.device.type == "cpu" and value.dtype in (torch.float32, torch.float64)
 
 
+def is_kept_by_module(node: Node, memory: effects.Memory) -> bool:
+    """Whether it is a parameter or a buffer, of a fixed shape, that the graph does not change."""
+    is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    is_own = _is_source(node) and (is_static or isinstance(example(node), torch.nn.Parameter))
+    return bool(is_own) and _is_usual(example(node)) and not memory.written_by(node)
+
+
 def find(graph: Any, memory: effects.Memory) -> set[Node]:
-    """Those of a fixed shape that the graph does not change."""
+    """A buffer of several axes is left out, as it may be a state that each call replaces."""
     found = set[Node]()
     for node in graph.nodes:
         if not _is_usual(value := example(node)) or memory.written_by(node):
@@ -37,8 +38,8 @@ def find(graph: Any, memory: effects.Memory) -> set[Node]:
         # A view of a parameter says that it has a gradient even where none is taken.
         name = own_name(node)
         is_plain = name in _VIEWS or (name in _ARITHMETIC and not value.requires_grad)
-        if _is_source(node):
-            found.update([node] * _is_own(node))
+        if is_kept_by_module(node, memory):
+            found.update([node] * (value.ndim < 2 or isinstance(value, torch.nn.Parameter)))
         elif is_plain and node.all_input_nodes and found.issuperset(node.all_input_nodes):
             found.add(node)
             node.meta["is_derived"] = True

@@ -72,8 +72,21 @@ def storages(value: Any) -> set[int]:
     if isinstance(value, (list, tuple)):
         return set().union(*map(storages, value))
     if is_ordinary(value):
-        return {value.untyped_storage()._cdata}
+        storage = value.untyped_storage()
+        return {getattr(storage, "convgrad_number", storage._cdata)}
     return {id(value)} if torch.is_tensor(value) else set()
+
+
+def identify(node: Node, source: Node) -> None:
+    """The node gives its input back, though its example, and so its views', may be a copy."""
+    example(node).untyped_storage().convgrad_number = min(storages(source))
+
+
+def switched(node: Node, takes_gradients: bool) -> bool:
+    """Whether gradients are taken after this call."""
+    if (name := name_of(node)) == "_set_grad_enabled":
+        return node.args[0] is True
+    return {"_enter_inference_mode": False, "_exit_inference_mode": True}.get(name, takes_gradients)
 
 
 def reads(node: Node) -> set[int]:

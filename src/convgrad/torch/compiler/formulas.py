@@ -16,6 +16,7 @@ from convgrad.cpu.pointwise.kernels import MOST_OPERANDS, Formula
 from convgrad.cpu.pointwise.sweep import channels_last, evaluate, inverse, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
+from convgrad.jit.machine import rounded
 from convgrad.jit.values import Value, select
 from convgrad.torch.compiler.calls import Call, Left, Node, checked, example, own_name, same
 from convgrad.torch.compiler.finishes import Finish
@@ -45,9 +46,8 @@ class Term(NamedTuple):
 
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
+    # If they were fused, `a * a - b * b` could be negative for equal cells.
+    **{name: functools.partial(rounded, name) for name in ("add", "sub", "mul")},
     "div": operator.truediv,
     "abs": abs,
     "sqrt": Value.root,

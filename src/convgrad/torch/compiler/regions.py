@@ -28,7 +28,7 @@ from convgrad.torch.compiler.moves import Move
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.steps import Line, Permute, Step
 from convgrad.torch.compiler.weights import Weights
-from convgrad.torch.host import Tensor, address_of, threads
+from convgrad.torch.host import Tensor, threads
 
 
 class _Region:
@@ -43,15 +43,12 @@ class _Region:
         self._weights: dict[tuple[int, ...], Weights] = {}
 
     def _weights_of(self, tensors: Sequence[Tensor]) -> Weights:
-        if weights := self._weights.get(addresses := tuple(map(address_of, tensors))):
-            weights.follow(tensors)
-            return weights
-        owners = list(map(id, tensors))
-        for old in [key for key, each in self._weights.copy().items() if each.owners == owners]:
-            self._weights.pop(old, None)  # The tensors have moved.
-        weights = self._new_weights(tensors)
-        weights.endings = [weakref.ref(t, partial(self._weights.pop, addresses)) for t in tensors]
-        self._weights[addresses] = weights
+        weights = self._weights.get(key := tuple(map(id, tensors)))
+        if weights is None or not weights.follow(tensors):
+            self._weights.pop(key, None)
+            weights = self._new_weights(tensors)
+            weights.endings = [weakref.ref(t, partial(self._weights.pop, key)) for t in tensors]
+            self._weights[key] = weights
         return weights
 
     def _links(self, weights: Weights, first: int, operands: list[Any]) -> list[Link]:
@@ -81,8 +78,9 @@ class _Region:
         joining = Joining(host)
 
         def place(number: int, dtype: Any) -> Callable[..., Array] | None:
-            home = self._homes.get(self._inputs + number)
-            return home and partial(joining.at, home, dtype)
+            step, home = self._lines[number].step, self._homes.get(self._inputs + number)
+            is_plain = type(step) is Conv and list(step.axes) == sorted(step.axes)
+            return partial(joining.at, home, dtype) if home and is_plain else None
 
         for array in weights.arrays:
             host.constant(array)

@@ -20,7 +20,10 @@ from convgrad.torch.compiler.finishes import Affine
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.recordings import Recordings
 from convgrad.torch.compiler.steps import Step
-from convgrad.torch.host import Tensor, to_array
+from convgrad.torch.host import Tensor, address_of, to_array
+
+Marks = tuple[list[int], bytes]
+"""The versions of the tensors that are counted, and the fingerprint of all."""
 
 
 class Layer:
@@ -105,7 +108,7 @@ class Weights:
         is_cold: bool,
     ) -> None:
         """`uses` has each step's operands, by their numbers among the tensors and the derived."""
-        self.owners = list(map(id, tensors))
+        self._addresses, self._uses = list(map(address_of, tensors)), uses
         # A view of its own keeps the memory, even if the tensor's storage is given another.
         arrays = [to_array(tensor.detach()) for tensor in tensors]
         self._counted = [
@@ -113,7 +116,7 @@ class Weights:
             for tensor, array in zip(tensors, arrays, strict=True)
         ]
         self._fingerprint = Fingerprint(arrays) if arrays else None
-        self._marks: object = self._look(tensors)
+        self._marks: Marks | None = self._look(tensors)
         self._locks: dict[int, threading.Lock] = {}  # by process, so no fork inherits one held
         self.layers: dict[Step, Layer] = {}
         self.norms: dict[Step, Norm] = {}
@@ -136,23 +139,38 @@ class Weights:
         with torch.no_grad():
             return list(map(to_array, self._derive(*tensors))) if self._derive else []
 
-    def _look(self, tensors: Sequence[Tensor]) -> object:
+    def _look(self, tensors: Sequence[Tensor]) -> Marks:
         """PyTorch counts writes, but not those through `.data`, NumPy or its own batch norm."""
         versions = list(map(_VERSION, compress(tensors, self._counted)))
-        return versions, self._fingerprint and self._fingerprint()
+        return versions, self._fingerprint() if self._fingerprint else b""
 
-    def follow(self, tensors: Sequence[Tensor]) -> None:
-        """Catch up with the values of tensors that lie where the first ones did."""
+    def follow(self, tensors: Sequence[Tensor]) -> bool:
+        """Catch up with the tensors' values. False means that they have moved."""
+        if list(map(address_of, tensors)) != self._addresses:
+            return False
         if (marks := self._look(tensors)) != self._marks:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if marks != self._marks:
-                    self._marks = None
-                    for old, new in zip(self._derived, self._derive_from(tensors), strict=True):
-                        old[...] = new
-                    for kept in (self.layers, self.norms):
-                        for each in kept.values():
-                            each.renew()
+                    old, self._marks = self._marks, None  # Ctrl-C may come before the end.
+                    self._renew(tensors, old and self._changed(old, marks))
                     self._marks = marks
+        return True
+
+    def _changed(self, old: Marks, new: Marks) -> list[bool]:
+        before, after = (np.frombuffer(each[1], np.uint8) for each in (old, new))
+        changed = (before != after).reshape(len(self._counted), -1).any(1)
+        changed[self._counted] |= np.not_equal(old[0], new[0])
+        return list(changed)
+
+    def _renew(self, tensors: Sequence[Tensor], known: list[bool] | None) -> None:
+        """What follows from the tensors that are `known` to have changed, or else all."""
+        changed = known or [True] * len(tensors)
+        for old, new in zip(self._derived, self._derive_from(tensors), strict=True):
+            changed.append(not known or old.tobytes() != new.tobytes())
+            old[...] = new
+        for step, places in self._uses.items():
+            if any(place is not None and changed[place] for place in places):
+                (self.layers.get(step) or self.norms[step]).renew()
 
 
 _VERSION = operator.attrgetter("_version")
