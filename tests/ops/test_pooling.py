@@ -14,6 +14,7 @@ import convgrad as cg
 from convgrad import nn, reference
 from convgrad.autograd import Tensor
 from convgrad.cpu.pooling import grid, tiling
+from convgrad.cpu.runtime.driver import drive
 from convgrad.cpu.runtime.hosts import Guest
 from convgrad.cpu.runtime.program import Program
 from convgrad.geometry import Kind, Op
@@ -337,7 +338,8 @@ def test_small_fixed_windows_are_unrolled(monkeypatch, window):
     unrolled, link = set(), Program.link
 
     def noted(program, kernel, **options):
-        unrolled.add(options["lanes"].taps[2:])
+        if kernel is not drive:
+            unrolled.add(options["lanes"].taps[2:])
         return link(program, kernel, **options)
 
     monkeypatch.setattr(Program, "link", noted)
@@ -377,8 +379,9 @@ def test_adaptive_pooling_shares_a_few_kernels_among_all_sizes(monkeypatch):
     kernels, link = set(), Program.link
 
     def counted(program, kernel, **options):
-        kernels.add(address := link(program, kernel, **options))
-        return address
+        if kernel is not drive:
+            kernels.add(kernel.address(**options))
+        return link(program, kernel, **options)
 
     monkeypatch.setattr(Program, "link", counted)
     for layer in (nn.AdaptiveAvgPool2d(7), nn.AdaptiveAvgPool2d(1), nn.AdaptiveMaxPool2d(7)):
