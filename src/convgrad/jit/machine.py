@@ -56,19 +56,23 @@ def rounded_product(a: Value, b: Value) -> Value:
     return rounded("mul", a, b)
 
 
+def _hint(address: Pointer, writes: int = 0, locality: int = 3) -> None:
+    arguments = f"{address}, i32 {writes}, i32 {locality}, i32 1"
+    _intrinsic("prefetch.p0", "ptr, i32, i32, i32", arguments)
+
+
 def prefetch(address: Pointer, passing: bool = False) -> None:
     """Start loading a cache line. It never faults, whatever the address.
 
     On AMD's cores a `passing` line stays in the core's own caches, and never takes a place in the
     last one. Intel's would keep it only in the nearest, which is too small, so they get no hint.
     """
-    locality = 0 if passing and current().target.cpu.startswith("znver") else 3
-    _intrinsic("prefetch.p0", "ptr, i32, i32, i32", f"{address}, i32 0, i32 {locality}, i32 1")
+    _hint(address, locality=0 if passing and current().target.cpu.startswith("znver") else 3)
 
 
 def claim(address: Pointer) -> None:
     """The same for a line that will be written, so that other cores give up their copies now."""
-    _intrinsic("prefetch.p0", "ptr, i32, i32, i32", f"{address}, i32 1, i32 3, i32 1")
+    _hint(address, writes=1)
 
 
 def pause() -> None:

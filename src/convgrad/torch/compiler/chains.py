@@ -140,7 +140,7 @@ class Fusion:
         if call.options["name"] == "relu":  # PyTorch keeps its result too.
             return True
         is_exposed = effects.storages(node) & self.memory.exposed
-        stays = not is_exposed and all(each <= node for each in self.memory.written_by(node))
+        stays = not is_exposed and not self.memory.is_written_after(node, node)
         return stays and activation(call.options["name"]).gates
 
     def is_fixed(self, *nodes: Node | None) -> bool:
@@ -194,7 +194,7 @@ class Fusion:
             is_plain = "output_padding" not in conv.options and not isinstance(own, str)
             return is_plain and (mode == "zeros" or not any(own))
 
-        is_lost = any(each > chain.nodes[0] for each in self.memory.written_by(x))
+        is_lost = self.memory.is_written_after(x, chain.nodes[0])
         if chain.has_gradient and (is_lost or self.memory.is_outside(x)):
             raise Left("PyTorch need not save its input")
         if not (conv := chain.take("conv", fits)):
@@ -230,7 +230,7 @@ class Fusion:
     def _check_input(self, chain: _Chain, call: Call) -> None:
         """A step never overwrites its input. It may also save one that PyTorch would not."""
         x, is_saved = call.tensors[0], chain.has_gradient and call.kind != "add"
-        is_lost = is_saved and any(each > chain.nodes[0] for each in self.memory.written_by(x))
+        is_lost = is_saved and self.memory.is_written_after(x, chain.nodes[0])
         if (call.in_place or is_lost) and not self.memory.is_private(x):
             raise Left("its input is shared, and changed in place")
         is_frozen = call.kind in ("linear", "mul") and not example(call.tensors[1]).requires_grad
@@ -283,7 +283,7 @@ class Fusion:
         self._check_inside(chain, call)
         (node,), (source,) = chain.nodes, call.tensors
         own, memory = effects.storages(node), self.memory
-        is_seen = own & memory.exposed or any(each > node for each in memory.written_by(node))
+        is_seen = own & memory.exposed or memory.is_written_after(node, node)
         if is_seen and own == effects.storages(source) and not memory.is_private(node):
             raise Left("a view and a copy would differ")
         return moves.Move(**call.options), [source]

@@ -39,7 +39,8 @@ def find(graph: Any, memory: effects.Memory) -> set[Node]:
         name = own_name(node)
         is_plain = name in _VIEWS or (name in _ARITHMETIC and not value.requires_grad)
         if is_kept_by_module(node, memory):
-            found.update([node] * (value.ndim < 2 or isinstance(value, torch.nn.Parameter)))
+            if value.ndim < 2 or isinstance(value, torch.nn.Parameter):
+                found.add(node)
         elif is_plain and node.all_input_nodes and found.issuperset(node.all_input_nodes):
             found.add(node)
             node.meta["is_derived"] = True

@@ -146,6 +146,9 @@ class Memory:
     def written_by(self, node: Node) -> set[Node]:
         return set().union(*(self.writers[storage] for storage in storages(node)))
 
+    def is_written_after(self, node: Node, other: Node) -> bool:
+        return any(writer > other for writer in self.written_by(node))
+
     def is_outside(self, node: Node) -> bool:
         """Whether code outside the graph can reach the node's memory."""
         own = storages(node)

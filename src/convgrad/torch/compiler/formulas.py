@@ -91,10 +91,8 @@ class Cellwise(Step):
     term: Term
 
     def forward(self, host: Host, *operands: Array) -> list[Array]:
-        x, slopes = (
-            operands[0],
-            {t.parts[1].parts[0] for t in self.term.flat() if t.name == "prelu"},
-        )
+        x = operands[0]
+        slopes = {term.parts[1].parts[0] for term in self.term.flat() if term.name == "prelu"}
         column = -1, *[1] * (x.ndim - 2)
         given = [
             np.broadcast_to(a.reshape(column) if n in slopes else a, x.shape)

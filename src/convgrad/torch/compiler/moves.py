@@ -103,22 +103,26 @@ def _piece(number: int, is_chunk: bool, input: Node, sizes: Any, dim: Any = 0) -
 
 
 def _channel_shuffle(input: Node, groups: Any) -> Mover:
-    def mover(count: int, host: Host, x: Array) -> Array:
+    count = literal(groups)
+
+    def mover(host: Host, x: Array) -> Array:
         parts = x.reshape(len(x), count, -1, *x.shape[2:])
         return _reshaped(host, parts.swapaxes(1, 2), x.shape)
 
-    return partial(mover, literal(groups))
+    return mover
 
 
 def _pixel_shuffle(input: Node, upscale_factor: Any) -> Mover:
-    def mover(side: int, host: Host, x: Array) -> Array:
+    if example(input).ndim != 4:
+        raise Left("unusual shapes")
+    side = literal(upscale_factor)
+
+    def mover(host: Host, x: Array) -> Array:
         batch, channels, height, width = x.shape
         cells = x.reshape(batch, -1, side, side, height, width).transpose(0, 1, 4, 2, 5, 3)
         return _reshaped(host, cells, (batch, channels // side**2, height * side, width * side))
 
-    if example(input).ndim != 4:
-        raise Left("unusual shapes")
-    return partial(mover, literal(upscale_factor))
+    return mover
 
 
 def _nearest(
