@@ -171,7 +171,7 @@ def evaluate(
     lines = table.shape if table is not None else (0, shape[1]) if any(pitches) else (0,)
     plan, rows = _plan(formula, dtype, shape, last, lines, pitches)
     if formula.stores and out is None:
-        out = new_in(host, shape, dtype, order)
+        host.may_overwrite(out := new_in(host, shape, dtype, order), operands)
     elif out is not None and (
         (out.shape, out.dtype) != (shape, dtype) or not out.transpose(order).flags.c_contiguous
     ):

@@ -138,7 +138,10 @@ def give_scratch(block: Block, threads: int = 1) -> None:
         _scratch.append(block)
 
 
+releasers: list[Callable[[], None]] = [_shelf.clear, _scratch.clear]
+
+
 def release() -> None:
-    """Let go of every idle block."""
-    _shelf.clear()
-    _scratch.clear()
+    """Let go of all idle memory."""
+    for releaser in releasers:
+        releaser()

@@ -32,6 +32,9 @@ class Host:
         """An array whose memory stays where it is, and its views."""
         return array
 
+    def may_overwrite(self, result: Array, operands: Sequence[Array]) -> None:
+        """The next task reads each cell of its operands only to make that of its new result."""
+
     def run(self, task: Task, *arrays: Array | None) -> None:
         task.run(*arrays) if isinstance(task, Plan) else task(*arrays)
 
@@ -66,6 +69,7 @@ class Tape(Host):
         self.held_bytes = 0
         self.work: list[tuple[Task, list[Place | None]]] = []
         self._numbers: dict[int, int] = {}
+        self._heirs: dict[int, set[int]] = {}  # the buffers whose place each may take at once
 
     def stand_in(self, shape: Sequence[int], dtype: Any, strides: Sequence[int]) -> Array:
         place = Place(len(self.buffers), 0, tuple(shape), tuple(strides), np.dtype(dtype))
@@ -101,6 +105,11 @@ class Tape(Host):
         offset = array.ctypes.data - (0 if buffer < 0 else owner.ctypes.data)
         return Place(buffer, offset, array.shape, array.strides, array.dtype)
 
+    def may_overwrite(self, result: Array, operands: Sequence[Array]) -> None:
+        own, others = self.place(result), list(map(self.place, operands))
+        unlike = {each.buffer for each in others if each._replace(buffer=own.buffer) != own}
+        self._heirs[own.buffer] = {each.buffer for each in others} - unlike
+
     def run(self, task: Task, *arrays: Array | None) -> None:
         self.work.append((task, [None if a is None else self.place(a) for a in arrays]))
 
@@ -118,6 +127,10 @@ class Tape(Host):
                 start, length = 0, -(-self.buffers[buffer].nbytes // LINE) * LINE
                 for low, high, _ in sorted(live):
                     start = start if start + length <= low else max(start, high)
+                # Writing over what was just read spares fetching the lines that are written.
+                for low, _, other in live:
+                    if last[other] == turn and other in self._heirs.get(buffer, ()):
+                        start = low
                 live.append((start, start + length, buffer))
                 offsets[buffer], size = start, max(size, start + length)
         return offsets, size
@@ -182,14 +195,15 @@ class Replay:
                 stretches.append((end, program and _joined(empty, program)))
         return stretches
 
-    def run(self, addresses: Sequence[int]) -> None:
-        """Nothing checks that the buffers are as large as they were on the tape."""
+    def run(self, addresses: Sequence[int], arena: Array | None = None) -> None:
+        """Nothing checks that the buffers, or an arena that is given, are large enough."""
         if len(addresses) != self._outer:
             raise TypeError(f"the replay takes {self._outer} buffers, not {len(addresses)}")
         runtime, (terms, stretches) = hosts.current.get(), self._last
         if terms != (now := (runtime, get_num_threads())):
             self._last = now, (stretches := self._stretches())
-        arena = runtime.empty((self.arena_bytes,), _BYTE)
+        if arena is None:
+            arena = runtime.empty((self.arena_bytes,), _BYTE)
         bases, turn = np.array([0, 0, 0, 0, *addresses], np.int64), 0
         for end, program in stretches:
             while turn < end:

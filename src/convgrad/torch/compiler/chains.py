@@ -10,7 +10,7 @@ from convgrad.cpu.pointwise.sweep import inverse
 from convgrad.torch.compiler import constants, effects, formulas, moves, steps
 from convgrad.torch.compiler.calls import Call, Left, Node, example, hint, name_of, read, same
 from convgrad.torch.compiler.finishes import Affine, Finish
-from convgrad.torch.compiler.joins import Join
+from convgrad.torch.compiler.joins import Join, nest
 from convgrad.torch.compiler.products import Conv, Linear
 from convgrad.torch.compiler.steps import Step
 
@@ -112,6 +112,7 @@ class Fusion:
         for node in self.constants & self.calls.keys():
             del self.calls[node]
             self.left[node] = "it reads only weights"
+        nest(self.calls, self.memory)
         self._ours: dict[Node, Step] = {}
 
     def chains(self) -> Iterator[Found]:
@@ -273,7 +274,7 @@ class Fusion:
         return steps.Permute(call.options["order"]), list(call.tensors)
 
     def _cat(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
-        self._check_inside(chain, call)
+        self._check_fed(call)
         widths = tuple(example(part).shape[1] for part in call.tensors)
         if {*map(type, widths)} != {int}:
             raise Left("its channels vary")
@@ -304,6 +305,9 @@ class Fusion:
         """For a call that is only worth taking to keep a region whole."""
         if chain.has_gradient:
             raise Left("it has a gradient")
+        self._check_fed(call)
+
+    def _check_fed(self, call: Call) -> None:
         if self._ours.keys().isdisjoint(call.tensors):
             raise Left("nothing to fuse with")
 

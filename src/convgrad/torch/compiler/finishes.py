@@ -115,7 +115,7 @@ class Finish(Step):
         x, _, *lines, table, kept = saved
         x, y = self._second(y if x is None else x), self._second(y)
         x = dense(host, x, order := order_of(x))
-        grad = dense(host, self._second(grad), order)
+        grad = swept(host, self._second(grad), order)
         if not self.affine:
             return [pointwise.activation_grad(grad, x, self.activation, host=host)[0]] * 2
         stats = None if kept is None else self.affine.statistics(x, kept)

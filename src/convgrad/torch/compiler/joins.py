@@ -1,6 +1,6 @@
-"""Joins along the channels, whose parts are made where they are to lie.
+"""Joins along the channels. In a region, their parts are made where they are to lie.
 
-Joins that grow, as in a DenseNet, are all parts of the last one's memory.
+Joins that grow, as in a DenseNet, each have the one before as their first part.
 """
 
 from collections.abc import Collection, Sequence
@@ -8,18 +8,55 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import torch
+
 from convgrad.cpu.pointwise.copies import copy
 from convgrad.cpu.pointwise.sweep import Order, channels_last, new_in
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
-from convgrad.torch.compiler.steps import Line, Permute, Step
+from convgrad.torch.compiler.calls import Call, Node, example
+from convgrad.torch.compiler.effects import Memory
+from convgrad.torch.compiler.steps import Line, Needs, Permute, Step
+from convgrad.torch.host import Tensor
 
 
 @dataclass(eq=False)
 class Join(Step):
-    """Only within a region."""
-
     widths: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self.inputs = len(self.widths)
+
+    def saves(self, place: int) -> bool:
+        return False
+
+    def forward(self, host: Host, *parts: Array) -> list[Array]:
+        return [Joining(host).finish(Home(self, 0, sum(self.widths)), self, parts)]
+
+    def backward(self, host: Host, needs: Needs, grad: Array, *saved: None) -> list[Array]:
+        return [grad[:, slice(*pair)] for pair in pairwise(accumulate(self.widths, initial=0))]
+
+    def plain(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, 1)
+
+
+def nest(calls: dict[Node, Call], memory: Memory) -> None:
+    """Where a join begins with all the parts of an earlier one, put that in their place."""
+    earlier: dict[tuple[Node, ...], Node] = {}
+    for node, call in list(calls.items()):
+        if call.kind != "cat":
+            continue
+        parts = call.tensors
+        for count in reversed(range(1, len(parts))):
+            first = earlier.get(parts[:count])
+            if first and example(first).requires_grad == example(node).requires_grad:
+                calls[node] = call._replace(tensors=(first, *parts[count:]))
+                node.args, node.kwargs = (list(calls[node].tensors), 1), {}
+                break
+        # Its gradient will grow, so nobody may be watching that.
+        is_unseen = calls.keys() >= node.users.keys() and not memory.is_outside(node)
+        if is_unseen and not any(memory.is_written_after(each, node) for each in (node, *parts)):
+            earlier[parts] = node
 
 
 class Home(NamedTuple):
@@ -41,13 +78,8 @@ def homes_of(lines: Sequence[Line], inputs: int, results: Collection[int]) -> di
     for number, (step, places) in reversed(list(enumerate(lines, inputs))):
         if not isinstance(step, Join):
             continue
-        home, width = Home(step, 0, sum(step.widths)), sum(step.widths)
-        if number not in apart and (first := homes.get(places[0])):
-            within = first._replace(stop=first.first + width)
-            home = within if within.parts(step.widths) == list(map(homes.get, places)) else home
-        for place, part in zip(
-            places, homes.setdefault(number, home).parts(step.widths), strict=True
-        ):
+        home = homes.setdefault(number, Home(step, 0, sum(step.widths)))
+        for place, part in zip(places, home.parts(step.widths), strict=True):
             if place not in apart:
                 homes.setdefault(place, part)
     return homes

@@ -17,7 +17,7 @@ from convgrad.geometry.algebra import related
 from convgrad.geometry.parsing import interned, parse
 from convgrad.ops.dense import plan
 from convgrad.torch.compiler.finishes import Affine
-from convgrad.torch.compiler.steps import Needs, Options, Step, dense, letters, perform
+from convgrad.torch.compiler.steps import Needs, Options, Step, dense, letters, perform, swept
 from convgrad.torch.host import Tensor
 
 NARROW = 8  # With fewer channels than this on both sides, vectors are better laid along rows.
@@ -138,7 +138,7 @@ class Conv(Step):
     def backward(self, host: Host, needs: Needs, grad: Array, y: Any, *saved: Any) -> list[Any]:
         (x, _, weight, _), dx, dw, db = saved, None, None, None
         g, source, filters = self._enter(host, grad), self._enter(host, x), self._filters(weight)
-        g = dense(host, g, order := self._order(source, filters))
+        g = swept(host, g, order := self._order(source, filters))
         if self.activation:
             y = dense(host, self._enter(host, y), order)
             g, db = pointwise.activation_grad(g, y, self.activation, needs[3], host)

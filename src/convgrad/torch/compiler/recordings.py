@@ -3,19 +3,20 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from convgrad.cache import Cache
-from convgrad.cpu.runtime import memory
+from convgrad.cpu.runtime.heap import HEAP, Life
+from convgrad.cpu.runtime.memory import SMALL_BYTES
 from convgrad.cpu.runtime.tapes import Place, Replay, Tape
 from convgrad.geometry import Array
 from convgrad.torch.host import Tensor, evaluated, threads, to_array, view_of
 
 Work = Callable[..., Sequence[Array | None]]
 """Takes a host, and an array or None for each tensor. Its results begin where their memory does."""
+Lives = Callable[[int], Life]
+"""For each result of a pass in training, by its number."""
 
-_BYTE = np.dtype(np.uint8)
 _TYPES = {4: torch.float32, 8: torch.float64}
 
 
@@ -23,18 +24,25 @@ def _in_cells(place: Place) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return place.shape, tuple(step // place.dtype.itemsize for step in place.strides)
 
 
-def _maker(place: Place, size: int, reuses: bool) -> Callable[[], Tensor]:
+def _maker(place: Place, size: int, life: Life | None) -> Callable[[], Tensor]:
     if place.offset or place.span != size:
         raise RuntimeError(f"internal error: a result is only a part of its memory: {place}")
-    if reuses and size > memory.SMALL_BYTES:
-        return lambda: torch.from_numpy(place.over(memory.empty((size,), _BYTE)))
     form, dtype = _in_cells(place), _TYPES[place.dtype.itemsize]
-    return lambda: torch.empty_strided(*form, dtype=dtype, device="cpu")
+
+    def plain() -> Tensor:
+        return torch.empty_strided(*form, dtype=dtype, device="cpu")
+
+    def in_heap() -> Tensor:
+        assert life
+        block = HEAP.take(size, life)
+        return plain() if block is None else torch.from_numpy(place.over(block))
+
+    return in_heap if life and size > SMALL_BYTES else plain
 
 
 class _Recording:
-    def __init__(self, work: Work, tensors: Sequence[Tensor], reuses: bool) -> None:
-        tape = Tape()
+    def __init__(self, work: Work, tensors: Sequence[Tensor], lives: Lives | None) -> None:
+        tape, self._trains = Tape(), bool(lives)
         self._views = [(n, view_of(t)) for n, t in enumerate(tensors) if t is not None]
         given: list[Any] = [None] * len(tensors)
         for n, _ in self._views:
@@ -46,10 +54,11 @@ class _Recording:
         places = [None if a is None else tape.place(a) for a in work(tape, *given)]
         self._makers: list[Callable[[], Tensor]] = []
         self._aliases: list[tuple[int, Any]] = []
-        for place in filter(None, places):
-            if place.buffer not in owners:
+        for number, place in enumerate(places):
+            if place and place.buffer not in owners:
+                size = tape.buffers[place.buffer].nbytes
                 owners[place.buffer] = known[place] = len(tensors) + len(self._makers)
-                self._makers.append(_maker(place, tape.buffers[place.buffer].nbytes, reuses))
+                self._makers.append(_maker(place, size, lives(number) if lives else None))
         for place in filter(None, places):
             if place not in known:
                 known[place] = len(tensors) + len(self._makers) + len(self._aliases)
@@ -61,7 +70,8 @@ class _Recording:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         made = [make() for make in self._makers]
         addresses = [view.locate(tensors[n]) for n, view in self._views]
-        self._replay.run(addresses + [tensor.data_ptr() for tensor in made])
+        arena = HEAP.take(self._replay.arena_bytes) if self._trains else None
+        self._replay.run(addresses + [tensor.data_ptr() for tensor in made], arena)
         made = [*tensors, *made]
         made += [made[n].as_strided(*form) for n, form in self._aliases]
         made.append(None)
@@ -69,10 +79,10 @@ class _Recording:
 
 
 class Recordings:
-    """If it `reuses` memory, large results lie in convgrad's blocks, and cannot be resized."""
+    """With `lives`, large results may lie in convgrad's heap, and then cannot be resized."""
 
-    def __init__(self, reuses: bool, max_bytes: int) -> None:
-        self._reuses, self._kept = reuses, Cache[_Recording](64, max_bytes)
+    def __init__(self, max_bytes: int, lives: Lives | None = None) -> None:
+        self._lives, self._kept = lives, Cache[_Recording](64, max_bytes)
 
     def play(self, work: Work, tensors: Sequence[Tensor], *terms: Hashable) -> list[Tensor]:
         """`terms` stand for all that the work depends on, besides the tensors' forms."""
@@ -80,4 +90,4 @@ class Recordings:
         key = terms, *[t is None or (t.shape, t.stride(), t.dtype) for t in tensors]
         with threads():
             found = self._kept.get(key)
-            return (found or self._kept.add(key, _Recording(work, tensors, self._reuses)))(tensors)
+            return (found or self._kept.add(key, _Recording(work, tensors, self._lives)))(tensors)

@@ -5,6 +5,7 @@ A whole residual block is one series, so the gradients of its branches meet in n
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any
 
 from convgrad.cpu import pointwise
@@ -13,13 +14,15 @@ from convgrad.cpu.pointwise.sweep import order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler import effects
-from convgrad.torch.compiler.calls import Node, example
+from convgrad.torch.compiler.calls import Node, example, hint
 from convgrad.torch.compiler.finishes import Finish
+from convgrad.torch.compiler.joins import Join
 from convgrad.torch.compiler.products import Conv
-from convgrad.torch.compiler.steps import Line, Needs, Step, activated, dense
+from convgrad.torch.compiler.steps import Line, Needs, Step, activated, swept
 from convgrad.torch.host import Tensor
 
 _LONGEST = 16  # What a series has saved is freed only when all of its backward pass is done.
+_MANY_PRODUCTS = 256
 
 
 def _added(host: Host, first: Array, second: Array) -> Any:
@@ -29,11 +32,11 @@ def _added(host: Host, first: Array, second: Array) -> Any:
         return grad.ndim > 2 and not any(grad.strides[2:])
 
     first, second = (second, first) if is_level(first) else (first, second)
-    first = dense(host, first, order := order_of(first))
+    first = swept(host, first, order := order_of(first))
     if is_level(second):
         corner: Any = ..., *[0] * (second.ndim - 2)
         return shifted(first, second[corner], host)
-    return pointwise.apply(first, None, dense(host, second, order), host=host)
+    return pointwise.apply(first, None, swept(host, second, order), host=host)
 
 
 class Series(Step):
@@ -42,7 +45,8 @@ class Series(Step):
     It keeps the results that are needed, and after those what each step keeps.
     """
 
-    def __init__(self, lines: Sequence[Line], count: int, holds: set[int]) -> None:
+    def __init__(self, lines: Sequence[Line], count: int, holds: set[int], heavy: set[Any]) -> None:
+        """The `heavy` values go into so much arithmetic that a pass over them hardly counts."""
         self._lines, self._count, self._holds = dict(enumerate(lines, count)), count, holds
         self.title = ", then ".join(step.title for step, _ in lines)
         self.activation, self.gates = lines[-1].step.activation, lines[-1].step.gates
@@ -52,19 +56,24 @@ class Series(Step):
         users = Counter(place for _, _, place in uses)
         normed = {p for s, n, p in uses if not n and isinstance(s, Finish) and s.measures_batch}
         self._measuring: dict[int, Conv] = {}
-        self._repeated: dict[int, Finish] = {}
+        self._repeated: dict[int, Finish | Join] = {}
         self._kept = {place for step, n, place in uses if step.saves(n)}
         for number, (step, own) in self._lines.items():
             is_bare = step.has_residual and own[1] is None
+            is_hidden = users[number] == 1 and number in heavy
             if step.gates:
                 self._kept.add(number)
             elif type(step) is Conv and is_bare and number in normed and users[number] == 1:
                 self._measuring[number] = step
             # An activation that saves its input is done again, so its result need not be kept too.
-            # After a batch norm that would cost more, and we keep no more than PyTorch as it is.
-            elif isinstance(step, Finish) and step.activation and not step.measures_batch:
+            # After a batch norm we keep no more than PyTorch as it is, so there it has to be cheap.
+            elif isinstance(step, Finish) and step.activation:
+                if is_hidden or not step.measures_batch:
+                    self._repeated[number] = step
+            elif isinstance(step, Join) and is_hidden:
                 self._repeated[number] = step
-                self._kept.discard(number)
+                self._kept.update(own)
+        self._kept.difference_update(self._repeated)
 
     def saves(self, place: int) -> bool:
         return place in self._holds
@@ -91,10 +100,12 @@ class Series(Step):
             wanted[number] = any(map(wanted.get, own))
 
         def value(place: Any) -> Any:
-            if place in self._repeated:
-                source = value(self._lines[place].operands[0])
-                return self._repeated[place].repeated(host, source, kept[place][0])
-            return values.get(place)
+            if not (step := self._repeated.get(place)):
+                return values.get(place)
+            sources = list(map(value, self._lines[place].operands[: step.inputs]))
+            if isinstance(step, Join):
+                return step.forward(host, *sources)[0]
+            return step.repeated(host, sources[0], kept[place][0])
 
         grads: dict[int | None, Array] = {last: grad}
         for number, (step, own) in reversed(self._lines.items()):
@@ -129,7 +140,7 @@ def _joined(nodes: list[Node], memory: effects.Memory) -> tuple[Series, list[Nod
         for n, operand in enumerate(node.args):
             if operand is None or operand in nodes:
                 continue
-            is_data = n == 0 or (n == 1 and step.has_residual)
+            is_data = n < step.inputs + step.has_residual
             own[n] = shared.setdefault(operand, len(operands)) if is_data else len(operands)
             if own[n] == len(operands):
                 operands.append(operand)
@@ -153,7 +164,17 @@ def _joined(nodes: list[Node], memory: effects.Memory) -> tuple[Series, list[Nod
     numbers: dict[Any, int] = {node: n for n, node in enumerate(nodes, len(operands))}
     pairs = zip(nodes, places, strict=True)
     lines = [Line(node.meta["step"], [numbers.get(p, p) for p in own]) for node, own in pairs]
-    return Series(lines, len(operands), holds), operands
+    heavy = {numbers.get(node.args[0]) for node in nodes if _is_heavy(node)}
+    return Series(lines, len(operands), holds, heavy), operands
+
+
+def _is_heavy(node: Node) -> bool:
+    """Whether it is a convolution over several taps, with many products for each input cell."""
+    if type(node.meta["step"]) is not Conv:
+        return False
+    x, weight, y = (list(map(hint, example(n).shape)) for n in (node.args[0], node.args[2], node))
+    positions = prod((x if "output_padding" in dict(node.meta["step"].options) else y)[2:])
+    return prod(weight[2:]) > 1 and prod(weight) * positions >= _MANY_PRODUCTS * prod(x[1:])
 
 
 def _closed(steps: Sequence[Node]) -> Iterator[list[Node]]:

@@ -36,6 +36,8 @@ class Step:
     gates = False
     is_kept = False
     """Whether its operands after the first two last from call to call, and are made ready once."""
+    inputs = 1
+    """How many of its operands are data, not counting a residual."""
     has_residual: ClassVar = False
     """Whether the second operand is one."""
     is_contiguous: ClassVar = False

@@ -6,13 +6,19 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from convgrad.cpu.runtime.tapes import Host
-from convgrad.torch.compiler.calls import Node, example
+from convgrad.cpu.pointwise.copies import copy
+from convgrad.cpu.pointwise.sweep import new_in, order_of
+from convgrad.cpu.runtime.heap import HEAP, Life
+from convgrad.cpu.runtime.tapes import Tape
+from convgrad.geometry import Array
+from convgrad.torch.compiler.calls import Node, example, hint
 from convgrad.torch.compiler.layouts import order_in_memory, restored
 from convgrad.torch.compiler.recordings import Recordings
 from convgrad.torch.compiler.steps import Needs, Step, activated
 from convgrad.torch.host import Tensor, untraced
 from convgrad.torch.override import tally
+
+_HUGE_BYTES = 32 << 20
 
 
 def is_watched() -> bool:
@@ -24,15 +30,30 @@ def is_watched() -> bool:
     )
 
 
+def _is_parameter(node: Node | None) -> bool:
+    return isinstance(example(node), torch.nn.Parameter)
+
+
 def _is_foreign(node: Node) -> bool:
     value = example(node)
-    is_data = value.requires_grad and value.ndim > 1 and not isinstance(value, torch.nn.Parameter)
+    is_data = value.requires_grad and value.ndim > 1 and not _is_parameter(node)
     return is_data and "step" not in node.meta
 
 
+def _whole(host: Tape, grad: Array) -> Array:
+    """A part of a gradient would keep the rest alive, and autograd could not add to it in place."""
+    place = host.place(grad)
+    if place.offset or place.span != host.buffers[place.buffer].nbytes:
+        return copy(host, new_in(host, grad.shape, grad.dtype, order_of(grad)), grad)
+    return grad
+
+
 class _Trained:
-    def __init__(self, step: Step, operands: Sequence[Node | None]) -> None:
-        self.step, self._recordings = step, Recordings(reuses=True, max_bytes=4 << 20)
+    def __init__(self, step: Step, operands: Sequence[Node | None], gives_back: bool) -> None:
+        self.gives_back = gives_back
+        lives = [Life.LASTING if _is_parameter(node) else Life.BRIEF for node in operands]
+        self.step, self._forwards = step, Recordings(4 << 20, lambda _: Life.SAVED)
+        self._backwards = Recordings(4 << 20, lives.__getitem__)
         self.saves = list(map(step.saves, range(len(operands))))
         # Other code may count on a gradient that is laid out like the value that it made.
         self.foreign = [n for n, node in enumerate(operands) if node and _is_foreign(node)]
@@ -41,14 +62,15 @@ class _Trained:
         for place in self.step.changes:
             if tensors[place] is not None:
                 tensors[place].data_ptr()  # A lazy copy gets its own memory.
-        return self._recordings.play(self.step.forward, tensors)
+        return self._forwards.play(self.step.forward, tensors)
 
     def backward(self, needs: Needs, tensors: Sequence[Tensor]) -> list[Tensor]:
-        def work(host: Host, *arrays: Any) -> list[Any]:
+        def work(host: Tape, *arrays: Any) -> list[Any]:
             found = self.step.backward(host, needs, *arrays)
-            return [array if need else None for array, need in zip(found, needs, strict=True)]
+            pairs = zip(found, needs, strict=True)
+            return [_whole(host, array) if need else None for array, need in pairs]
 
-        return self._recordings.play(work, tensors, needs)
+        return self._backwards.play(work, tensors, needs)
 
 
 class Fused(torch.autograd.Function):  # type: ignore[misc]
@@ -57,7 +79,7 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
         result, *kept = trained.forward(tensors)
         saved = [t if saves else None for t, saves in zip(tensors, trained.saves, strict=True)]
         context.save_for_backward(result if trained.step.gates else None, *saved, *kept)
-        context.trained, context.shape = trained, tensors[0].shape
+        context.trained, context.shapes = trained, [t.shape for t in tensors[: trained.step.inputs]]
         context.orders = [(n, order_in_memory(tensors[n])) for n in trained.foreign]
         return result
 
@@ -70,9 +92,11 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
             reason = "the gradient is differentiated or transformed"
             tally().add("backward", trained.step.title, reason)
             return None, *_plain_backward(
-                trained.step, context.shape, grad, needs, *saved[: 1 + len(needs)]
+                trained.step, context.shapes, grad, needs, *saved[: 1 + len(needs)]
             )
         tally().add("backward", trained.step.title, "")
+        if trained.gives_back:
+            torch.autograd.Variable._execution_engine.queue_callback(HEAP.give_back)
         found = trained.backward(needs, [grad, *saved])
         for n, order in context.orders:
             if needs[n] and not found[n].permute(order).is_contiguous():
@@ -81,7 +105,7 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _plain_backward(
-    step: Step, shape: Any, grad: Tensor, needs: Sequence[bool], y: Tensor, *saved: Tensor
+    step: Step, shapes: Any, grad: Tensor, needs: Sequence[bool], y: Tensor, *saved: Tensor
 ) -> list[Tensor]:
     """The gradients by PyTorch's operations, for which the step is done again."""
     keeps = torch.is_grad_enabled()
@@ -93,8 +117,9 @@ def _plain_backward(
             )
         # Each gets a stand-in, so that one computed from another is not counted twice.
         inputs = [None if t is None else t.view_as(t) for t in saved]
-        if inputs[0] is None:  # It was not saved, since the step is linear in it.
-            inputs[0] = torch.zeros(shape, dtype=grad.dtype, requires_grad=True)
+        for n, shape in enumerate(shapes):
+            if inputs[n] is None:  # It was not saved, since the step is linear in it.
+                inputs[n] = torch.zeros(shape, dtype=grad.dtype, requires_grad=True)
         wanted = [t for t, need in zip(inputs, needs, strict=True) if need and t is not None]
         result = step.plain(*inputs)
         if not step.gates:
@@ -115,6 +140,10 @@ def _applier(trained: _Trained) -> Callable[..., Tensor]:
 
 def attach(graph: Any) -> None:
     """Give autograd the steps that no region has taken."""
-    for node in graph.nodes:
-        if step := node.meta.get("step"):
-            node.target = _applier(_Trained(step, node.args))
+    weights = map(example, filter(_is_parameter, graph.find_nodes(op="placeholder")))
+    # An optimiser makes copies of a weight, and those of a huge one need the activations' room.
+    has_huge = any(
+        w.requires_grad and hint(w.numel()) * w.element_size() >= _HUGE_BYTES for w in weights
+    )
+    for number, node in enumerate([node for node in graph.nodes if "step" in node.meta]):
+        node.target = _applier(_Trained(node.meta["step"], node.args, has_huge and not number))

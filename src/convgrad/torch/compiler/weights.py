@@ -131,7 +131,7 @@ class Weights:
             else:
                 self.norms[step] = norm = Norm(step.affine, *given)
                 self.arrays.append(norm.table)
-        self.recordings = Recordings(reuses=False, max_bytes=32 << 20)
+        self.recordings = Recordings(max_bytes=32 << 20)
         self.endings: object = None
         """Weak references, by which the end of a tensor drops this from its region."""
 

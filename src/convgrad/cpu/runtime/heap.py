@@ -1,0 +1,137 @@
+"""Memory for a training step, which frees nearly all that it has and then asks for it again.
+
+Zeroing fresh pages would take a tenth of a light network's step. Here the pages stay, and free
+neighbours join, so that gradients can take the place of activations of other sizes. So the heap
+is as large as the step's peak. What lies unused for some seconds goes back to the system.
+"""
+
+import mmap
+import os
+import threading
+import time
+from contextlib import suppress
+from enum import Enum, auto
+from functools import partial
+
+import numpy as np
+
+from convgrad.cpu.runtime.memory import SMALL_BYTES, releasers
+from convgrad.geometry import Array
+
+PATIENCE_SECONDS = 5.0
+_PAGE = max(16 << 10, mmap.PAGESIZE)
+_FIRST_PAGES = (256 << 20) // _PAGE
+_BYTE = np.dtype(np.uint8)
+
+
+class Life(Enum):
+    """How long memory is wanted."""
+
+    SAVED = auto()  # from the forward pass to the backward pass
+    BRIEF = auto()
+    LASTING = auto()  # beyond the step, as a weight's gradient is
+
+
+class _Segment:
+    """`taken` has a byte for each page. So a search is one `find`, and freeing is one step."""
+
+    def __init__(self, pages: int) -> None:
+        self._map = mmap.mmap(-1, pages * _PAGE, access=mmap.ACCESS_COPY)  # a fork's is its own
+        self.address: int = np.frombuffer(self._map, _BYTE).ctypes.data
+        self.taken = bytearray(pages)
+        self.saved_pages = 0
+        """How far saved values have reached."""
+        self._advise("MADV_HUGEPAGE", 0, pages)
+
+    def _advise(self, name: str, first: int, stop: int) -> None:
+        with suppress(AttributeError, OSError):  # not every system takes advice
+            self._map.madvise(getattr(mmap, name), first * _PAGE, (stop - first) * _PAGE)
+
+    def give_back(self) -> None:
+        stop = 0
+        while (first := self.taken.find(0, stop)) >= 0:
+            stop = max(self.taken.find(1, first), 0) or len(self.taken)
+            self._advise("MADV_DONTNEED", first, stop)
+        self.saved_pages = min(self.saved_pages, self.taken.rfind(1) + 1)
+
+
+class _Lease:
+    """The base of an array. Its finaliser is built in, since Python drops a Ctrl-C in any other."""
+
+    __slots__ = ("__array_interface__", "__del__", "_segment")
+
+    def __init__(self, segment: _Segment, first: int, pages: int, size: int) -> None:
+        data, own = (segment.address + first * _PAGE, False), slice(first, first + pages)
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 3}
+        self._segment = segment
+        free = partial(segment.taken.__setitem__, own, bytes(pages))
+        segment.taken[own], self.__del__ = b"\1" * pages, free  # No signal lands between the two.
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._segments: list[_Segment] = []
+        self._lock, self._leases = threading.Lock(), 0
+        self._watched_in: int | None = None
+
+    def _lowest(self, pages: int) -> tuple[_Segment, int]:
+        gap = bytes(pages)
+        for segment in self._segments:
+            if (free := segment.taken.find(0)) >= 0 <= (first := segment.taken.find(gap, free)):
+                return segment, first
+        so_far = sum(len(each.taken) for each in self._segments)
+        self._segments.append(segment := _Segment(max(pages, so_far, _FIRST_PAGES)))
+        return segment, 0
+
+    def _highest(self, pages: int) -> tuple[_Segment, int] | None:
+        """Only where saved values have been. Beyond that, the host may have idle memory too."""
+        for segment in reversed(self._segments):
+            if (first := segment.taken.rfind(bytes(pages), 0, segment.saved_pages)) >= 0:
+                return segment, first
+        return None
+
+    def take(self, size: int, life: Life = Life.BRIEF) -> Array | None:
+        """Uninitialised bytes, unless they are better taken elsewhere."""
+        # A signal handler, or a fork's child, may find the lock held by one who never lets go.
+        if size <= SMALL_BYTES or self._lock.locked():
+            return None
+        pages = -(-size // _PAGE)
+        # What lasts lies at the far end, so that it does not cut the room for the rest.
+        with self._lock, suppress(OSError):  # Under a cap there may be no room for a segment.
+            if found := (self._highest if life is Life.LASTING else self._lowest)(pages):
+                segment, first = found
+                if life is Life.SAVED:
+                    segment.saved_pages = max(segment.saved_pages, first + pages)
+                self._leases += 1
+                if self._watched_in != os.getpid():
+                    self._start_watching()
+                return np.asarray(_Lease(segment, first, pages, size))
+        return None
+
+    def give_back(self) -> None:
+        """Return every free page to the system."""
+        if not self._lock.locked():
+            with self._lock:
+                self._segments = [each for each in self._segments if 1 in each.taken]
+                for segment in self._segments:
+                    segment.give_back()
+
+    def _start_watching(self) -> None:
+        with suppress(RuntimeError):  # The process may start no more threads.
+            threading.Thread(target=self._watch, name="convgrad heap", daemon=True).start()
+            self._watched_in = os.getpid()
+
+    def _watch(self) -> None:
+        while True:
+            seen = self._leases
+            time.sleep(PATIENCE_SECONDS)
+            if seen == self._leases:
+                self.give_back()
+            with self._lock:
+                if not self._segments:
+                    self._watched_in = None
+                    return
+
+
+HEAP = Heap()
+releasers.append(HEAP.give_back)
