@@ -55,6 +55,16 @@ def test_a_level_channel_has_next_to_no_variance():
     assert (abs(square - mean**2) < np.spacing(bias) ** 2).all()
 
 
+@pytest.mark.parametrize(("scale", "first"), [(1, 1e4), (1e25, 1), (1e-30, 1)])
+def test_a_stray_first_cell_and_squares_beyond_float32_cost_no_digits(scale, first):
+    case = layer((1, 8, 3000), (40, 8, 1), {}, last=True)
+    x, weight, _, _ = case.arrays("float32")
+    x[0, 0] *= first
+    sums, y = measured(case, x * np.float32(scale), weight, np.zeros(40, "float32"))
+    mean, square = sums / 3000
+    np.testing.assert_allclose(square - mean**2, y[0].astype(float).var(0), 1e-6)
+
+
 def test_many_boxes_in_each_part(monkeypatch):
     monkeypatch.setattr("convgrad.cpu.conv.direct.moments._MOST_PARTS", 1)
     case = layer((700, 8, 2000), (8, 8, 1), {}, last=True)

@@ -278,7 +278,7 @@ class Call:
         if layer.kind is not Kind.CONV or not is_plain or self.is_empty:
             raise ValueError("only a plain convolution that has products can take moments")
         operands = self.for_apply(frame, source, weight, target, Ending(bias))
-        work = frame.work(frame.problem, apply=True)
+        work = frame.work(frame.problem, apply=True)._replace(saves=True)
         if reason := refusal(work, frame.data(target), moments):
             raise ValueError(f"cannot take the moments: {reason}")
         choice = Survey([work], "direct", measures=True).choose()

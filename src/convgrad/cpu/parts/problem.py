@@ -178,6 +178,7 @@ class Work(NamedTuple):
     plain: bool = False  # it writes whole results, with no epilogue but a bias that is not rounded
     shortcut: Shortcut = ""
     cold: bool = False  # the weight's forms have left the last cache since their last use
+    saves: bool = False  # the result is for a backward pass, and so goes to memory long unused
 
     @property
     def item(self) -> int:
@@ -193,7 +194,8 @@ class Work(NamedTuple):
         problem = self.problem
         elements = problem.source_cells * problem.sources
         elements += problem.target_cells * (problem.targets * (self.apply + self.correlate))
-        return self.machine.from_memory(elements * (problem.groups * self.item))
+        share = self.machine.from_memory(elements * (problem.groups * self.item))
+        return larger(share, 0.5) if self.saves else share
 
     def weight_share(self, size: Size) -> Size:
         """The same for a form of the weight that has so many bytes."""

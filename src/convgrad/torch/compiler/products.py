@@ -22,7 +22,7 @@ from convgrad.torch.host import Tensor
 
 NARROW = 8  # With fewer channels than this on both sides, vectors are better laid along rows.
 _LONGEST_KERNEL, _FEW_CHANNELS = 7, 4
-_MANY_POSITIONS, _MANY_CELLS = 1024, 1 << 18  # less stays in the caches for a second pass
+_MANY_POSITIONS, _MANY_CELLS = 256, 1 << 16  # less gains nothing over a second pass
 
 
 @functools.lru_cache(maxsize=2048)

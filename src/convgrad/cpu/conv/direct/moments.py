@@ -1,7 +1,7 @@
 """Each channel's sum of results and of their squares, taken while a box is still in the cache.
 
 They are float64 sums of float32 results. A box sums its distances from its first cell, so beside a
-large mean only a few additions round, and a variance is off by less than a result's last digit.
+large mean only a few additions round, and a variance is right to about six digits.
 """
 
 from convgrad.cpu.conv.direct.grid import Grid
@@ -15,11 +15,28 @@ from convgrad.cpu.runtime.sizes import Size, smaller
 from convgrad.jit import kernel
 from convgrad.jit.control import loop, when
 from convgrad.jit.machine import rounded_product
-from convgrad.jit.record import Record
-from convgrad.jit.values import F32, F64, Pointer, Variable
+from convgrad.jit.record import Fields, Record
+from convgrad.jit.values import F32, F64, Pointer, Type, Variable, minimum
 
-_MOST_PARTS = 128
+_MOST_PARTS, _ROWS_A_BLOCK = 128, 16
+_STRAY, _LARGEST = 1 + 1 / 16, 1e38  # so the first cell may be four deviations from the mean
 _BOX = Record(f"cells:{REF_WORDS} sums:{REF_WORDS} rows* count channels line_bytes")
+
+
+def _add_distances(args: Fields, column: Pointer, scalar: Type, *totals: Variable) -> None:
+    """Set the totals of the distances and of their squares, from short sums of type `scalar`."""
+    lanes = totals[0].type.lanes
+    first = column.load(F32.times(lanes)).to(scalar)
+    for total in totals:
+        total.set(0)
+    for top in loop(args.count, step=_ROWS_A_BLOCK):
+        blocks = [Variable(first.type(0)) for _ in totals]
+        for row in loop(minimum(top + _ROWS_A_BLOCK, args.count), top):
+            distance = (column + args.rows[row]).load(F32.times(lanes)).to(scalar) - first
+            blocks[0].add(distance)
+            blocks[1].add(distance * distance)
+        for total, block in zip(totals, blocks, strict=True):
+            total.add(block.to(F64))
 
 
 @kernel
@@ -27,7 +44,7 @@ def _measure(arguments: Pointer, frame: Pointer) -> None:
     """A box without rows begins the sums, unless its chunk has done so before."""
     args = _BOX.read(arguments)
     cells, sums = resolve(args.cells, frame), resolve(args.sums, frame)
-    for kind, channel in vectors(F32, 0, args.channels, 2):
+    for kind, channel in vectors(F32, 0, args.channels, 4):
         wide, column = F64.times(kind.lanes), cells + channel * F32.size
         plain, squared = (sums + (channel * F64.size + line * args.line_bytes) for line in (0, 1))
         with when((args.count | FRAME.read(frame).again).equals(0)):
@@ -35,10 +52,11 @@ def _measure(arguments: Pointer, frame: Pointer) -> None:
             squared.store(wide(0))
         with when(args.count > 0):
             first, near, near_squared = column.load(kind), Variable(wide(0)), Variable(wide(0))
-            for row in loop(args.count):
-                distance = ((column + args.rows[row]).load(kind) - first).to(F64)
-                near.add(distance)
-                near_squared.add(distance * distance)
+            _add_distances(args, column, F32, near, near_squared)
+            # Squares may leave float32's range, and a stray first cell makes them cancel.
+            is_stray = ~(near * near * _STRAY <= near_squared * args.count.to(F64))
+            with when((is_stray | ~(near_squared < _LARGEST)).bits().differs(0)):
+                _add_distances(args, column, F64, near, near_squared)
             pivot = first.to(F64)
             total = rounded_product(pivot, wide(args.count.to(F64))) + near
             add_wide(plain, total)
