@@ -139,6 +139,11 @@ def masked(value, array):
     array[(..., *(slice(size // 3, 2 * size // 3) for size in array.shape[2:]))] = value
 
 
+def thinned(array):
+    """As a gradient is after max pooling and a ReLU."""
+    array *= np.random.default_rng(1).random(array.shape) < 1 / 8
+
+
 def whole(array):
     array[...] = np.round(20 * array)
 
@@ -166,6 +171,7 @@ def bell(weight):
 LOCAL = {
     "4 NaN": (partial(a_few, np.nan), None),
     "4 outliers": (partial(a_few, 1e12), None),
+    "seven zeros in eight": (thinned, None),
     "region of zeros": (partial(masked, 0), None),
     "region of NaN": (partial(masked, np.nan), None),
     "region of 1e20": (partial(masked, 1e20), None),

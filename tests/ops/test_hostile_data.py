@@ -21,6 +21,7 @@ SAME = {"padding": "same"}
 LAYERS = {
     "3x3": Layer("float32", (2, 8, 17, 19), (9, 8, 3, 3), SAME),
     "3x3-wide": Layer("float32", (1, 33, 12, 12), (17, 33, 3, 3), SAME, last=True, bias=True),
+    "3x3-wide-planes": Layer("float32", (1, 70, 9, 8), (37, 70, 3, 3), SAME),
     "3x3-float64": Layer("float64", (2, 4, 17, 14), (5, 4, 3, 3), last=True),
     "3x3-complex": Layer("complex64", (2, 3, 13, 14), (4, 3, 3, 3), SAME, bias=True),
     "3x3-prepared": Layer("float32", (2, 5, 14, 15), (8, 5, 3, 3), SAME, prepared=True),

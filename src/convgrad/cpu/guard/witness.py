@@ -109,33 +109,40 @@ class Witnesses:
         first: Pointer = self.args.taps + phase * self.args.count * (8 + 8 * self._reading.rank)
         return first
 
+    def term(
+        self, place: Sequence[Value], phase: Value, number: Value
+    ) -> tuple[Pointer, Value, Value]:
+        """For a tap of the result at an example and position: its cell's first channel, its offset
+        in the weight, and whether the cell is inside the source."""
+        args, inside = self.args, BOOL(1)
+        tap = self.taps(phase) + number * (8 + 8 * self._reading.rank)
+        source = self._source + place[0] * args.strides[0]
+        for a in range(1, 1 + self._reading.rank):
+            cell = place[a] * args.advances[a] + args.shifts[a] + tap[a]
+            inside &= cell.below(args.sizes[a])
+            source += cell * args.strides[a]
+        return source, tap[0], inside
+
     def suffice(
         self, place: Sequence[Value], channel: Value, phase: Value, need: Value, budget: Variable
     ) -> Value:
         """Whether the result at an example and position has the `need`ed sum. Each product, and
         each tap that meets padding, is taken from the `budget`."""
-        args, (rank, (of_source, of_weight), run) = self.args, self._reading
+        args, (_, (of_source, of_weight), run) = self.args, self._reading
         scalar: Type = need.type
-        example = self._source + place[0] * args.strides[0]
         weight, channels = self.weight + channel * args.weight_steps[0], args.channels - (run - 1)
         steps = args.source_step, args.weight_steps[1]
-        cells = [place[a] * args.advances[a] + args.shifts[a] for a in range(1, 1 + rank)]
-        total, number, taps = Variable(scalar(0)), Variable(0), self.taps(phase)
+        total, number = Variable(scalar(0)), Variable(0)
 
         def goes_on() -> Value:
             return ~(total > need) & (budget > 0)
 
         for _ in repeat(lambda: (number < args.count) & goes_on()):
-            tap = taps + number * (8 + 8 * rank)
-            inside, source = BOOL(1), example
-            for a, cell in enumerate(cells, 1):
-                cell += tap[a]
-                inside &= cell.below(args.sizes[a])
-                source += cell * args.strides[a]
+            source, offset, inside = self.term(place, phase, number)
             first = Variable(0)
             with when(inside):
                 for _ in repeat(lambda: (first < channels) & goes_on()):  # noqa: B023
-                    x, w = source + first * steps[0], weight + (tap[0] + first * steps[1])
+                    x, w = source + first * steps[0], weight + (offset + first * steps[1])
                     terms = [
                         abs(
                             of_source.read(x + k * steps[0], scalar)

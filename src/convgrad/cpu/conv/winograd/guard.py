@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 
 from convgrad.cpu.conv.winograd.grid import Grid
+from convgrad.cpu.conv.winograd.search import run_for
 from convgrad.cpu.conv.winograd.settle import BOX, CELL, STRIP, redo, settle
 from convgrad.cpu.conv.winograd.tiling import Tiling
 from convgrad.cpu.conv.winograd.transform import Final, Marks
@@ -48,7 +49,9 @@ class Guard:
         results = np.array(list(product(*(range(0, t.unit, t.gap) for t in tilings))))
         phases = list(product(*(range(1 - t.axis.spacing, 1) for t in tilings)))
         cells = program.private("cells to redo", 8 * CELL.words * len(results) * grid.most_tiles)
-        self._reading = witness.Reading.of(operands.source, weight)
+        self._reading = witness.Reading.of(operands.source, weight)._replace(
+            run=run_for(problem.sources)
+        )
         self._fields = {
             "witnesses": witness.describe(
                 program, problem, operands.source, weight, advances, taps

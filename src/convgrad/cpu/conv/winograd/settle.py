@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
+from convgrad.cpu.conv.winograd.search import Search, Strided
 from convgrad.cpu.conv.winograd.transform import Marks
 from convgrad.cpu.guard.witness import NO_TAP, Reading, Witnesses
 from convgrad.cpu.kernels import epilogue
@@ -80,14 +81,15 @@ def settle(
 ) -> None:
     """Unmark the results that lie outside the target or have witnesses, and have the rest redone.
 
-    A tile's vector may spend on witnesses a small share of what its direct sums would take.
+    A tile's vector may search a small share of its terms. Once two of its results lack witnesses
+    it is not by chance, and the search ends.
     """
     strip, index, axes = STRIP.read(arguments), FRAME.read(frame).index, range(1 + reading.rank)
-    box, lanes, wide = BOX.read(strip.box), vector(scalar).lanes, 1 << (results - 1).bit_length()
-    witnesses, all_marks = Witnesses(box.witnesses, frame, reading), resolve(box.marks, frame)
+    box, full, wide = BOX.read(strip.box), vector(scalar), 1 << (results - 1).bit_length()
+    all_marks = resolve(box.marks, frame)
     with when(all_marks[0].equals(0)):
         finish()
-    allowance = maximum(witnesses.args.count * witnesses.args.channels * results // 8, 256)
+    search, left = Search(Witnesses(box.witnesses, frame, reading), reading, full), Variable(0)
     corner = [index[INDICES - len(axes) + a] * box.box[a] for a in axes]
     first_channel = index[TARGET_BLOCK] * box.block + strip.first
     positions = [
@@ -95,38 +97,32 @@ def settle(
         * box.periods[a]
         for a in axes
     ]
-    exists = I64(2**results - 1).as_lanes(wide)
-    left = Variable(0)
-    for t in loop(box.tile_count):
+
+    def settle_tile(t: Value, phase: Value, own: _Vector, marks: Marks) -> None:
         starts = [corner[a] + box.tiles[t * (2 + len(axes)) + 2 + a] for a in axes]
-        first_mark = _first_mark(strip, t, lanes)
-        for phase in loop(box.phase_count):
-            inside = exists
-            for a in axes:
-                cell = (
-                    starts[a] * box.periods[a] + box.origins[a] + box.phases[phase * len(axes) + a]
-                )
-                inside &= (positions[a] + cell).below(box.sizes[a])
-            for own in _vectors(strip, phase, lanes):
-                marks = Marks.at(all_marks, first_mark + own.number, results)
-                real = ((I64(1) << own.lanes) - 1).to(I16)
-                suspects = select(inside, marks.lanes.load(I16.times(wide)) & real, 0)
-                marks.lanes.store(suspects)
-                waiting, budget = Variable(suspects.differs(0).bits()), Variable(allowance)
-                for _ in repeat(lambda: waiting.differs(0) & (budget > 0)):  # noqa: B023
-                    r = waiting.lowest_bit()
-                    bits = marks.lanes[r].to(I64, signed=False)
-                    lane, rest = bits.lowest_bit(), bits & (bits - 1)
-                    need = (marks.need + lane * scalar.size).load(scalar)
-                    # Where many lanes are suspects, it is not by chance.
-                    budget.set(select(bits.count_bits() > 1 + lanes // 2, 0, budget))
-                    place = [starts[a] + box.results[a * results + r] for a in axes]
-                    channel = first_channel + own.channel + lane
-                    cleared = witnesses.suffice(place, channel, phase, need, budget)
-                    budget.set(select(cleared, budget, 0))
-                    marks.lanes[r] = select(cleared, rest, bits).to(I16)
-                    waiting.set(select(cleared & rest.equals(0), waiting & (waiting - 1), waiting))
-                left.set(left | waiting)
+        inside = I64(2**results - 1).as_lanes(wide)
+        for a in axes:
+            cell = starts[a] * box.periods[a] + box.origins[a] + box.phases[phase * len(axes) + a]
+            inside &= (positions[a] + cell).below(box.sizes[a])
+        real = ((I64(1) << own.lanes) - 1).to(I16)
+        marks.lanes.store(suspects := select(inside, marks.lanes.load(I16.times(wide)) & real, 0))
+        failures, budget = Variable(0), Variable(maximum(search.runs * results // 6, 2 * results))
+        for r in set_bits(suspects.differs(0).bits()):
+            with when((failures < 2) & (budget > 0)):
+                place = [starts[a] + box.results[a * results + r] for a in axes]
+                bits = marks.lanes[r].to(I64, signed=False)
+                bits = search.lacking(place, marks.need.load(full), bits, budget)
+                marks.lanes[r] = bits.to(I16)
+                failures.add(bits.count_bits())
+        left.set(left | marks.lanes.load(I16.times(wide)).differs(0).bits())
+
+    for phase in loop(box.phase_count):
+        for own in _vectors(strip, phase, full.lanes):
+            search.begin(phase, first_channel + own.channel, own.lanes)
+            for t in loop(box.tile_count):
+                marks = Marks.at(all_marks, _first_mark(strip, t, full.lanes) + own.number, results)
+                with when(marks.lanes.load(I16.times(wide)).differs(0).bits().differs(0)):
+                    settle_tile(t, phase, own, marks)
     with when(left.differs(0)):
         call(box.redo, arguments, frame)
 
@@ -206,7 +202,7 @@ def redo(
         size = minimum(box.slab, channels - first)
         for phase, own, count in marked():
             weight = operands.weight + (first_channel + own.channel) * steps[0] + first * steps[1]
-            columns = [minimum(own.lanes - 1, lane) * steps[0] for lane in range(full.lanes)]
+            targets = Strided(steps[0], own.lanes, reading.formats[1], full)
             number, channel, adds = Variable(0), Variable(0), Variable(first > 0)
             for _ in repeat(lambda: number < operands.args.count):  # noqa: B023
                 length = Variable(0)
@@ -220,9 +216,7 @@ def redo(
                         for c in loop(channel + run, start=channel.get()):
                             row = weight + (tap[0] + c * steps[1])
                             depth[length] = c * scalar.size + at
-                            weights[length] = _column(
-                                row, columns, steps[0], own.lanes, reading, full
-                            )
+                            weights[length] = targets.read(row)
                             length.add(1)
                     is_last = ~exists | (channel + run).equals(size)
                     number.add(select(is_last, 1, 0))
@@ -245,16 +239,3 @@ def redo(
                 adds=BOOL(final.residual),
             )
             replace(cell, total, old)
-
-
-def _column(
-    row: Pointer, columns: list[Value], step: Value, lanes: Value, reading: Reading, full: Type
-) -> Value:
-    """The weights of a vector of target channels. Past the real ones it repeats the last."""
-    read, value = reading.formats[1], Variable(full(0))
-    adjacent = step.equals(read.size) & lanes.equals(full.lanes)
-    with when(adjacent):
-        value.set(read.read(row, full))
-    with when(~adjacent):
-        value.set(concatenate([read.read(row + column, full.times(1)) for column in columns]))
-    return value.get()
