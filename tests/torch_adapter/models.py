@@ -110,6 +110,21 @@ def joins_channels(m, x):
     return torch.cat((m.c(z), m.b(x)), 1)
 
 
+def grows(m, x):
+    """Each join begins with the parts of the one before. One is changed, and one is a result."""
+    parts = [m.a(x)]
+    for number, layer in enumerate(m.layers):
+        joined = torch.cat(parts, 1)
+        parts.append(layer(joined.relu_() if number == 1 else joined))
+    return torch.cat(parts, 1)[:, 4:12] * joined[:, -8:]
+
+
+def skips(m, x):
+    """Its join and its first activation are done again in the backward pass."""
+    y = m.b(x)
+    return m.head(torch.cat([m.a(y), y], 1))
+
+
 def accumulates(m, x):
     total = m.bn(x)
     for layer in (m.a, m.b):
@@ -294,6 +309,37 @@ MODELS = {
     "strides": (lambda: ab(lambda m, x: m.a(x).as_strided((4, 4), (7, 2)) + 0), IMAGES, "conv2d"),
     "joined": (lambda: ab(lambda m, x: m.b(torch.cat([m.a(x), x], 2))), IMAGES, "conv2d"),
     "joined channels": (lambda: ab(joins_channels, c=conv(1, 25, 9), bn=bn()), IMAGES, "conv2d"),
+    "growing joins": (
+        lambda: ab(grows, layers=nn.ModuleList(conv(1, 8 * n) for n in range(1, 6))),
+        IMAGES,
+        "cat",
+    ),
+    "skips": (
+        lambda: ab(
+            skips,
+            head=nn.Sequential(
+                conv(3, 16, 32, bias=False), nn.BatchNorm2d(32), nn.ReLU(), conv(3, 32, 29)
+            ),
+        ),
+        IMAGES,
+        "cat",
+    ),
+    "a join alone": (lambda: ab(lambda m, x: torch.cat([m.a(x), x, x], 1)), IMAGES, "cat"),
+    "slopes": (
+        lambda: chain(conv(), nn.PReLU(8), conv(1, 8, 3), nn.PReLU(), conv(1, 3, 1), nn.PReLU()),
+        IMAGES,
+        "prelu",
+    ),
+    "few rows": (
+        lambda: Net(
+            lambda m, x: m.c(F.relu(m.b(y := m.a(x)[..., 0, 0])) + m.c(y)),
+            a=conv(1, 500, 530),
+            b=nn.Linear(530, 530),
+            c=nn.Linear(530, 530, bias=False),
+        ),
+        (3, 500, 1, 1),
+        "linear + relu",
+    ),
     "normed weights": (normed_weights, (2, 4, 30), "conv1d + leaky_relu"),
     "accumulates": (lambda: ab(accumulates, bn=bn()), IMAGES, "conv2d + add"),
     "pads": (lambda: ab(pads, bare=conv(padding=0, stride=(1, 2))), IMAGES, "pad + conv2d"),

@@ -16,7 +16,7 @@ from convgrad.cpu.pointwise.kernels import Formula
 from convgrad.cpu.pointwise.sweep import evaluate
 from convgrad.cpu.runtime.tapes import NOW, Host
 from convgrad.geometry import Array
-from convgrad.jit.values import F64, Value
+from convgrad.jit.values import F64, Value, select
 
 Stored = Literal["", "g", "g * scale"]
 
@@ -79,6 +79,24 @@ def scaled(x: Array, factors: Array, activation: str, host: Host = NOW) -> Any:
 def shifted(x: Array, terms: Array, host: Host = NOW) -> Any:
     """With a term for each channel of each example."""
     return evaluate(_SHIFTED, [x], terms[None], host=host)[0]
+
+
+def _back_sloped(x: Value, grad: Value, slope: Value) -> tuple[Value, Value]:
+    return select(x > 0, grad, grad * slope), select(x > 0, 0, grad * x)
+
+
+_SLOPED = Formula(lambda x, slope: (select(x > 0, x, x * slope),), 1, 1)
+_BACK_SLOPED = Formula(_back_sloped, 2, 1, sums=1)
+
+
+def sloped(x: Array, table: Array, host: Host = NOW) -> Any:
+    """PReLU, with the channels' slopes as the table's one line."""
+    return evaluate(_SLOPED, [x], table, host=host)[0]
+
+
+def sloped_grad(grad: Array, x: Array, table: Array, host: Host = NOW) -> tuple[Any, Any]:
+    """The gradients of `x` and, in float64, of the table."""
+    return evaluate(_BACK_SLOPED, [x, grad], table, host=host)
 
 
 @functools.lru_cache(maxsize=256)

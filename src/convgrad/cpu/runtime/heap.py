@@ -21,6 +21,8 @@ from convgrad.geometry import Array
 PATIENCE_SECONDS = 5.0
 _PAGE = max(16 << 10, mmap.PAGESIZE)
 _FIRST_PAGES = (256 << 20) // _PAGE
+HUGE_BYTES = 32 << 20
+"""From this size on, malloc maps fresh pages for every request."""
 _BYTE = np.dtype(np.uint8)
 
 
@@ -95,10 +97,10 @@ class Heap:
         # A signal handler, or a fork's child, may find the lock held by one who never lets go.
         if size <= SMALL_BYTES or self._lock.locked():
             return None
-        pages = -(-size // _PAGE)
+        pages, is_late = -(-size // _PAGE), life is Life.LASTING and size < HUGE_BYTES
         # What lasts lies at the far end, so that it does not cut the room for the rest.
         with self._lock, suppress(OSError):  # Under a cap there may be no room for a segment.
-            if found := (self._highest if life is Life.LASTING else self._lowest)(pages):
+            if found := (self._highest if is_late else self._lowest)(pages):
                 segment, first = found
                 if life is Life.SAVED:
                     segment.saved_pages = max(segment.saved_pages, first + pages)

@@ -15,8 +15,6 @@ from convgrad.cpu.pointwise.rows import WIDEST
 
 Node: TypeAlias = Any
 
-_FEWEST_ROWS = 64  # below this, packing a linear layer's weight for one call costs too much
-
 
 class Left(Exception):
     """The node stays with PyTorch, for this reason."""
@@ -138,8 +136,7 @@ def _linear(input: Node, weight: Node, bias: Node = None) -> Call:
         or not (bias is None or example(bias).shape == matrix.shape[:1])
     ):
         raise Left("unusual shapes")
-    few = math.prod(map(hint, x.shape[:-1])) < _FEWEST_ROWS
-    return Call("linear", (input, weight, bias), {"few": few})
+    return Call("linear", (input, weight, bias), {})
 
 
 def _batch_norm(
@@ -304,6 +301,12 @@ def _elu(input: Node, alpha: Any = 1.0, inplace: Any = False) -> Call:
     return _numbered("elu", input, inplace, alpha)
 
 
+def _prelu(input: Node, weight: Node) -> Call:
+    if example(input).ndim < 2 or example(weight).ndim != 1:
+        raise Left("unusual shapes")
+    return Call("prelu", (input, weight), {})
+
+
 def _gelu(input: Node, approximate: Any = "none") -> Call:
     return _activation("gelu" if literal(approximate) == "none" else "gelu_tanh")(input)
 
@@ -360,6 +363,7 @@ _READERS: dict[str, Callable[..., Call]] = {
     "leaky_relu": _leaky_relu,
     "elu": _elu,
     "gelu": _gelu,
+    "prelu": _prelu,
     "pad": _pad,
     "batch_norm": _batch_norm,
     "group_norm": _group_norm,

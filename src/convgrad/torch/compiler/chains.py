@@ -7,9 +7,9 @@ import torch
 
 from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.sweep import inverse
-from convgrad.torch.compiler import constants, effects, formulas, moves, steps
+from convgrad.torch.compiler import constants, effects, exchanged, formulas, moves, steps
 from convgrad.torch.compiler.calls import Call, Left, Node, example, hint, name_of, read, same
-from convgrad.torch.compiler.finishes import Affine, Finish
+from convgrad.torch.compiler.finishes import Affine, Finish, Slopes
 from convgrad.torch.compiler.joins import Join, nest
 from convgrad.torch.compiler.products import Conv, Linear
 from convgrad.torch.compiler.steps import Step
@@ -55,6 +55,12 @@ class _Chain:
 
         call = self.take("activation", fits)
         return call.options["name"] if call else ""
+
+
+def _is_slight(x: Node, weight: Node) -> bool:
+    outputs, inputs = map(hint, example(weight).shape)
+    rows = hint(example(x).numel()) // inputs
+    return rows < exchanged.FEW_ROWS and not exchanged.suits(rows, outputs * inputs)
 
 
 def _is_residual(call: Call) -> bool:
@@ -153,8 +159,8 @@ class Fusion:
         direction, length, normed = self._taken_apart(weight)
         lasts = self.is_fixed(direction) or constants.is_kept_by_module(direction, self.memory)
         keeps = not chain.has_gradient and lasts and self.is_fixed(length, bias)
-        if is_linear and call.options["few"] and not keeps:
-            raise Left("too few rows to gain")
+        if is_linear and not keeps and _is_slight(x, weight):
+            raise Left("too small to gain")
         if is_linear:
             self._check_input(chain, call)
         order, folded, kept = tuple(range(ndim)), [], []
@@ -267,6 +273,12 @@ class Fusion:
     def _activation(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         (x,) = self._elementwise(chain, call).tensors
         return Finish(None, call.options["name"], self.gates(chain.nodes[0], call)), [x, None]
+
+    def _prelu(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        if not chain.has_gradient:
+            raise Left("nothing to fuse with")  # It may yet be part of a formula.
+        self._check_fed(call)
+        return Slopes(), list(call.tensors)
 
     def _permute(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         if chain.has_gradient or call.tensors[0] not in self._ours:

@@ -1,4 +1,4 @@
-"""The step that normalises or scales channels, adds a residual and applies an activation."""
+"""The steps that normalise or scale channels, add a residual and apply an activation."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from convgrad.cpu import pointwise
 from convgrad.cpu.pointwise import Statistics, normalisation
 from convgrad.cpu.pointwise.columns import assign
+from convgrad.cpu.pointwise.passes import sloped, sloped_grad
 from convgrad.cpu.pointwise.sweep import channels_last, inverse, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
@@ -152,3 +153,22 @@ class Finish(Step):
         x = (x - mean.reshape(column)) * (variance.reshape(column) + affine.eps).rsqrt()
         x = x if weight is None else x * weight.reshape(column)
         return x if bias is None else x + bias.reshape(column)
+
+
+class Slopes(Step):
+    """PReLU. Its second operand has a slope for each channel, or one for all."""
+
+    def _table(self, host: Host, x: Array, slopes: Array) -> Array:
+        return assign(host, host.new((1, x.shape[1]), x.dtype), slopes)
+
+    def forward(self, host: Host, x: Array, slopes: Array) -> list[Array]:
+        return [sloped(swept(host, x, order_of(x)), self._table(host, x, slopes), host)]
+
+    def backward(self, host: Host, needs: Needs, grad: Array, _: None, *saved: Array) -> list[Any]:
+        x, slopes = saved
+        x = dense(host, x, order := order_of(x))
+        dx, sums = sloped_grad(swept(host, grad, order), x, self._table(host, x, slopes), host)
+        return [dx, assign(host, host.new(slopes.shape, x.dtype), sums.reshape(len(slopes), -1))]
+
+    def plain(self, x: Tensor, slopes: Tensor) -> Tensor:
+        return F.prelu(x, slopes)

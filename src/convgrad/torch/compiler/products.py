@@ -16,6 +16,7 @@ from convgrad.geometry import Array, Convolution, Epilogue, Kind, Op
 from convgrad.geometry.algebra import related
 from convgrad.geometry.parsing import interned, parse
 from convgrad.ops.dense import plan
+from convgrad.torch.compiler import exchanged
 from convgrad.torch.compiler.finishes import Affine
 from convgrad.torch.compiler.steps import Needs, Options, Step, dense, letters, perform, swept
 from convgrad.torch.host import Tensor
@@ -48,6 +49,23 @@ def is_light(op: Op) -> bool:
     is_stem = conv.groups == 1 and conv.in_channels <= _FEW_CHANNELS
     is_short = all(window.kernel <= _LONGEST_KERNEL for window in conv.windows)
     return is_short and (is_depthwise(conv) or is_pointwise(conv) or is_stem)
+
+
+def _matrices(op: Op, *arrays: Array | None) -> list[Any]:
+    """Its arrays as matrices, if it is a product in which data and weight should change roles."""
+    conv = op.geometry
+    if (
+        op.kind is not Kind.CONV
+        or not is_pointwise(conv)
+        or any(w.before or w.after for w in conv.windows)
+    ):
+        return []
+    rows = conv.batch * prod(window.size for window in conv.windows)
+    if not exchanged.suits(rows, conv.in_channels * conv.out_channels):
+        return []
+    if not all(a is None or a.flags.c_contiguous for a in arrays):
+        return []
+    return [None if a is None else a.reshape(-1, a.shape[-1]) for a in arrays]
 
 
 @dataclass(eq=False)
@@ -118,6 +136,8 @@ class Conv(Step):
         arrays.append(y)
         if packed:
             host.run(plan(op, *arrays, kept=packed(weight)), *arrays)
+        elif residual is None and (found := _matrices(op, source, weight, y)):
+            exchanged.forward(host, found[0], found[1], bias, self.activation, found[2])
         else:
             perform(host, op, *arrays)
         return [self._leave(y.transpose(inverse(order)), x).transpose(inverse(self.axes))]
@@ -153,7 +173,9 @@ class Conv(Step):
         g_, x_, w_, dx_, dw_ = views
         op = _convolution(self.options, order, x_.shape, w_.shape, Epilogue())
         wrt = frozenset(["input"] * needs[0] + ["weight"] * needs[2])
-        if op.kind is Kind.CONV and wrt:
+        if found := _matrices(op, *views):
+            exchanged.backward(host, *found)
+        elif op.kind is Kind.CONV and wrt:
             perform(host, related(op, Kind.GRADIENTS, wrt=wrt), *views, None)
         elif op.kind is Kind.TRANSPOSE:  # The input and the gradient exchange their roles.
             if needs[0]:

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from convgrad.cpu.pointwise.copies import copy
 from convgrad.cpu.pointwise.sweep import new_in, order_of
-from convgrad.cpu.runtime.heap import HEAP, Life
+from convgrad.cpu.runtime.heap import HEAP, HUGE_BYTES, Life
 from convgrad.cpu.runtime.tapes import Tape
 from convgrad.geometry import Array
 from convgrad.torch.compiler.calls import Node, example, hint
@@ -17,8 +17,6 @@ from convgrad.torch.compiler.recordings import Recordings
 from convgrad.torch.compiler.steps import Needs, Step, activated
 from convgrad.torch.host import Tensor, untraced
 from convgrad.torch.override import tally
-
-_HUGE_BYTES = 32 << 20
 
 
 def is_watched() -> bool:
@@ -143,7 +141,7 @@ def attach(graph: Any) -> None:
     weights = map(example, filter(_is_parameter, graph.find_nodes(op="placeholder")))
     # An optimiser makes copies of a weight, and those of a huge one need the activations' room.
     has_huge = any(
-        w.requires_grad and hint(w.numel()) * w.element_size() >= _HUGE_BYTES for w in weights
+        w.requires_grad and hint(w.numel()) * w.element_size() >= HUGE_BYTES for w in weights
     )
     for number, node in enumerate([node for node in graph.nodes if "step" in node.meta]):
         node.target = _applier(_Trained(node.meta["step"], node.args, has_huge and not number))
