@@ -17,7 +17,7 @@ Lanes = Literal["channels", "groups", "width"]
 DEPTH = 576
 """The most products that one register sums before it is added to memory."""
 _POSITIONS = {"channels": 160, "groups": 96, "width": 512}
-_STREAMS = 16
+_STREAMS, _LONG_PITCH = 16, 1600
 UNALIGNED = 1.45
 """The cost of a load along the width, which may cross a cache line."""
 _ROW_COST = {"channels": 1, "groups": 6, "width": 17}  # in cells
@@ -26,12 +26,15 @@ _ROW_COST = {"channels": 1, "groups": 6, "width": 17}  # in cells
 def strays(work: Work, scheme: Scheme, pitch: Size) -> Size:
     """Whether a weight gradient should pack cells that are `pitch` bytes apart in their array.
 
-    A round pitch crowds them into a few cache sets. With groups in the lanes there is too little
-    arithmetic to hide a walk through main memory that the prefetcher cannot follow.
+    A round pitch crowds them into a few cache sets, and a long one spreads them over many pages.
+    With groups in the lanes there is too little arithmetic to hide a walk through main memory that
+    the prefetcher cannot follow.
     """
     if (lanes := scheme.lanes) == "width" or (lanes == "groups" and scheme.clips):
         return False
-    return (pitch % 256 == 0) | (lanes == "groups" and work.memory_share > 0.3)
+    if lanes == "groups":
+        return (pitch % 256 == 0) | (work.memory_share > 0.3)
+    return (pitch % 256 == 0) | (not work.apply and pitch > _LONG_PITCH)
 
 
 class Scheme(NamedTuple):

@@ -33,6 +33,7 @@ from convgrad.cpu.runtime.sizes import (
 
 _FEWEST_POSITIONS, _FEW_POSITIONS, _MANY_TAPS, _HEAVY = 24, 400, 36, 1 << 16
 _CHUNK_POSITIONS, _LATENESS = 3, 0.08  # what a chunk costs besides its own, and a share of one
+_SHALLOWEST = 96  # with fewer rows of sums, a block does too little with what it gathers
 _APPLYING: dict[str, type[Apply | Separable | Stencil]] = {
     "": Apply,
     "separable": Separable,
@@ -65,15 +66,11 @@ def write(work: Work, scheme: Scheme, program: Program, operands: Operands) -> N
         if not sums.starves(program, work.problem.blocks(scheme.blocks) * each, cycles):
             break
         scheme = halved
-    team, blocks = sums.teams_of(work, blocks, parts), work.problem.blocks(scheme.blocks)
-    _add(
-        program,
-        work,
-        scheme,
-        operands,
-        cycles,
-        sums.dealing(program, blocks, scheme.boxes, parts, team),
-    )
+    team = sums.teams_of(work, blocks, parts)
+    if operands.target is None:
+        scheme = _shared_evenly(program, work, scheme, each // team, cycles)
+    dealing = sums.dealing(program, work.problem.blocks(scheme.blocks), scheme.boxes, parts, team)
+    _add(program, work, scheme, operands, cycles, dealing)
 
 
 def _halved(scheme: Scheme, summed: bool) -> Scheme | None:
@@ -92,6 +89,22 @@ def _halved(scheme: Scheme, summed: bool) -> Scheme | None:
         targets = even(targets, pieces(targets, 2), scheme.width)
     blocks = groups, targets, sources
     return None if blocks == scheme.blocks else scheme._replace(blocks=blocks)
+
+
+def _shared_evenly(
+    program: Program, work: Work, scheme: Scheme, parts: Size, cycles: Size
+) -> Scheme:
+    """With one more block of sources if that helps, as where two threads would share nine."""
+    problem, (groups, targets, sources) = work.problem, scheme.blocks
+    fewer = pieces(problem.sources, pieces(problem.sources, sources) + 1)
+    if fewer * problem.taps < _SHALLOWEST:
+        return scheme
+    other = scheme._replace(blocks=(groups, targets, fewer))
+    now, then = (
+        sums.starves(program, problem.blocks(each.blocks) * parts, cycles, spare=24)
+        for each in (scheme, other)
+    )
+    return other if now & (1 - then) else scheme
 
 
 def _in_chunks(work: Work, scheme: Scheme, chunks: Size) -> Scheme:

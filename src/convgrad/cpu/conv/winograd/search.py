@@ -28,7 +28,7 @@ _CHAINS, _KEPT_BYTES, _FAR = 4, 32 << 10, 64
 
 
 def run_for(channels: int) -> int:
-    return 32 if channels >= 32 else 2 * _CHAINS
+    return 32 if channels % 32 == 0 or channels > 100 else 16
 
 
 class Strided:
@@ -75,10 +75,14 @@ class Search:
         """Leave the magnitudes of a run's cells on the stack. The result is 0 if they all are."""
         step, read = self._witnesses.args.source_step, self._formats[0].read
         kind, seen = self._full.times(self._run), Variable(0)
-        is_adjacent = step.equals(self._formats[0].size) & count.equals(self._run)
-        with when(is_adjacent):
-            self._cells.store(cells := abs(read(source, kind)))
-            seen.set(cells.differs(0).bits())
+        is_adjacent, is_whole = step.equals(self._formats[0].size), count.equals(self._run)
+        for fits, mask in (
+            (is_whole, None),
+            (~is_whole, ((I64(1) << count) - 1).as_lanes(self._run)),
+        ):
+            with when(is_adjacent & fits):
+                self._cells.store(cells := abs(read(source, kind, mask)))
+                seen.set(cells.differs(0).bits())
         with when(~is_adjacent):
             self._cells.store(kind(0))
             for k in loop(count):

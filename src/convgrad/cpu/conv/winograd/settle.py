@@ -106,7 +106,7 @@ def settle(
             inside &= (positions[a] + cell).below(box.sizes[a])
         real = ((I64(1) << own.lanes) - 1).to(I16)
         marks.lanes.store(suspects := select(inside, marks.lanes.load(I16.times(wide)) & real, 0))
-        failures, budget = Variable(0), Variable(maximum(search.runs * results // 6, 2 * results))
+        failures, budget = Variable(0), Variable(maximum(search.runs * results // 8, 2 * results))
         for r in set_bits(suspects.differs(0).bits()):
             with when((failures < 2) & (budget > 0)):
                 place = [starts[a] + box.results[a * results + r] for a in axes]
