@@ -37,7 +37,7 @@ def chain(*layers):
 
 def residual(m, x):
     y = m.bn(m.a(x))
-    y += m.other(m.b(x))
+    y += m.other(m.b(-x))
     return F.relu(y, inplace=True)
 
 

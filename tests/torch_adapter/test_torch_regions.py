@@ -153,6 +153,88 @@ def test_what_is_made_of_weights_alone_is_folded_and_follows_them():
     assert "conv2d + mul + add + relu" in fused()
 
 
+def standardised(m, x):
+    flat = F.batch_norm(m.a.weight.reshape(1, 8, -1), None, None, m.gain * 0.5, training=True)
+    return F.conv2d(x, flat.reshape_as(m.a.weight))
+
+
+DERIVED = {
+    "standardised": standardised,
+    "by hand": lambda m, x: F.conv2d(x, (w := m.a.weight) - w.mean((1, 2, 3), True) / w.std()),
+    "low rank": lambda m, x: F.conv2d(x, m.b.weight + (m.up @ m.up.t())[..., None, None]),
+    "cast": lambda m, x: m.b(m.a(x).float().to(x.dtype)),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", DERIVED)
+def test_a_weight_that_a_model_works_out_is_kept_and_follows_its_parts(name):
+    model, x = ab(DERIVED[name], gain=(8,), up=(8, 2)), torch.randn(IMAGES)
+    compiled = torch.compile(model, backend="convgrad")
+    for tensor in model.parameters():
+        tensor.data.mul_(1.5).view(-1)[0] += 1
+        close(compiled(x), model(x))
+    assert convgrad.torch.report().calls("pytorch") == 0
+
+
+def unit(*given, **options):
+    return nn.Sequential(conv(*given, **options), bn())
+
+
+def summed(m, x):
+    total = 0
+    for layer in m.layers:
+        total += layer(x)
+    return total.relu()
+
+
+# Each has its branches, and how many convolutions they make.
+BRANCHES = {
+    "dense": (lambda: [unit(1), unit(3, bias=False), bn(affine=False)], 1),
+    "depthwise": (lambda: [bn(), unit(groups=8), unit(5, groups=8), conv(1, groups=8)], 1),
+    "groups": (lambda: [unit(groups=2), bn()], 1),
+    "strided": (lambda: [unit(1, stride=2), unit(stride=2)], 1),
+    "dilated": (lambda: [unit(1), conv(dilation=2, padding=2)], 1),
+    "crossed": (lambda: [nn.Conv2d(8, 8, (k, 4 - k), 1, (k // 2, 1 // k)) for k in (1, 3)], 2),
+    "other gaps": (lambda: [conv(), conv(dilation=2, padding=2), conv(5)], 3),
+    "other groups": (lambda: [conv(), conv(groups=2)], 2),
+    "off centre": (lambda: [conv(3, stride=3, padding=0), conv(1, stride=4)], 2),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", BRANCHES)
+def test_branches_that_are_added_become_one_convolution(name):
+    layers, count = BRANCHES[name]
+    blocks = (Net(summed, layers=nn.ModuleList(layers())) for _ in range(1 + (count == 1)))
+    model, x = nn.Sequential(*blocks).double().eval(), torch.randn(IMAGES, dtype=torch.float64)
+    compiled = torch.compile(model, backend="convgrad")
+    close(compiled(x), model(x))
+    routes = [route for route in convgrad.torch.report() if "conv2d" in route.layer]
+    assert sum(route.calls for route in routes) == count * len(model)
+    for tensor in model.state_dict().values():
+        tensor.data += 1
+        close(compiled(x), model(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: m.a(x := x * 1) + m.b(x.relu_()),
+        lambda m, x: m.a(x := x * 1) + (x.relu_(), m.b(x))[1],
+        lambda m, x: ((y := m.a(x)) + m.b(x)) * y,
+        lambda m, x: (y := m.a(x)) + y,
+        lambda m, x: m.a(x).add(m.b(x), alpha=2),
+        lambda m, x: m.a(x) + m.b(x.flip(0)),
+        lambda m, x: m.a(x) + m.one(x),
+    ],
+)
+def test_branches_that_only_look_alike_stay_apart(body):
+    model, x = ab(body, one=conv(1, 8, 1)), torch.randn(IMAGES)
+    close(torch.compile(model, backend="convgrad")(x), model(x))
+
+
 @torch.no_grad()
 def test_a_scale_that_each_call_brings_is_not_folded_into_the_weight():
     layer, x, scale = conv(), torch.randn(IMAGES), torch.randn(8, 1, 1)

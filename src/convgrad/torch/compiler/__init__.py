@@ -27,7 +27,7 @@ from torch import fx
 from convgrad.geometry.options import parse_general_algorithm
 from convgrad.torch import needs
 from convgrad.torch.compiler import blocks, effects, layouts, regions, rewriting, series, training
-from convgrad.torch.compiler.calls import name_of
+from convgrad.torch.compiler.nodes import name_of
 from convgrad.torch.override import tally
 from convgrad.torch.routes import Rows
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from convgrad.torch.compiler import effects
-from convgrad.torch.compiler.calls import name_of
+from convgrad.torch.compiler.nodes import name_of
 
 Function = Callable[..., Any]
 

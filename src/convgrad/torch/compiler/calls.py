@@ -3,21 +3,14 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.rows import WIDEST
-
-Node: TypeAlias = Any
-
-
-class Left(Exception):
-    """The node stays with PyTorch, for this reason."""
+from convgrad.torch.compiler.nodes import Left, Node, example, fault_of, literal, same
 
 
 class Call(NamedTuple):
@@ -26,59 +19,6 @@ class Call(NamedTuple):
     """The input first. For "add" and "mul", the two may change places unless it is `in_place`."""
     options: dict[str, Any]
     in_place: bool = False
-
-
-def example(node: Any) -> Any:
-    """What the node gives in eager PyTorch: a tensor with no data, or a symbol."""
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
-
-
-def is_ordinary(value: Any) -> bool:
-    """Whether an example stands for a dense tensor of no subclass."""
-    return type(value).__name__ == "FakeTensor" and bool(value.layout == torch.strided)
-
-
-def is_number(node: Node) -> bool:
-    """Or a shape."""
-    return isinstance(example(node), (int, float, torch.SymInt, torch.SymFloat, torch.Size))
-
-
-def name_of(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
-
-
-def own_name(node: Any) -> str:
-    """The same if it calls one of PyTorch's own functions or methods, and else ""."""
-    if not isinstance(node, fx.Node) or not node.op.startswith("call") or not node.args:
-        return ""
-    name = name_of(node)
-    is_own = any(getattr(home, name, None) is node.target for home in (torch, F, operator))
-    return name if is_own or node.op == "call_method" else ""
-
-
-def hint(size: Any) -> int:
-    """A typical value. It may sway speed, but never a result."""
-    return int(size if isinstance(size, int) else size.node.hint or 2)
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether two shapes are equal in every call."""
-    return len(a) == len(b) and all(map(statically_known_true, map(operator.eq, a, b)))
-
-
-def literal(value: Any) -> Any:
-    """An option's value. If it is a symbol, PyTorch will compile again when it changes."""
-    if isinstance(value, (list, tuple)):
-        return tuple(map(literal, value))
-    value = example(value)
-    if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
-        if value.node.hint is not None:
-            return guard_scalar(value)
-    elif value is None or isinstance(value, (int, float, str, torch.dtype)):
-        return value
-    elif isinstance(value, (list, tuple)):
-        return literal(value)
-    raise Left("an option depends on data")
 
 
 def _per_axis(value: Any, rank: int) -> Any:
@@ -338,6 +278,10 @@ def _pad(input: Node, pad: Any, mode: Any = "constant", value: Any = None) -> Ca
     return Call("pad", (input,), {"pairs": pairs[::-1], "mode": mode.replace("constant", "zeros")})
 
 
+def _cast(input: Node, *_: Any, **__: Any) -> Call:
+    return Call("identity", (input,), {})
+
+
 def _dropout(input: Node, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Call:
     if literal(training) and literal(p):
         raise Left("no kernel")
@@ -355,6 +299,7 @@ _READERS: dict[str, Callable[..., Call]] = {
     **{name: _activation(name) for name in ("sigmoid", "silu", "tanh", "mish")},
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d"), _dropout),
     **dict.fromkeys(("cat", "concat"), _cat),
+    **dict.fromkeys(("float", "double", "to", "type_as"), _cast),
     "linear": _linear,
     "mean": _mean,
     "permute": _permute,
@@ -395,6 +340,8 @@ def read(node: Node) -> Call:
     reader = _READERS.get(name.removesuffix("_"))
     if reader is None or not torch.is_tensor(example(node)):
         raise Left("no kernel")
+    if reader is _cast and (node.op != "call_method" or example(node) is not example(node.args[0])):
+        raise Left("no kernel")
     try:
         call = reader(*node.args, **node.kwargs)
     except (TypeError, IndexError):
@@ -404,16 +351,6 @@ def read(node: Node) -> Call:
 
 def checked(node: Node, call: Call) -> Call:
     for each in filter(None, (node, *call.tensors)):
-        _check(example(each), example(node).dtype)
+        if fault := fault_of(example(each), example(node).dtype):
+            raise Left(fault)
     return call
-
-
-def _check(value: Any, dtype: Any) -> None:
-    if not is_ordinary(value) or value.is_nested:
-        raise Left("not an ordinary tensor")
-    if value.device.type != "cpu":
-        raise Left("not on the CPU")
-    if value.dtype != dtype or dtype not in (torch.float32, torch.float64):
-        raise Left("not all float32 or all float64")
-    if value.is_neg() or not all(statically_known_true(size > 0) for size in value.shape):
-        raise Left("it may be empty")

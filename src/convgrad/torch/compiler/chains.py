@@ -7,10 +7,11 @@ import torch
 
 from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.sweep import inverse
-from convgrad.torch.compiler import constants, effects, exchanged, formulas, moves, steps
-from convgrad.torch.compiler.calls import Call, Left, Node, example, hint, name_of, read, same
+from convgrad.torch.compiler import branches, constants, effects, exchanged, formulas, moves, steps
+from convgrad.torch.compiler.calls import Call, read
 from convgrad.torch.compiler.finishes import Affine, Finish, Slopes
 from convgrad.torch.compiler.joins import Join, nest
+from convgrad.torch.compiler.nodes import Left, Node, example, hint, name_of, same
 from convgrad.torch.compiler.products import Conv, Linear
 from convgrad.torch.compiler.steps import Step
 
@@ -94,8 +95,14 @@ class Fusion:
         self.algorithm, self.left = algorithm, dict[Node, str]()
         self.calls: dict[Node, Call] = {}
         """Those that no chain has yet."""
-        self._graph = graph
-        takes_gradients = True
+        self._graph, self._ours = graph, dict[Node, Step]()
+        self._read()
+        if branches.merge(graph, self.calls, self.constants, self.memory):
+            self._read()
+        nest(self.calls, self.memory)
+
+    def _read(self) -> None:
+        graph, takes_gradients, self.calls, self.left = self._graph, True, {}, {}
         for node in [node for node in graph.nodes if node.op.startswith("call")]:
             takes_gradients = effects.switched(node, takes_gradients)
             if name_of(node) == "_log_api_usage_once" and not node.users:  # It would cut chains.
@@ -118,8 +125,6 @@ class Fusion:
         for node in self.constants & self.calls.keys():
             del self.calls[node]
             self.left[node] = "it reads only weights"
-        nest(self.calls, self.memory)
-        self._ours: dict[Node, Step] = {}
 
     def chains(self) -> Iterator[Found]:
         for node in self._graph.nodes:

@@ -7,19 +7,26 @@ import torch
 from torch import fx
 
 from convgrad.torch.compiler import effects
-from convgrad.torch.compiler.calls import Node, example, is_ordinary, own_name
+from convgrad.torch.compiler.nodes import Node, example, fault_of, is_ordinary, own_name
 from convgrad.torch.host import Tensor
 
-_VIEWS = effects.words("contiguous expand flatten getitem reshape squeeze unsqueeze view")
-_ARITHMETIC = effects.words("add sub mul div truediv neg pow exp sqrt rsqrt float double to")
+_VIEWS = effects.words(
+    "contiguous expand expand_as flatten getitem permute reshape reshape_as squeeze t transpose "
+    "unsqueeze view view_as"
+)
+# Enough for standardised, spectrally normalised, masked and low-rank weights.
+_ARITHMETIC = effects.words(
+    "add sub mul div truediv neg abs pow square exp sqrt rsqrt clamp sign tanh sigmoid softmax "
+    "float double to clone cat flip pad sum mean var std norm batch_norm layer_norm normalize "
+    "matmul mm mv dot vdot"
+)
 
 Derive = Callable[..., Sequence[Tensor]]
 
 
 def _is_usual(value: Any) -> bool:
-    if not is_ordinary(value) or not all(type(size) is int and size for size in value.shape):
-        return False
-    return value.device.type == "cpu" and value.dtype in (torch.float32, torch.float64)
+    is_fixed = is_ordinary(value) and not value.is_nested and {*map(type, value.shape)} <= {int}
+    return is_fixed and not fault_of(value, value.dtype)
 
 
 def is_kept_by_module(node: Node, memory: effects.Memory) -> bool:
@@ -38,6 +45,7 @@ def find(graph: Any, memory: effects.Memory) -> set[Node]:
         # A view of a parameter says that it has a gradient even where none is taken.
         name = own_name(node)
         is_plain = name in _VIEWS or (name in _ARITHMETIC and not value.requires_grad)
+        is_plain |= "is_derived" in node.meta
         if is_kept_by_module(node, memory):
             if value.ndim < 2 or isinstance(value, torch.nn.Parameter):
                 found.add(node)

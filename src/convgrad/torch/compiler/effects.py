@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from convgrad.torch.compiler.calls import Node, example, is_ordinary, name_of
+from convgrad.torch.compiler.nodes import Node, example, is_ordinary, name_of
 
 _HOMES = (torch, F, operator, torch.fft, torch.linalg, torch.special, torch._C._nn)
 
@@ -52,7 +52,11 @@ def is_known(node: Node) -> bool:
     if node.op != "call_function":
         return bool(node.op != "call_module")
     name = name_of(node)
-    if "step" in node.meta or node.target is getattr or name == "_weight_norm":
+    if (
+        node.meta.keys() & {"step", "is_derived"}
+        or node.target is getattr
+        or name == "_weight_norm"
+    ):
         return True
     is_public = not name.startswith(("_", "set_", "use_")) and "seed" not in name
     return is_public and any(getattr(home, name, None) is node.target for home in _HOMES)
@@ -103,8 +107,9 @@ def writes(node: Node) -> set[int]:
     name = name_of(node)
     if "_norm" in name and name not in ("layer_norm", "_weight_norm"):  # running statistics
         given = [*node.args[1:], *node.kwargs.values()]
-        is_frozen = node.target is F.batch_norm and node.args[5:6] == (False,)
-        return storages([] if is_frozen or node.target is F.group_norm else given)
+        if node.target is F.batch_norm and len(node.args) > 2:
+            given = [] if node.args[5:6] == (False,) else node.args[1:3]
+        return storages([] if node.target is F.group_norm else given)
     if "embedding" in name or "quant" in name:  # a largest norm, and observers
         return reads(node)
     if name.endswith("_") or name in _OPERATORS_IN_PLACE:

@@ -18,8 +18,9 @@ from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.jit.machine import rounded
 from convgrad.jit.values import Value, select
-from convgrad.torch.compiler.calls import Call, Left, Node, checked, example, own_name, same
+from convgrad.torch.compiler.calls import Call, checked
 from convgrad.torch.compiler.finishes import Finish
+from convgrad.torch.compiler.nodes import Left, Node, example, own_name, same
 from convgrad.torch.compiler.steps import Step, swept
 
 _MOST_TERMS, _FEW_CELLS = 48, 16

@@ -14,8 +14,9 @@ from convgrad.cpu.pointwise.copies import copy
 from convgrad.cpu.pointwise.sweep import Order, channels_last, new_in
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
-from convgrad.torch.compiler.calls import Call, Node, example
+from convgrad.torch.compiler.calls import Call
 from convgrad.torch.compiler.effects import Memory
+from convgrad.torch.compiler.nodes import Node, example
 from convgrad.torch.compiler.steps import Line, Needs, Permute, Step
 from convgrad.torch.host import Tensor
 

@@ -11,8 +11,8 @@ import torch
 from convgrad.cpu.pointwise.copies import copy
 from convgrad.cpu.runtime.tapes import NOW
 from convgrad.torch.compiler import effects
-from convgrad.torch.compiler.calls import Node, example, hint, name_of
 from convgrad.torch.compiler.moves import Move
+from convgrad.torch.compiler.nodes import Node, example, hint, name_of
 from convgrad.torch.compiler.steps import Permute
 from convgrad.torch.host import Tensor, threads, to_array
 

@@ -17,16 +17,8 @@ from convgrad.cpu.pointwise.copies import copy
 from convgrad.cpu.pointwise.sweep import Order, channels_last, new_in
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
-from convgrad.torch.compiler.calls import (
-    Call,
-    Left,
-    Node,
-    checked,
-    example,
-    literal,
-    own_name,
-    same,
-)
+from convgrad.torch.compiler.calls import Call, checked
+from convgrad.torch.compiler.nodes import Left, Node, example, literal, own_name, same
 from convgrad.torch.compiler.steps import Step, dense
 
 Mover = Callable[[Host, Array], Array]

@@ -10,7 +10,7 @@ from convgrad.cpu.runtime.heap import HEAP, Life
 from convgrad.cpu.runtime.memory import SMALL_BYTES
 from convgrad.cpu.runtime.tapes import Place, Replay, Tape
 from convgrad.geometry import Array
-from convgrad.torch.host import Tensor, evaluated, threads, to_array, view_of
+from convgrad.torch.host import Tensor, evaluated, to_array, view_of
 
 Work = Callable[..., Sequence[Array | None]]
 """Takes a host, and an array or None for each tensor. Its results begin where their memory does."""
@@ -88,6 +88,5 @@ class Recordings:
         """`terms` stand for all that the work depends on, besides the tensors' forms."""
         tensors = [None if tensor is None else evaluated(tensor) for tensor in tensors]
         key = terms, *[t is None or (t.shape, t.stride(), t.dtype) for t in tensors]
-        with threads():
-            found = self._kept.get(key)
-            return (found or self._kept.add(key, _Recording(work, tensors, self._lives)))(tensors)
+        found = self._kept.get(key) or self._kept.add(key, _Recording(work, tensors, self._lives))
+        return found(tensors)

@@ -20,11 +20,11 @@ from convgrad.cpu.runtime import hosts
 from convgrad.cpu.runtime.tapes import Tape
 from convgrad.geometry import Array
 from convgrad.torch.compiler import bands, constants, effects, formulas
-from convgrad.torch.compiler.calls import Node, example
 from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.joins import Join, Joining, homes_of
 from convgrad.torch.compiler.links import Link, gate_for, link_for
 from convgrad.torch.compiler.moves import Move
+from convgrad.torch.compiler.nodes import Node, example
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.steps import Line, Permute, Step
 from convgrad.torch.compiler.weights import Weights
@@ -118,8 +118,8 @@ class _Region:
         def region(*tensors: Tensor) -> list[Tensor]:
             with threads():
                 weights = self._weights_of(tensors[self._inputs :])
-            work, inputs = partial(self._work, weights), tensors[: self._inputs]
-            return weights.recordings.play(work, inputs, torch.get_num_threads())
+                work, inputs = partial(self._work, weights), tensors[: self._inputs]
+                return weights.recordings.play(work, inputs, torch.get_num_threads())
 
         return region
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from convgrad.torch.compiler import effects, moves, steps
-from convgrad.torch.compiler.calls import Node, example, hint, is_number, name_of
 from convgrad.torch.compiler.chains import Found, Fusion, is_normed
+from convgrad.torch.compiler.nodes import Node, example, hint, is_number, name_of
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.steps import Step
 
@@ -24,6 +24,8 @@ def _title(nodes: list[Node], step: Step, operands: list[Node | None]) -> str:
         name_of(node).replace("iadd", "add").replace("imul", "mul").strip("_") for node in nodes
     ]
     weight = f" * {shape(operands[2])}" if isinstance(step, Conv) else ""
+    if count := nodes[0].meta.get("branches"):
+        weight += f", from {count} branches"
     return " + ".join([f"{names[0]} {shape(operands[0])}{weight}", *names[1:]])
 
 

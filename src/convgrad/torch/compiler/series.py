@@ -14,9 +14,9 @@ from convgrad.cpu.pointwise.sweep import order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler import effects
-from convgrad.torch.compiler.calls import Node, example, hint
 from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.joins import Join
+from convgrad.torch.compiler.nodes import Node, example, hint
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.steps import Line, Needs, Step, activated, swept
 from convgrad.torch.host import Tensor

@@ -11,11 +11,11 @@ from convgrad.cpu.pointwise.sweep import new_in, order_of
 from convgrad.cpu.runtime.heap import HEAP, HUGE_BYTES, Life
 from convgrad.cpu.runtime.tapes import Tape
 from convgrad.geometry import Array
-from convgrad.torch.compiler.calls import Node, example, hint
 from convgrad.torch.compiler.layouts import order_in_memory, restored
+from convgrad.torch.compiler.nodes import Node, example, hint
 from convgrad.torch.compiler.recordings import Recordings
 from convgrad.torch.compiler.steps import Needs, Step, activated
-from convgrad.torch.host import Tensor, untraced
+from convgrad.torch.host import Tensor, threads, untraced
 from convgrad.torch.override import tally
 
 
@@ -60,7 +60,8 @@ class _Trained:
         for place in self.step.changes:
             if tensors[place] is not None:
                 tensors[place].data_ptr()  # A lazy copy gets its own memory.
-        return self._forwards.play(self.step.forward, tensors)
+        with threads():
+            return self._forwards.play(self.step.forward, tensors)
 
     def backward(self, needs: Needs, tensors: Sequence[Tensor]) -> list[Tensor]:
         def work(host: Tape, *arrays: Any) -> list[Any]:
@@ -68,7 +69,8 @@ class _Trained:
             pairs = zip(found, needs, strict=True)
             return [_whole(host, array) if need else None for array, need in pairs]
 
-        return self._backwards.play(work, tensors, needs)
+        with threads():
+            return self._backwards.play(work, tensors, needs)
 
 
 class Fused(torch.autograd.Function):  # type: ignore[misc]

@@ -105,10 +105,8 @@ class Search:
                     rows[k] = abs(self._targets.read(row))
             sums = [Variable(full(0)) for _ in range(_CHAINS)]
             for first in loop(run, step=2 * _CHAINS):  # Unrolled, it would shuffle for each cell.
-                for k in range(2 * _CHAINS):
-                    add_product_now(
-                        sums[k % _CHAINS], full(self._cells[first + k]), rows[first + k]
-                    )
+                for n, chain in enumerate(sums * 2):
+                    add_product_now(chain, full(self._cells[first + n]), rows[first + n])
             total.add((sums[0] + sums[1]) + (sums[2] + sums[3]))
 
     def lacking(
