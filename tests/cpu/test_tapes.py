@@ -32,6 +32,24 @@ def test_a_replay_gives_the_same_bits_on_new_data(shape, at_end):
             np.testing.assert_array_equal(arrays[2], work(NOW, *arrays[:2], weight))
 
 
+def test_a_pass_writes_over_an_operand_only_if_nothing_else_reads_it():
+    def chained(host, x):
+        a = pointwise.apply(x, activation="relu", host=host)
+        b = pointwise.apply(a, activation="silu", host=host)  # `a` is wanted again
+        c = pointwise.apply(b, None, a, host=host)
+        d = pointwise.apply(c[:, :8], None, c[:, 8:], host=host)  # its cells lie otherwise
+        return a, b, c, d, pointwise.apply(d, activation="tanh", host=host)
+
+    tape, x = Tape(), np.random.default_rng(0).normal(size=(2, 50, 16)).transpose(0, 2, 1)
+    *inner, last = (
+        tape.place(a).buffer for a in chained(tape, tape.stand_in(x.shape, x.dtype, x.strides))
+    )
+    a, b, c, d = map(tape.share([0, last])[0].get, inner)
+    assert a != b and c in (a, b) and d != c
+    Replay(tape, [0, last]).run([x.ctypes.data, (y := np.empty((2, 50, 8))).ctypes.data])
+    np.testing.assert_array_equal(y.transpose(0, 2, 1), chained(NOW, x)[-1])
+
+
 def test_an_array_that_the_tape_does_not_know_is_refused():
     with pytest.raises(RuntimeError, match="behind its tape's back"):
         pointwise.apply(np.ones((2, 3)), activation="relu", host=Tape())

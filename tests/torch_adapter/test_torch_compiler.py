@@ -25,6 +25,7 @@ from torch_adapter.models import (  # noqa: E402
 )
 
 import convgrad.torch  # noqa: E402
+from convgrad.cpu.runtime.heap import HEAP  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -211,6 +212,30 @@ def test_a_whole_block_is_one_autograd_function():
     _, ours, compiled, x = pair("squeeze and excite")
     stepped(compiled, ours, x)
     assert len([r for r in convgrad.torch.report() if r.operation == "backward"]) == 1
+
+
+def test_what_a_heavy_layer_reads_is_not_saved():
+    _, _, compiled, x = pair("skips")
+    widths = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: widths.append(t.shape) or t, lambda t: t
+    ):
+        compiled(x)
+    data = [shape[1] for shape in widths if shape[2:] == x.shape[2:]]
+    assert sorted(data) == [8, 8, 8, 32]  # the input, the join's parts, and the norm's input
+
+
+def test_results_that_are_kept_outlive_later_steps_and_a_huge_weights_clean_up(monkeypatch):
+    monkeypatch.setattr("convgrad.torch.compiler.training.HUGE_BYTES", 1000)
+    given, give_back = [], HEAP.give_back
+    monkeypatch.setattr(HEAP, "give_back", lambda: given.append(give_back()))
+    eager = chain(conv(3, 8, 64, bias=False), nn.BatchNorm2d(64), nn.SiLU(), conv(3, 64, 64))
+    ours, xs = copy.deepcopy(eager.double()), torch.randn(3, 2, 8, 20, 20, dtype=torch.float64)
+    compiled = torch.compile(ours, backend="convgrad")
+    found = [stepped(compiled, ours, x)[:-3] for x in xs]
+    for own, x in zip(found, xs, strict=True):
+        list(map(close, own, stepped(eager, eager, x)))
+    assert len(given) >= len(xs)
 
 
 @pytest.mark.parametrize("training", [False, True])

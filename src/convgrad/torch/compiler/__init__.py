@@ -2,17 +2,20 @@
 
 It rewrites the graph that PyTorch has captured, and runs the result eagerly:
 
+    nodes             what a node's example tells
     calls, effects    what each node computes, and what it reads and writes
     constants         which values last from call to call
+    branches          added convolutions of one input, as one
     chains, rewriting which nodes become one step, and that step in their place
     blocks            checkpoints and custom autograd functions
     layouts           where channels-last values have to get eager PyTorch's layout back
     steps             what a step computes, on arrays; `products` and `finishes` have more
+    exchanged         products of a large weight with a few rows
     recordings        such work, replayed on tensors
     training, series  a step under autograd, and several as one
     regions, weights  consecutive steps without gradients, planned together on packed weights
-    joins, moves      what a region makes of `cat`, and of reshapes, slices and shuffles
-    formulas          and of any arithmetic on single cells
+    joins             `cat` along channels
+    moves, formulas   what a region makes of reshapes and slices, and of arithmetic on cells
     links, bands      light convolutions in a row, cut into pieces that each stay on one core
 """
 

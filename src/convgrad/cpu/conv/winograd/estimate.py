@@ -115,7 +115,7 @@ def _guard(scheme: Scheme) -> Bill:
     floorless = 1 - prod(t.full_share for t in tilings) * (1 - too_low)
     suspects = problem.target_cells * (problem.groups * problem.targets * small * floorless)
     vectors = problem.groups * tilings.phases * pieces(problem.targets, work.vector)
-    # Where most lanes are suspects, witnesses give up and the direct sums are taken.
+    # Where most results are suspects, the search outruns its budget and direct sums are taken.
     redone = floorless**2 * spill(small, _HOPELESS) * problem.weights / tilings.phases
     return {
         "guarded vector": _tile_count(scheme) * vectors,
