@@ -3,6 +3,7 @@
 import mmap
 import os
 import random
+import sys
 import threading
 import time
 
@@ -76,7 +77,7 @@ def test_idle_pages_go_back_by_themselves(monkeypatch):
     idle.fill(1), kept.fill(2)
     full = resident()
     del idle
-    wait_until(lambda: resident() < full - 48 * MIB)
+    wait_until(lambda: [own.take(MIB), resident() < full - 48 * MIB][1])  # as small steps go on
     assert (kept == 2).all()
     del kept
     wait_until(lambda: others.issuperset(threading.enumerate()))
@@ -85,7 +86,7 @@ def test_idle_pages_go_back_by_themselves(monkeypatch):
 def test_a_shortage_of_memory_empties_the_heap_too():
     heap.HEAP.take(MIB).fill(1)
     memory.release()
-    assert not hasattr(mmap, "MADV_DONTNEED") or not heap.HEAP.take(MIB).all()
+    assert sys.platform != "linux" or not heap.HEAP.take(MIB).all()
 
 
 def test_without_room_for_a_segment_the_caller_is_sent_elsewhere(monkeypatch):
@@ -101,11 +102,11 @@ def test_without_room_for_a_segment_the_caller_is_sent_elsewhere(monkeypatch):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_a_childs_writes_are_its_own():
-    array = Heap().take(MIB)
-    array.fill(1)
+def test_a_childs_writes_are_its_own_and_it_holds_no_idle_pages():
+    array = heap.HEAP.take(MIB)
+    array.fill(1), heap.HEAP.take(MIB).fill(1)
     if not (child := os.fork()):
         array.fill(2)
-        os._exit(0)
-    os.waitpid(child, 0)
+        os._exit(int(sys.platform == "linux" and heap.HEAP.take(MIB).any()))
+    assert os.waitpid(child, 0)[1] == 0
     assert np.all(array == 1)

@@ -125,6 +125,20 @@ def skips(m, x):
     return m.head(torch.cat([m.a(y), y], 1))
 
 
+def adds_what_has_no_gradient(m, x):
+    with torch.no_grad():
+        first, second = m.a(x), m.b(x)
+    y = first + second
+    y += m.c(x)
+    return y
+
+
+def joins_a_teachers_result(m, x):
+    with torch.inference_mode():
+        taught = m.b(x)
+    return m.c(torch.cat([m.a(x), taught], 1))
+
+
 def accumulates(m, x):
     total = m.bn(x)
     for layer in (m.a, m.b):
@@ -324,6 +338,8 @@ MODELS = {
         IMAGES,
         "cat",
     ),
+    "adds what has none": (lambda: ab(adds_what_has_no_gradient, c=conv(5)), IMAGES, "conv2d"),
+    "joins a teacher's": (lambda: ab(joins_a_teachers_result, c=conv(1, 16)), IMAGES, "cat"),
     "a join alone": (lambda: ab(lambda m, x: torch.cat([m.a(x), x, x], 1)), IMAGES, "cat"),
     "slopes": (
         lambda: chain(conv(), nn.PReLU(8), conv(1, 8, 3), nn.PReLU(), conv(1, 3, 1), nn.PReLU()),

@@ -19,6 +19,7 @@ from torch_adapter.models import (  # noqa: E402
     chain,
     close,
     conv,
+    frozen,
     fused,
     pair,
     stepped,
@@ -212,6 +213,18 @@ def test_a_whole_block_is_one_autograd_function():
     _, ours, compiled, x = pair("squeeze and excite")
     stepped(compiled, ours, x)
     assert len([r for r in convgrad.torch.report() if r.operation == "backward"]) == 1
+
+
+def test_heads_that_share_only_joins_can_take_their_gradients_apart():
+    def body(m, x):
+        parts = [m.a(x), m.tokens]
+        return m.first(torch.cat(parts, 1)), m.second(torch.cat([*parts, x], 1))
+
+    eager = Net(body, a=frozen(conv()), tokens=IMAGES, first=conv(1, 16), second=conv(1, 24))
+    ours, x = copy.deepcopy(eager), torch.randn(IMAGES)
+    for y in (*torch.compile(ours, backend="convgrad")(x), *eager(x)):
+        y.square().sum().backward()
+    close(ours.tokens.grad, eager.tokens.grad)
 
 
 def test_what_a_heavy_layer_reads_is_not_saved():

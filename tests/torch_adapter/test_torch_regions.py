@@ -177,6 +177,18 @@ def test_a_weight_that_a_model_works_out_is_kept_and_follows_its_parts(name):
     assert convgrad.torch.report().calls("pytorch") == 0
 
 
+@torch.no_grad()
+def test_a_product_of_weights_keeps_its_type_under_autocast():
+    def body(m, x):
+        with torch.autocast("cpu", enabled=False):
+            scale = (m.up @ m.up.t())[0]
+        return F.batch_norm(x, m.bn.running_mean, m.bn.running_var, scale)
+
+    model, x = Net(body, up=(8, 2), bn=bn()), torch.randn(IMAGES)
+    with torch.autocast("cpu"):
+        close(torch.compile(model, backend="convgrad")(x), model(x))
+
+
 def unit(*given, **options):
     return nn.Sequential(conv(*given, **options), bn())
 

@@ -41,20 +41,20 @@ class _Segment:
         self._map = mmap.mmap(-1, pages * _PAGE, access=mmap.ACCESS_COPY)  # a fork's is its own
         self.address: int = np.frombuffer(self._map, _BYTE).ctypes.data
         self.taken = bytearray(pages)
-        self.saved_pages = 0
-        """How far saved values have reached."""
+        self.saved_pages = self.needed_pages = 0
+        """How far saved values have reached, and lately anything that could not go elsewhere."""
         self._advise("MADV_HUGEPAGE", 0, pages)
 
     def _advise(self, name: str, first: int, stop: int) -> None:
         with suppress(AttributeError, OSError):  # not every system takes advice
             self._map.madvise(getattr(mmap, name), first * _PAGE, (stop - first) * _PAGE)
 
-    def give_back(self) -> None:
-        stop = 0
+    def give_back(self, stop: int) -> None:
+        """The free pages from this one on."""
+        self.saved_pages, self.needed_pages = min(self.saved_pages, stop), 0
         while (first := self.taken.find(0, stop)) >= 0:
             stop = max(self.taken.find(1, first), 0) or len(self.taken)
             self._advise("MADV_DONTNEED", first, stop)
-        self.saved_pages = min(self.saved_pages, self.taken.rfind(1) + 1)
 
 
 class _Lease:
@@ -73,8 +73,7 @@ class _Lease:
 class Heap:
     def __init__(self) -> None:
         self._segments: list[_Segment] = []
-        self._lock, self._leases = threading.Lock(), 0
-        self._watched_in: int | None = None
+        self._lock, self._is_watched = threading.Lock(), False
 
     def _lowest(self, pages: int) -> tuple[_Segment, int]:
         gap = bytes(pages)
@@ -94,7 +93,7 @@ class Heap:
 
     def take(self, size: int, life: Life = Life.BRIEF) -> Array | None:
         """Uninitialised bytes, unless they are better taken elsewhere."""
-        # A signal handler, or a fork's child, may find the lock held by one who never lets go.
+        # A signal handler would wait for ever on the lock of the call that it interrupted.
         if size <= SMALL_BYTES or self._lock.locked():
             return None
         pages, is_late = -(-size // _PAGE), life is Life.LASTING and size < HUGE_BYTES
@@ -104,36 +103,46 @@ class Heap:
                 segment, first = found
                 if life is Life.SAVED:
                     segment.saved_pages = max(segment.saved_pages, first + pages)
-                self._leases += 1
-                if self._watched_in != os.getpid():
+                if not is_late:
+                    segment.needed_pages = max(segment.needed_pages, first + pages)
+                if not self._is_watched:
                     self._start_watching()
                 return np.asarray(_Lease(segment, first, pages, size))
         return None
+
+    def _trim(self, keeps_needed: bool) -> None:
+        pairs = [(each, each.needed_pages * keeps_needed) for each in self._segments]
+        self._segments = [each for each, kept in pairs if kept or 1 in each.taken]
+        for segment, kept in pairs:
+            segment.give_back(kept)
 
     def give_back(self) -> None:
         """Return every free page to the system."""
         if not self._lock.locked():
             with self._lock:
-                self._segments = [each for each in self._segments if 1 in each.taken]
-                for segment in self._segments:
-                    segment.give_back()
+                self._trim(keeps_needed=False)
+
+    def begin_again(self) -> None:
+        """In a fork's child, which would keep the old copy of each page that its parent writes."""
+        self._lock, self._is_watched = threading.Lock(), False
+        self.give_back()
 
     def _start_watching(self) -> None:
         with suppress(RuntimeError):  # The process may start no more threads.
             threading.Thread(target=self._watch, name="convgrad heap", daemon=True).start()
-            self._watched_in = os.getpid()
+            self._is_watched = True
 
     def _watch(self) -> None:
         while True:
-            seen = self._leases
             time.sleep(PATIENCE_SECONDS)
-            if seen == self._leases:
-                self.give_back()
             with self._lock:
+                self._trim(keeps_needed=True)
                 if not self._segments:
-                    self._watched_in = None
+                    self._is_watched = False
                     return
 
 
 HEAP = Heap()
 releasers.append(HEAP.give_back)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=HEAP.begin_again)

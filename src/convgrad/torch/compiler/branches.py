@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from convgrad.torch.compiler.calls import Call
-from convgrad.torch.compiler.effects import Memory
+from convgrad.torch.compiler.effects import Memory, is_known
 from convgrad.torch.compiler.nodes import Node, example, own_name, same
 from convgrad.torch.host import Tensor
 
@@ -127,6 +127,16 @@ def _sums(graph: Any, calls: dict[Node, Call], constants: set[Node]) -> dict[Nod
     return {node: each for node, each in found.items() if each.branches[1:]}
 
 
+def _can_merge(nodes: list[Node], source: Node, memory: Memory) -> bool:
+    """Whether all may be done in the place of the last. Gradients may be switched on before it."""
+    node, result = min(nodes), example(nodes[-1])
+    if result.requires_grad or memory.is_written_after(source, node):
+        return False
+    while node is not nodes[-1] and is_known(node):
+        node = node.next
+    return node is nodes[-1] and all(same(example(each).shape, result.shape) for each in nodes)
+
+
 def _merged(graph: Any, source: Node, conv: Call, branches: list[_Branch]) -> Node:
     like, made = example(conv.tensors[1]), []
     weights = tuple(node for each in branches for node in each.weights)
@@ -141,8 +151,7 @@ def merge(graph: Any, calls: dict[Node, Call], constants: set[Node], memory: Mem
     done: dict[Node, Node] = {}
     for last, (branches, nodes) in _sums(graph, calls, constants).items():
         main = next((b for b in branches if all(each.lies_within(b) for each in branches)), None)
-        is_alike = all(same(example(node).shape, example(last).shape) for node in nodes)
-        if main and main.conv and is_alike and not memory.is_written_after(main.source, min(nodes)):
+        if main and main.conv and _can_merge(nodes, main.source, memory):
             with graph.inserting_before(last):
                 new = _merged(graph, done.get(main.source, main.source), main.conv, branches)
             new.meta, done[last] = {"example_value": example(last), "branches": len(branches)}, new

@@ -207,7 +207,7 @@ class Fusion:
             return is_plain and (mode == "zeros" or not any(own))
 
         is_lost = self.memory.is_written_after(x, chain.nodes[0])
-        if chain.has_gradient and (is_lost or self.memory.is_outside(x)):
+        if chain.has_gradient and (is_lost or not self.memory.may_be_saved(x)):
             raise Left("PyTorch need not save its input")
         if not (conv := chain.take("conv", fits)):
             raise Left("no convolution takes it in")
@@ -247,7 +247,7 @@ class Fusion:
             raise Left("its input is shared, and changed in place")
         is_frozen = call.kind in ("linear", "mul") and not example(call.tensors[1]).requires_grad
         has_result = call.kind == "activation" and call.options["name"] in ("sigmoid", "tanh")
-        if is_saved and (is_frozen or has_result) and self.memory.is_outside(x):
+        if is_saved and (is_frozen or has_result) and not self.memory.may_be_saved(x):
             raise Left("PyTorch need not save its input")
 
     def _elementwise(self, chain: _Chain, call: Call) -> Call:

@@ -14,7 +14,7 @@ _VIEWS = effects.words(
     "contiguous expand expand_as flatten getitem permute reshape reshape_as squeeze t transpose "
     "unsqueeze view view_as"
 )
-# Enough for standardised, spectrally normalised, masked and low-rank weights.
+# Enough for standardised, spectrally normalised and low-rank weights.
 _ARITHMETIC = effects.words(
     "add sub mul div truediv neg abs pow square exp sqrt rsqrt clamp sign tanh sigmoid softmax "
     "float double to clone cat flip pad sum mean var std norm batch_norm layer_norm normalize "

@@ -39,6 +39,8 @@ _REMAKE_IN_PLACE = words(
     "as_strided_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_ "
     "detach_ requires_grad_"
 )
+_BATCH_NORM = ("input", "running_mean", "running_var", "weight", "bias", "training")
+_INFERENCE = {"_enter_inference_mode": 1, "_exit_inference_mode": -1}
 _TRANSFORMS = ("_increment_nesting", "_enter_dual_level")
 
 
@@ -90,7 +92,7 @@ def switched(node: Node, takes_gradients: bool) -> bool:
     """Whether gradients are taken after this call."""
     if (name := name_of(node)) == "_set_grad_enabled":
         return node.args[0] is True
-    return {"_enter_inference_mode": False, "_exit_inference_mode": True}.get(name, takes_gradients)
+    return _INFERENCE[name] < 0 if name in _INFERENCE else takes_gradients
 
 
 def reads(node: Node) -> set[int]:
@@ -107,8 +109,10 @@ def writes(node: Node) -> set[int]:
     name = name_of(node)
     if "_norm" in name and name not in ("layer_norm", "_weight_norm"):  # running statistics
         given = [*node.args[1:], *node.kwargs.values()]
-        if node.target is F.batch_norm and len(node.args) > 2:
-            given = [] if node.args[5:6] == (False,) else node.args[1:3]
+        if node.target is F.batch_norm:
+            named = dict(zip(_BATCH_NORM, node.args, strict=False)) | node.kwargs
+            is_frozen = named.get("training", False) is False
+            given = [] if is_frozen else [named["running_mean"], named["running_var"]]
         return storages([] if node.target is F.group_norm else given)
     if "embedding" in name or "quant" in name:  # a largest norm, and observers
         return reads(node)
@@ -140,9 +144,13 @@ class Memory:
         self.writers: defaultdict[int, set[Node]] = defaultdict(set)
         self.exposed: set[int] = set()
         """Those that code which we cannot read gets hold of."""
+        self._inferred: set[int] = set()
+        depth = 0
         for node in graph.nodes:
+            depth += _INFERENCE.get(name_of(node), 0)
             if torch.is_tensor(example(node)):
                 self.makers.setdefault(min(storages(node)), node)
+                self._inferred.update(storages(node) if depth > 0 else ())
             for storage in writes(node):
                 self.writers[storage].add(node)
             if node.op == "output" or not is_known(node):
@@ -158,6 +166,10 @@ class Memory:
         """Whether code outside the graph can reach the node's memory."""
         own = storages(node)
         return bool(own & self.exposed) or any(self.makers[s].op == "placeholder" for s in own)
+
+    def may_be_saved(self, node: Node) -> bool:
+        """Whether a step may save the node's value where PyTorch would not."""
+        return not self.is_outside(node) and self._inferred.isdisjoint(storages(node))
 
     def is_private(self, node: Node) -> bool:
         """Whether only the node's one user could tell if its memory changed."""

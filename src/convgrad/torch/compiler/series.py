@@ -154,11 +154,8 @@ def _joined(nodes: list[Node], memory: effects.Memory) -> tuple[Series, list[Nod
     if type(residual) is int and unsaved[residual] == 1:
         del unsaved[residual]
     for place in unsaved.keys() - holds:
-        if (
-            len(nodes) < 3
-            or memory.written_by(operands[place])
-            or memory.is_outside(operands[place])
-        ):
+        node = operands[place]
+        if len(nodes) < 3 or memory.written_by(node) or not memory.may_be_saved(node):
             return None
         holds.add(place)
     numbers: dict[Any, int] = {node: n for n, node in enumerate(nodes, len(operands))}

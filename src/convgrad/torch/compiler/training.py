@@ -78,7 +78,10 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, trained: _Trained, *tensors: Tensor) -> Tensor:
         result, *kept = trained.forward(tensors)
         saved = [t if saves else None for t, saves in zip(tensors, trained.saves, strict=True)]
-        context.save_for_backward(result if trained.step.gates else None, *saved, *kept)
+        saved = [result if trained.step.gates else None, *saved, *kept]
+        # A node that saves nothing can be passed through twice, as PyTorch's `cat` can.
+        context.blanks = saved if all(t is None for t in saved) else None
+        context.save_for_backward(*() if context.blanks else saved)
         context.trained, context.shapes = trained, [t.shape for t in tensors[: trained.step.inputs]]
         context.orders = [(n, order_in_memory(tensors[n])) for n in trained.foreign]
         return result
@@ -86,7 +89,8 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @untraced
     def backward(context: Any, grad: Tensor) -> Any:
-        trained, needs, saved = context.trained, context.needs_input_grad[1:], context.saved_tensors
+        trained, needs = context.trained, context.needs_input_grad[1:]
+        saved = context.blanks or context.saved_tensors
         is_batched = torch._C._functorch.is_legacy_batchedtensor(grad)
         if torch.is_grad_enabled() or is_watched() or is_batched or type(grad) is not torch.Tensor:
             reason = "the gradient is differentiated or transformed"

@@ -136,7 +136,7 @@ class Weights:
         """Weak references, by which the end of a tensor drops this from its region."""
 
     def _derive_from(self, tensors: Sequence[Tensor]) -> list[Array]:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return list(map(to_array, self._derive(*tensors))) if self._derive else []
 
     def _look(self, tensors: Sequence[Tensor]) -> Marks:
