@@ -120,7 +120,7 @@ def grows(m, x):
 
 
 def skips(m, x):
-    """Its join and its first activation are done again in the backward pass."""
+    """The backward pass does without its join and its first activation."""
     y = m.b(x)
     return m.head(torch.cat([m.a(y), y], 1))
 

@@ -2,7 +2,7 @@
 
 Zeroing fresh pages would take a tenth of a light network's step. Here the pages stay, and free
 neighbours join, so that gradients can take the place of activations of other sizes. So the heap
-is as large as the step's peak. What lies unused for some seconds goes back to the system.
+is as large as the step's peak. What lies unused for a while goes back to the system.
 """
 
 import mmap
@@ -18,7 +18,7 @@ import numpy as np
 from convgrad.cpu.runtime.memory import SMALL_BYTES, releasers
 from convgrad.geometry import Array
 
-PATIENCE_SECONDS = 5.0
+PATIENCE_SECONDS = 30.0  # beyond most pauses: a virtual machine takes 0.5 s to get a GiB back
 _PAGE = max(16 << 10, mmap.PAGESIZE)
 _FIRST_PAGES = (256 << 20) // _PAGE
 HUGE_BYTES = 32 << 20

@@ -34,7 +34,9 @@ class Join(Step):
     def forward(self, host: Host, *parts: Array) -> list[Array]:
         return [Joining(host).finish(Home(self, 0, sum(self.widths)), self, parts)]
 
-    def backward(self, host: Host, needs: Needs, grad: Array, *saved: None) -> list[Array]:
+    def backward(self, host: Host, needs: Needs, grad: Any, *saved: None) -> list[Array]:
+        if isinstance(grad, list):  # Its user has read it in parts.
+            return grad
         return [grad[:, slice(*pair)] for pair in pairwise(accumulate(self.widths, initial=0))]
 
     def plain(self, *parts: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from convgrad.cpu import pointwise
 from convgrad.cpu.pointwise.columns import assign
+from convgrad.cpu.pointwise.copies import copy
 from convgrad.cpu.pointwise.sweep import Order, channels_last, inverse, new_in, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array, Convolution, Epilogue, Kind, Op
@@ -156,19 +157,52 @@ class Conv(Step):
         return [y.transpose(inverse(order)), sums]
 
     def backward(self, host: Host, needs: Needs, grad: Array, y: Any, *saved: Any) -> list[Any]:
-        (x, _, weight, _), dx, dw, db = saved, None, None, None
-        g, source, filters = self._enter(host, grad), self._enter(host, x), self._filters(weight)
-        g = swept(host, g, order := self._order(source, filters))
+        """If it `splits`, the input may be a list of its channels' parts. So is its gradient."""
+        (x, _, weight, _), db, is_split = saved, None, isinstance(saved[0], list)
+        parts = x if is_split else [x]
+        g, sources = self._enter(host, grad), [self._enter(host, part) for part in parts]
+        g = swept(host, g, order := self._order(sources[0], self._filters(weight)))
         if self.activation:
             y = dense(host, self._enter(host, y), order)
             g, db = pointwise.activation_grad(g, y, self.activation, needs[3], host)
         elif needs[3]:
             db = pointwise.totals(g, host=host)
+        if db is not None:
+            db = assign(host, host.new([db.size], g.dtype), db.reshape(-1))
+        if is_split:
+            dx, dw = self._in_parts(host, needs, order, g, sources, weight)
+        else:
+            dx, dw = self._gradients(host, needs, order, g, sources[0], weight)
+            dx = None if dx is None else self._leave(dx, x)
+        return [dx, self._leave(g, parts[0]), dw, db]
+
+    @property
+    def splits(self) -> bool:
+        """Whether a slice of the input's channels has a slice of the weight's to itself."""
+        options = dict(self.options)
+        return options.get("groups") == 1 and "output_padding" not in options
+
+    def _in_parts(
+        self, host: Host, needs: Needs, order: Order, g: Array, parts: list[Array], weight: Array
+    ) -> list[Any]:
+        dxs, first, dw = [], 0, new_in(host, weight.shape, g.dtype, order_of(weight))
+        for part in parts:
+            own: Any = slice(None), slice(first, first := first + part.shape[1])
+            dx, some = self._gradients(host, needs, order, g, part, weight[own])
+            dxs.append(dx)
+            if needs[2]:
+                copy(host, dw[own], some)
+        return [dxs, dw]
+
+    def _gradients(
+        self, host: Host, needs: Needs, order: Order, g: Array, source: Array, weight: Array
+    ) -> list[Any]:
+        dx, dw = None, None
         if needs[0]:
-            dx = new_in(host, source.shape, x.dtype, order_of(source))
+            dx = new_in(host, source.shape, g.dtype, order_of(source))
         if needs[2]:  # In the weight's layout, or autograd would copy it.
-            dw = new_in(host, weight.shape, x.dtype, order_of(weight))
-        arrays = g, source, filters, dx, None if dw is None else self._filters(dw)
+            dw = new_in(host, weight.shape, g.dtype, order_of(weight))
+        arrays = g, source, self._filters(weight), dx, None if dw is None else self._filters(dw)
         views: list[Any] = [None if a is None else a.transpose(order) for a in arrays]
         g_, x_, w_, dx_, dw_ = views
         op = _convolution(self.options, order, x_.shape, w_.shape, Epilogue())
@@ -182,9 +216,7 @@ class Conv(Step):
                 perform(host, related(op, Kind.CONV), g_, w_, None, dx_)
             if needs[2]:
                 perform(host, related(op, Kind.GRAD_WEIGHT), x_, g_, dw_)
-        if db is not None:
-            db = assign(host, host.new([db.size], x.dtype), db.reshape(-1))
-        return [None if dx is None else self._leave(dx, x), self._leave(g, x), dw, db]
+        return [dx, dw]
 
     def plain(self, x: Tensor, _: None, weight: Tensor, bias: Tensor) -> Tensor:
         options = {name: value for name, value in self.options if name != "algorithm"}

@@ -55,6 +55,7 @@ class Series(Step):
         uses = [(step, n, place) for step, own in lines for n, place in enumerate(own)]
         users = Counter(place for _, _, place in uses)
         normed = {p for s, n, p in uses if not n and isinstance(s, Finish) and s.measures_batch}
+        split = {p for s, n, p in uses if not n and isinstance(s, Conv) and s.splits}
         self._measuring: dict[int, Conv] = {}
         self._repeated: dict[int, Finish | Join] = {}
         self._kept = {place for step, n, place in uses if step.saves(n)}
@@ -70,7 +71,7 @@ class Series(Step):
             elif isinstance(step, Finish) and step.activation:
                 if is_hidden or not step.measures_batch:
                     self._repeated[number] = step
-            elif isinstance(step, Join) and is_hidden:
+            elif isinstance(step, Join) and is_hidden and len(own) == 2 and number in split:
                 self._repeated[number] = step
                 self._kept.update(own)
         self._kept.difference_update(self._repeated)
@@ -104,7 +105,7 @@ class Series(Step):
                 return values.get(place)
             sources = list(map(value, self._lines[place].operands[: step.inputs]))
             if isinstance(step, Join):
-                return step.forward(host, *sources)[0]
+                return sources
             return step.repeated(host, sources[0], kept[place][0])
 
         grads: dict[int | None, Array] = {last: grad}
