@@ -78,7 +78,8 @@ class Heap:
     def _lowest(self, pages: int) -> tuple[_Segment, int]:
         gap = bytes(pages)
         for segment in self._segments:
-            if (free := segment.taken.find(0)) >= 0 <= (first := segment.taken.find(gap, free)):
+            free = max(segment.taken.find(0), 0)  # one byte is found much sooner than a run
+            if (first := segment.taken.find(gap, free)) >= 0:
                 return segment, first
         so_far = sum(len(each.taken) for each in self._segments)
         self._segments.append(segment := _Segment(max(pages, so_far, _FIRST_PAGES)))

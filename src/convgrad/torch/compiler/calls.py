@@ -279,6 +279,7 @@ def _pad(input: Node, pad: Any, mode: Any = "constant", value: Any = None) -> Ca
 
 
 def _cast(input: Node, *_: Any, **__: Any) -> Call:
+    """`read` lets through only those that give their input back."""
     return Call("identity", (input,), {})
 
 

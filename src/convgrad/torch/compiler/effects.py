@@ -54,11 +54,8 @@ def is_known(node: Node) -> bool:
     if node.op != "call_function":
         return bool(node.op != "call_module")
     name = name_of(node)
-    if (
-        node.meta.keys() & {"step", "is_derived"}
-        or node.target is getattr
-        or name == "_weight_norm"
-    ):
+    is_ours = "step" in node.meta or "is_derived" in node.meta
+    if is_ours or node.target is getattr or name == "_weight_norm":
         return True
     is_public = not name.startswith(("_", "set_", "use_")) and "seed" not in name
     return is_public and any(getattr(home, name, None) is node.target for home in _HOMES)

@@ -22,7 +22,7 @@ from convgrad.torch.compiler.steps import Line, Needs, Step, activated, swept
 from convgrad.torch.host import Tensor
 
 _LONGEST = 16  # What a series has saved is freed only when all of its backward pass is done.
-_MANY_PRODUCTS = 256
+_MANY_PRODUCTS = 256  # for each cell, beside which one more pass hardly counts
 
 
 def _added(host: Host, first: Array, second: Array) -> Any:
@@ -57,7 +57,8 @@ class Series(Step):
         normed = {p for s, n, p in uses if not n and isinstance(s, Finish) and s.measures_batch}
         split = {p for s, n, p in uses if not n and isinstance(s, Conv) and s.splits}
         self._measuring: dict[int, Conv] = {}
-        self._repeated: dict[int, Finish | Join] = {}
+        self._repeated: dict[int, Finish] = {}
+        self._in_parts: set[int] = set()
         self._kept = {place for step, n, place in uses if step.saves(n)}
         for number, (step, own) in self._lines.items():
             is_bare = step.has_residual and own[1] is None
@@ -72,9 +73,9 @@ class Series(Step):
                 if is_hidden or not step.measures_batch:
                     self._repeated[number] = step
             elif isinstance(step, Join) and is_hidden and len(own) == 2 and number in split:
-                self._repeated[number] = step
+                self._in_parts.add(number)
                 self._kept.update(own)
-        self._kept.difference_update(self._repeated)
+        self._kept.difference_update(self._repeated, self._in_parts)
 
     def saves(self, place: int) -> bool:
         return place in self._holds
@@ -101,12 +102,12 @@ class Series(Step):
             wanted[number] = any(map(wanted.get, own))
 
         def value(place: Any) -> Any:
-            if not (step := self._repeated.get(place)):
-                return values.get(place)
-            sources = list(map(value, self._lines[place].operands[: step.inputs]))
-            if isinstance(step, Join):
-                return sources
-            return step.repeated(host, sources[0], kept[place][0])
+            if place in self._in_parts:
+                return list(map(value, self._lines[place].operands))
+            if place in self._repeated:
+                source = value(self._lines[place].operands[0])
+                return self._repeated[place].repeated(host, source, kept[place][0])
+            return values.get(place)
 
         grads: dict[int | None, Array] = {last: grad}
         for number, (step, own) in reversed(self._lines.items()):

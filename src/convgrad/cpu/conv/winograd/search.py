@@ -24,7 +24,8 @@ from convgrad.jit.values import (
     stack,
 )
 
-_CHAINS, _KEPT_BYTES, _FAR = 4, 32 << 10, 64
+_CHAINS, _KEPT_BYTES = 4, 32 << 10
+_FAR = 64  # Sums that all grow so many times too slowly lie beside an outlier.
 
 
 def run_for(channels: int) -> int:
@@ -76,10 +77,8 @@ class Search:
         step, read = self._witnesses.args.source_step, self._formats[0].read
         kind, seen = self._full.times(self._run), Variable(0)
         is_adjacent, is_whole = step.equals(self._formats[0].size), count.equals(self._run)
-        for fits, mask in (
-            (is_whole, None),
-            (~is_whole, ((I64(1) << count) - 1).as_lanes(self._run)),
-        ):
+        first_few = ((I64(1) << count) - 1).as_lanes(self._run)
+        for fits, mask in ((is_whole, None), (~is_whole, first_few)):
             with when(is_adjacent & fits):
                 self._cells.store(cells := abs(read(source, kind, mask)))
                 seen.set(cells.differs(0).bits())
@@ -118,11 +117,8 @@ class Search:
         Each run is taken from the `budget`.
         """
         args, full, run = self._witnesses.args, self._full, self._run
-        runs = self.runs
-        pace, impatient = (
-            need * (full(1) / full(runs.to(full.times(1)))),
-            budget - maximum(runs >> 3, 3),
-        )
+        pace = need * (full(1) / full(self.runs.to(full.times(1))))
+        impatient = budget - maximum(self.runs >> 3, 3)
         total, due, left = Variable(full(0)), Variable(full(0)), Variable(suspects)
         first, number, tag, hopes = Variable(0), Variable(0), Variable(0), Variable(BOOL(1))
         for _ in repeat(lambda: left.differs(0) & (first < args.channels) & hopes):
