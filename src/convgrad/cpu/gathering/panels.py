@@ -78,8 +78,7 @@ class Panels:
     def _fields(self, for_packing: bool) -> dict[str, Any]:
         columns = padded(self._columns, 0, self.width, for_packing)
         return {
-            "rows": self._program.constant(self._rows).address,
-            "row_count": len(self._rows),
+            "rows": self._rows,
             "row_bytes": self.row_bytes,
             "columns": self._program.constant(columns).address,
             "column_steps": (0, self.width),

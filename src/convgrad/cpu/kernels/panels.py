@@ -42,10 +42,11 @@ _ROWS, _AHEAD = 64, 24
 
 PANELS = Record(
     f"weight:{REF_WORDS} panels:{REF_WORDS} rows* row_count row_bytes columns* column_steps:2 "
-    "count panel_bytes check"
+    "count panel_bytes check places*"
 )
 """`columns` has an entry for each column of `count` panels, and moves by `column_steps` entries
-with the blocks of groups and of targets."""
+with the blocks of groups and of targets. For packing, `rows` may be in any order, and `places`
+has each one's number in the panel."""
 
 
 def columns_of(args: Fields, frame: Pointer, panel: Value, width: int) -> Pointer:
@@ -104,7 +105,8 @@ def _squares(args: Fields, patch: _Patch, size: int, side: int) -> Iterator[Valu
 def pack(arguments: Pointer, frame: Pointer, *, unit: Type, read: Format, rounded: Format) -> None:
     """Fill the panels in strips that are one `unit` wide, with numbers that `rounded` can hold."""
     args, scalar, side = PANELS.read(arguments), unit.times(1), 128 // unit.bits
-    weight, rows, row_bytes = resolve(args.weight, frame), args.rows, args.row_bytes
+    weight, row_bytes = resolve(args.weight, frame), args.row_bytes
+    rows, places = args.rows, args.places
 
     def load(offset: Value, kind: Type) -> Value:
         value = read.read(weight + offset, kind)
@@ -120,7 +122,7 @@ def pack(arguments: Pointer, frame: Pointer, *, unit: Type, read: Format, rounde
                         prefetch(coming + column)
                 lines = [load(rows[row] + c, scalar.times(side)) for c in columns]
                 for j, line in enumerate(transposed(lines)):
-                    (patch.strip + (row + j) * row_bytes).store(line)
+                    (patch.strip + places[row + j] * row_bytes).store(line)
         for row in loop(patch.end, start=patch.row):
             at, value = rows[row], Variable(unit(0))
             with when(at.differs(ABSENT)):
@@ -130,7 +132,7 @@ def pack(arguments: Pointer, frame: Pointer, *, unit: Type, read: Format, rounde
                     value.set(load(at + columns[0], unit))
                 with when(~adjacent):
                     value.set(concatenate([load(at + c, scalar) for c in columns]))
-            (patch.strip + row * row_bytes).store(value)
+            (patch.strip + places[row] * row_bytes).store(value)
 
 
 @kernel

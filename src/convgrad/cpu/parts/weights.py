@@ -7,12 +7,14 @@ import numpy as np
 from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.kernels.panels import ABSENT, PANELS, pack, unpack
 from convgrad.cpu.parts.problem import Operand, Partials, scalar_of
+from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import Program, Ref, Step
 from convgrad.cpu.runtime.sizes import round_up
 from convgrad.geometry import Array
 from convgrad.jit.values import Type
 
 _EXACT = Format("f", 8)
+_RUN_BYTES = 4 * LINE
 
 
 def outer_sum(*offsets: Array) -> Array:
@@ -35,18 +37,36 @@ def padded(table: Array, axis: int, unit: int, for_packing: bool) -> Array:
     return result
 
 
+def staging(program: Program, panels: Ref, rows: Array, **fields: Any) -> list[Any]:
+    """The words that tell where each cell of the panels lies in the weight."""
+    table = program.constant(rows)
+    return PANELS.pack(panels=panels.words, rows=table.address, row_count=table.length, **fields)
+
+
+def _run_by_run(rows: Array) -> Array:
+    """An order of the rows that finishes a few cache lines of the weight once they are begun.
+
+    Then they are read as vectors, and taps a power of two apart cannot push each other out.
+    """
+    _, first, run = np.unique(rows // _RUN_BYTES, return_index=True, return_inverse=True)
+    return np.lexsort((rows, first[run]))
+
+
 def pack_step(
     program: Program,
     unit: Type,
     weight: Operand,
     panels: Ref,
     rounded: Format | None = None,
+    *,
+    rows: Array,
     **fields: Any,
 ) -> Step:
-    words = PANELS.pack(weight=weight.ref.words, panels=panels.words, **fields)
-    rounded = (
-        rounded if rounded and rounded.size == 2 else _EXACT
-    )  # wider ones would only repeat the kernel
+    places = _run_by_run(rows := rows.ravel())
+    fields |= {"weight": weight.ref.words, "places": program.constant(places).address}
+    words = staging(program, panels, rows[places], **fields)
+    # Wider formats would only repeat the kernel.
+    rounded = rounded if rounded and rounded.size == 2 else _EXACT
     return program.step(pack, words, unit=unit, read=weight.format, rounded=rounded)
 
 
@@ -59,7 +79,6 @@ def unpack_step(
 ) -> Step:
     dtype = partials.weight.dtype
     unit = scalar_of(dtype).times(program.machine.lanes(dtype))
-    words = PANELS.pack(
-        weight=partials.weight.ref.words, panels=panels.words, check=int(partials.checked), **fields
-    )
+    fields |= {"weight": partials.weight.ref.words, "check": int(partials.checked)}
+    words = staging(program, panels, **fields)
     return program.step(unpack, words, unit=unit, sum_lanes=sum_lanes)

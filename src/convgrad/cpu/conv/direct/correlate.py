@@ -127,7 +127,6 @@ class Correlate:
         groups, targets, *strides = weight.strides
         sizes = (blocks[2].size, *weight.shape[3:])
         channels, *taps = (np.arange(n) * s for n, s in zip(sizes, strides, strict=True))
-        rows = program.constant(outer_sum(*self.panels.ordered(channels, taps)))
         panel = scheme.width * scheme.unit
         moved = weight._replace(
             ref=weight.ref.stepping(SOURCE_BLOCK, scheme.blocks[2] * strides[0])
@@ -137,8 +136,7 @@ class Correlate:
             self.partials._replace(weight=moved),
             self.sums,
             sum_lanes=scheme.lanes == "width",
-            rows=rows.address,
-            row_count=rows.length,
+            rows=outer_sum(*self.panels.ordered(channels, taps)),
             row_bytes=self.row_bytes,
             columns=program.constant(
                 self.panels.columns(groups, targets, strides[1:], False)
