@@ -81,11 +81,15 @@ def shifted(x: Array, terms: Array, host: Host = NOW) -> Any:
     return evaluate(_SHIFTED, [x], terms[None], host=host)[0]
 
 
+def prelu(x: Value, slope: Value) -> Value:
+    return select(x > 0, x, x * slope)
+
+
 def _back_sloped(x: Value, grad: Value, slope: Value) -> tuple[Value, Value]:
     return select(x > 0, grad, grad * slope), select(x > 0, 0, grad * x)
 
 
-_SLOPED = Formula(lambda x, slope: (select(x > 0, x, x * slope),), 1, 1)
+_SLOPED = Formula(lambda x, slope: (prelu(x, slope),), 1, 1)
 _BACK_SLOPED = Formula(_back_sloped, 2, 1, sums=1)
 
 

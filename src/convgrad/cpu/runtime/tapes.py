@@ -105,6 +105,9 @@ class Tape(Host):
         offset = array.ctypes.data - (0 if buffer < 0 else owner.ctypes.data)
         return Place(buffer, offset, array.shape, array.strides, array.dtype)
 
+    def is_whole(self, place: Place) -> bool:
+        return not place.offset and place.span == self.buffers[place.buffer].nbytes
+
     def may_overwrite(self, result: Array, operands: Sequence[Array]) -> None:
         own, others = self.place(result), list(map(self.place, operands))
         unlike = {each.buffer for each in others if each._replace(buffer=own.buffer) != own}

@@ -13,6 +13,7 @@ import torch
 from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.columns import assign
 from convgrad.cpu.pointwise.kernels import MOST_OPERANDS, Formula
+from convgrad.cpu.pointwise.passes import prelu
 from convgrad.cpu.pointwise.sweep import channels_last, evaluate, inverse, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
@@ -52,7 +53,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "div": operator.truediv,
     "abs": abs,
     "sqrt": Value.root,
-    "prelu": lambda x, slope: select(x > 0, x, x * slope),
+    "prelu": prelu,
     "at least": lambda x, low: select(x < low, low, x),
     "at most": lambda x, high: select(x > high, high, x),
 }

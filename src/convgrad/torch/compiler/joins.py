@@ -5,7 +5,6 @@ Joins that grow, as in a DenseNet, each have the one before as their first part.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from convgrad.geometry import Array
 from convgrad.torch.compiler.calls import Call
 from convgrad.torch.compiler.effects import Memory
 from convgrad.torch.compiler.nodes import Node, example
-from convgrad.torch.compiler.steps import Line, Needs, Permute, Step
+from convgrad.torch.compiler.steps import Line, Needs, Parts, Permute, Step, stretches
 from convgrad.torch.host import Tensor
 
 
@@ -35,9 +34,9 @@ class Join(Step):
         return [Joining(host).finish(Home(self, 0, sum(self.widths)), self, parts)]
 
     def backward(self, host: Host, needs: Needs, grad: Any, *saved: None) -> list[Array]:
-        if isinstance(grad, list):  # Its user has read it in parts.
-            return grad
-        return [grad[:, slice(*pair)] for pair in pairwise(accumulate(self.widths, initial=0))]
+        if isinstance(grad, Parts):
+            return list(grad)
+        return [grad[:, first:stop] for first, stop in stretches(self.widths)]
 
     def plain(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, 1)
@@ -70,8 +69,7 @@ class Home(NamedTuple):
     stop: int
 
     def parts(self, widths: Sequence[int]) -> list["Home"]:
-        edges = accumulate(widths, initial=self.first)
-        return [Home(self.whole, *pair) for pair in pairwise(edges)]
+        return [Home(self.whole, *pair) for pair in stretches(widths, self.first)]
 
 
 def homes_of(lines: Sequence[Line], inputs: int, results: Collection[int]) -> dict[Any, Home]:

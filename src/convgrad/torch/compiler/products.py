@@ -19,7 +19,17 @@ from convgrad.geometry.parsing import interned, parse
 from convgrad.ops.dense import plan
 from convgrad.torch.compiler import exchanged
 from convgrad.torch.compiler.finishes import Affine
-from convgrad.torch.compiler.steps import Needs, Options, Step, dense, letters, perform, swept
+from convgrad.torch.compiler.steps import (
+    Needs,
+    Options,
+    Parts,
+    Step,
+    dense,
+    letters,
+    perform,
+    stretches,
+    swept,
+)
 from convgrad.torch.host import Tensor
 
 NARROW = 8  # With fewer channels than this on both sides, vectors are better laid along rows.
@@ -157,8 +167,8 @@ class Conv(Step):
         return [y.transpose(inverse(order)), sums]
 
     def backward(self, host: Host, needs: Needs, grad: Array, y: Any, *saved: Any) -> list[Any]:
-        """If it `splits`, the input may be a list of its channels' parts. So is its gradient."""
-        (x, _, weight, _), db, is_split = saved, None, isinstance(saved[0], list)
+        """If it `splits`, the input may come in `Parts`. Its gradient then leaves in them."""
+        (x, _, weight, _), db, is_split = saved, None, isinstance(saved[0], Parts)
         parts = x if is_split else [x]
         g, sources = self._enter(host, grad), [self._enter(host, part) for part in parts]
         g = swept(host, g, order := self._order(sources[0], self._filters(weight)))
@@ -185,14 +195,13 @@ class Conv(Step):
     def _in_parts(
         self, host: Host, needs: Needs, order: Order, g: Array, parts: list[Array], weight: Array
     ) -> list[Any]:
-        dxs, first, dw = [], 0, new_in(host, weight.shape, g.dtype, order_of(weight))
-        for part in parts:
-            own: Any = slice(None), slice(first, first := first + part.shape[1])
-            dx, some = self._gradients(host, needs, order, g, part, weight[own])
+        dxs, dw = [], new_in(host, weight.shape, g.dtype, order_of(weight))
+        for part, (first, stop) in zip(parts, stretches(p.shape[1] for p in parts), strict=True):
+            dx, some = self._gradients(host, needs, order, g, part, weight[:, first:stop])
             dxs.append(dx)
             if needs[2]:
-                copy(host, dw[own], some)
-        return [dxs, dw]
+                copy(host, dw[:, first:stop], some)
+        return [Parts(dxs), dw]
 
     def _gradients(
         self, host: Host, needs: Needs, order: Order, g: Array, source: Array, weight: Array

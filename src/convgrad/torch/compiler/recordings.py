@@ -24,10 +24,10 @@ def _in_cells(place: Place) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return place.shape, tuple(step // place.dtype.itemsize for step in place.strides)
 
 
-def _maker(place: Place, size: int, life: Life | None) -> Callable[[], Tensor]:
-    if place.offset or place.span != size:
+def _maker(tape: Tape, place: Place, life: Life | None) -> Callable[[], Tensor]:
+    if not tape.is_whole(place):
         raise RuntimeError(f"internal error: a result is only a part of its memory: {place}")
-    form, dtype = _in_cells(place), _TYPES[place.dtype.itemsize]
+    form, dtype, size = _in_cells(place), _TYPES[place.dtype.itemsize], place.span
 
     def plain() -> Tensor:
         return torch.empty_strided(*form, dtype=dtype, device="cpu")
@@ -56,9 +56,8 @@ class _Recording:
         self._aliases: list[tuple[int, Any]] = []
         for number, place in enumerate(places):
             if place and place.buffer not in owners:
-                size = tape.buffers[place.buffer].nbytes
                 owners[place.buffer] = known[place] = len(tensors) + len(self._makers)
-                self._makers.append(_maker(place, size, lives(number) if lives else None))
+                self._makers.append(_maker(tape, place, lives(number) if lives else None))
         for place in filter(None, places):
             if place not in known:
                 known[place] = len(tensors) + len(self._makers) + len(self._aliases)

@@ -18,7 +18,7 @@ from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.joins import Join
 from convgrad.torch.compiler.nodes import Node, example, hint
 from convgrad.torch.compiler.products import Conv
-from convgrad.torch.compiler.steps import Line, Needs, Step, activated, swept
+from convgrad.torch.compiler.steps import Line, Needs, Parts, Step, activated, swept
 from convgrad.torch.host import Tensor
 
 _LONGEST = 16  # What a series has saved is freed only when all of its backward pass is done.
@@ -103,7 +103,7 @@ class Series(Step):
 
         def value(place: Any) -> Any:
             if place in self._in_parts:
-                return list(map(value, self._lines[place].operands))
+                return Parts(map(value, self._lines[place].operands))
             if place in self._repeated:
                 source = value(self._lines[place].operands[0])
                 return self._repeated[place].repeated(host, source, kept[place][0])

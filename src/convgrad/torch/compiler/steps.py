@@ -7,7 +7,9 @@ operations, up to the residual, for gradients that are themselves differentiated
 """
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
@@ -78,6 +80,15 @@ def dense(host: Host, x: Array, order: Order | None = None) -> Array:
 def swept(host: Host, x: Array, order: Order) -> Array:
     """The same for a pointwise pass, which can skip the gaps beside some of the channels."""
     return x if order[-1] == 1 and pitch_of(x) else dense(host, x, order)
+
+
+class Parts(tuple[Array, ...]):
+    """An array that was never put together, as the parts of its channels."""
+
+
+def stretches(widths: Iterable[int], first: int = 0) -> list[tuple[int, int]]:
+    """Where each of some parts begins and ends, if they follow each other."""
+    return list(pairwise(accumulate(widths, initial=first)))
 
 
 def perform(host: Host, op: Op, *arrays: Array | None) -> None:

@@ -40,10 +40,9 @@ def _is_foreign(node: Node) -> bool:
 
 def _whole(host: Tape, grad: Array) -> Array:
     """A part of a gradient would keep the rest alive, and autograd could not add to it in place."""
-    place = host.place(grad)
-    if place.offset or place.span != host.buffers[place.buffer].nbytes:
-        return copy(host, new_in(host, grad.shape, grad.dtype, order_of(grad)), grad)
-    return grad
+    if host.is_whole(host.place(grad)):
+        return grad
+    return copy(host, new_in(host, grad.shape, grad.dtype, order_of(grad)), grad)
 
 
 class _Trained:

@@ -129,18 +129,9 @@ class Apply:
                 residual.ref.offset - target.side.operand.ref.offset,
             )
         fields |= {"most": DEPTH, "adds": self.ending.residual is not None}
-        # One step sweeps only as many panels as stay in the core's cache.
-        length = grid.work.problem.sources * prod(grid.tap_counts(walk.phase))
-        swept = max(min(length, DEPTH), 1) * self.row_bytes
-        most = count if self.shape.streams else grid.work.machine.room * 5 // 16 // swept
-        script = []
+        most, script = count if self.shape.streams else self._panels_in_cache(walk), []
         for shape, panels in self._tiles(targets):
-            multiply: Callable[..., Step]
-            if grid.scheme.clips:
-                taps_first = self.layout.taps_first
-                multiply = Clipped(grid, shape, walk.phase, tables, depth, taps_first).multiply
-            else:
-                multiply = partial(Rows(program, shape, tables).multiply, depth=depth)
+            multiply = self._multiplier(shape, walk, tables, depth)
             for first in panels[:: (each := even(len(panels), most))]:
                 own = (size := min(each, panels.stop - first)), *steps
                 levels = grid.levels(units, own) | {"out_column": target.channel_stride}
@@ -149,6 +140,18 @@ class Apply:
                 panel, cells = y.plus(first * steps[1]), out.plus(first * steps[2])
                 script.append(multiply(x, panel, cells, **fields, **levels))
         return script
+
+    def _panels_in_cache(self, walk: Walk) -> int:
+        """How many one step may sweep, so that they stay in the core's cache."""
+        work = self.grid.work
+        length = work.problem.sources * prod(self.grid.tap_counts(walk.phase))
+        return work.machine.room * 5 // 16 // (max(min(length, DEPTH), 1) * self.row_bytes)
+
+    def _multiplier(self, shape: Shape, walk: Walk, tables: Any, depth: Any) -> Callable[..., Step]:
+        grid = self.grid
+        if grid.scheme.clips:
+            return Clipped(grid, shape, walk.phase, tables, depth, self.layout.taps_first).multiply
+        return partial(Rows(grid.program, shape, tables).multiply, depth=depth)
 
     def _tiles(self, targets: int) -> list[tuple[Shape, range]]:
         """The tile for each range of panels. The last panel may not need all its columns."""
