@@ -129,3 +129,18 @@ def test_a_few_interleaved_channels(channels, dtype, at_end):
             x = fenced_copy(rng.integers(0, 9, (1, 3, width, channels)).astype(dtype), at_end)
             y = cg.conv(x, weight, algorithm="rows", **options)
             np.testing.assert_array_equal(y, reference.conv(x, weight, **options))
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("algorithm", ["dense", "rows", "winograd"])
+def test_a_weight_gives_the_same_bits_in_any_order_of_its_memory(algorithm, last):
+    # It is packed in that order, and these are enough channels for several runs of each tap.
+    case = layer((1, 70, 6, 7), (19, 70, 3, 3), {"padding": 1}, last)
+    x, weight, *rest = case.arrays("float32")
+    expected = run_passes(case, [x, weight, *rest], algorithm)
+    assert expected
+    for order in (0, 2, 3, 1), (0, 3, 1, 2), (2, 3, 1, 0), (1, 2, 3, 0):
+        view = weight.transpose(order).copy().transpose(np.argsort(order))
+        found = run_passes(case, [x, view, *rest], algorithm)
+        for (_, result), (_, same) in zip(found, expected, strict=True):
+            assert_same(result, same)
