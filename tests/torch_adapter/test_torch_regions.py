@@ -136,6 +136,21 @@ def test_a_norm_before_a_convolution_follows_its_statistics():
         close(compiled(x), model(x))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "shape", [(), (1,), (8, 1, 1), (1, 8, 1, 1), (IMAGES[0], 8, 1, 1), (IMAGES[3],)]
+)
+def test_a_scaling_after_an_activation_follows_its_weights(shape):
+    model = ab(lambda m, x: m.b(m.s * m.a(x).relu() + m.t), s=shape, t=shape).eval()
+    compiled, x = torch.compile(model, backend="convgrad"), torch.randn(IMAGES)
+    for line in model.s, model.t:
+        before = compiled(x)
+        line.data.view(-1)[-1] += 1
+        assert not torch.allclose(model(x), before)
+        close(compiled(x), model(x))
+    assert convgrad.torch.report().calls("pytorch") == 0
+
+
 def frozen_norm(m, x):
     scale = m.bn.weight.reshape(1, -1, 1, 1) * (m.bn.running_var[:, None, None] + 1e-3).rsqrt()
     shift = m.bn.bias.view(-1, 1, 1) - m.bn.running_mean.view(-1, 1, 1) * scale
@@ -338,6 +353,10 @@ WHOLE = {
     "enlarged": lambda: chain(conv(), nn.Upsample(scale_factor=2), conv(1)),
     "pixels": lambda: chain(conv(), nn.PixelShuffle(2), conv(1, 2)),
     "padded": lambda: chain(conv(), nn.ZeroPad2d((0, 1, 0, 1)), conv(padding=0, stride=2)),
+    "padded for pooling": lambda: chain(
+        conv(), nn.ConstantPad2d((0, 1, 2, 1), -torch.inf), nn.MaxPool2d(3, 2)
+    ),
+    "padded with a number": lambda: chain(conv(), nn.ConstantPad1d((2, 0), 1.5), conv()),
     "sloped": lambda: chain(conv(), nn.PReLU(8), conv(1), nn.PReLU()),
     "gated": lambda: ab(gated, c=conv(1, 8, 16)),
     "scaled": lambda: ab(lambda m, x: m.b(m.a(x) * m.s.view(8, 1, 1) + x), s=(8,)),

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -272,10 +273,13 @@ def _cat(tensors: Any, dim: Any = 0) -> Call:
 
 def _pad(input: Node, pad: Any, mode: Any = "constant", value: Any = None) -> Call:
     rank = example(input).ndim - 2
-    if not all(type(n) is int and n >= 0 for n in pad) or len(pad) > 2 * rank or literal(value):
+    if not all(type(n) is int and n >= 0 for n in pad) or len(pad) > 2 * rank:
         raise Left("no kernel")
     pairs = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * rank][:rank]
-    return Call("pad", (input,), {"pairs": pairs[::-1], "mode": mode.replace("constant", "zeros")})
+    mode, value = mode.replace("constant", "zeros"), 0 if value is None else literal(value)
+    if torch.finfo(torch.float32).max < abs(value) < inf:  # PyTorch may refuse it.
+        raise Left("unusual options")
+    return Call("pad", (input,), {"pairs": pairs[::-1], "mode": mode, "value": value})
 
 
 def _cast(input: Node, *_: Any, **__: Any) -> Call:

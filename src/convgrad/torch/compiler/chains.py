@@ -198,19 +198,21 @@ class Fusion:
         return step, [x, residual, direction, bias, length, *kept]
 
     def _pad(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
-        """It becomes the padding of the convolution after it."""
-        (x,), pairs, mode = call.tensors, call.options["pairs"], call.options["mode"]
+        """It becomes the padding of the convolution after it, or else a move."""
+        (x,), (pairs, mode, value) = call.tensors, call.options.values()
 
         def fits(conv: Call) -> bool:
             own = conv.options["padding"]
             is_plain = "output_padding" not in conv.options and not isinstance(own, str)
-            return is_plain and (mode == "zeros" or not any(own))
+            return is_plain and not value and (mode == "zeros" or not any(own))
 
         is_lost = self.memory.is_written_after(x, chain.nodes[0])
         if chain.has_gradient and (is_lost or not self.memory.may_be_saved(x)):
             raise Left("PyTorch need not save its input")
         if not (conv := chain.take("conv", fits)):
-            raise Left("no convolution takes it in")
+            if mode != "zeros" or chain.has_gradient:
+                raise Left("no convolution takes it in")
+            return self._move(chain, Call("move", (x,), {"mover": moves.padder(pairs, value)}))
         sides = zip(pairs, conv.options["padding"], strict=True)
         padding = tuple((before + own, after + own) for (before, after), own in sides)
         options = conv.options | {"padding": padding, "padding_mode": mode}
@@ -231,13 +233,10 @@ class Fusion:
             lines[1] = shift and shift.tensors[1]
         residual = chain.residual()
         name = chain.activation(needs_result=residual is not None)
-        is_frozen = affine.normalises and not (affine.measures or chain.has_gradient)
-        keeps = is_frozen and self.is_fixed(*lines)
-        return Finish(affine, name, residual is not None, keeps), [
-            call.tensors[0],
-            residual,
-            *lines,
-        ]
+        x = call.tensors[0]
+        is_frozen = not (affine.measures or chain.has_gradient) and self.is_fixed(*lines)
+        cell = _cell(x, axis, lines) if is_frozen else ()
+        return Finish(affine, name, residual is not None, cell), [x, residual, *lines]
 
     def _check_input(self, chain: _Chain, call: Call) -> None:
         """A step never overwrites its input. It may also save one that PyTorch would not."""
@@ -347,6 +346,15 @@ def _affine(call: Call, axis: int) -> tuple[Affine, list[Node | None]]:
         return Affine(True, axis, **call.options), list(call.tensors[1:])
     lines = [call.tensors[1], None] if call.kind == "mul" else [None, call.tensors[1]]
     return Affine(False, axis), [*lines, None, None]
+
+
+def _cell(x: Node, axis: int, lines: list[Node | None]) -> tuple[int, ...]:
+    """The shape of one cell's channels, or nothing if a table could not be made from that alone."""
+    shape = example(x).shape
+    firsts = [own[0] for n in lines if n and len(own := example(n).shape) == len(shape)]
+    if type(shape[axis]) is not int or not same(firsts, [1] * len(firsts)):
+        return ()
+    return 1, shape[axis], *[1] * (len(shape) - 2)
 
 
 def is_normed(node: Node) -> bool:

@@ -10,7 +10,7 @@ from convgrad.cpu import pointwise
 from convgrad.cpu.pointwise import Statistics, normalisation
 from convgrad.cpu.pointwise.columns import assign
 from convgrad.cpu.pointwise.passes import sloped, sloped_grad
-from convgrad.cpu.pointwise.sweep import channels_last, inverse, order_of
+from convgrad.cpu.pointwise.sweep import Order, channels_last, inverse, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler.steps import Needs, Step, dense, swept
@@ -66,12 +66,14 @@ class Finish(Step):
     affine: Affine | None
     activation: str = field()  # not the default that `Step` has
     gates: bool = field()
-    is_kept: bool = False
+    kept_for: Order = ()
+    """If its table lasts from call to call, the shape of one cell's channels in an input."""
 
     has_residual, keeps = True, 2
 
     def __post_init__(self) -> None:
         self.gates &= bool(self.activation)
+        self.is_kept = bool(self.kept_for)
         self.changes = (4, 5) if self.affine and self.affine.measures else ()
 
     @property

@@ -69,7 +69,8 @@ def link_for(step: Conv, layer: Layer, shape: tuple[int, ...], has_residual: boo
 
 def gate_for(step: Finish, x: Array, residual: Any, *lines: Any) -> Link | None:
     """The step as a link, if it only scales each example's channels, as after a squeeze."""
-    if step.affine != Affine(False, 1) or any(each is not None for each in (residual, *lines[1:])):
+    is_bare = all(each is None for each in (residual, *lines[1:]))
+    if step.affine != Affine(False, 1) or step.is_kept or not is_bare:
         return None
     if x.ndim < 3 or lines[0].shape != (*x.shape[:2], *[1] * (x.ndim - 2)):
         return None

@@ -3,7 +3,7 @@
 Between two steps of a region, one is a view of an array if it can be, and else a copy.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from convgrad.cpu.pointwise.copies import copy
-from convgrad.cpu.pointwise.sweep import Order, channels_last, new_in
+from convgrad.cpu.pointwise.sweep import Order, channels_last, new_in, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler.calls import Call, checked
@@ -139,6 +139,24 @@ def _nearest(
         shape = *x.shape[:2], *chain(*((length, factor) for length in x.shape[2:]))
         result = *x.shape[:2], *(length * factor for length in x.shape[2:])
         return _reshaped(host, np.broadcast_to(cells, shape), result)
+
+    return mover
+
+
+def padder(pairs: Sequence[tuple[int, int]], value: float) -> Mover:
+    """`pairs` are the cells before and after each axis of space."""
+
+    def mover(host: Host, x: Array) -> Array:
+        sides = list(zip(x.shape[2:], pairs, strict=True))
+        shape = *x.shape[:2], *(size + sum(pair) for size, pair in sides)
+        inside = result = new_in(host, shape, x.dtype, order_of(x))
+        filling = host.constant(np.full(1, value, x.dtype))
+        for axis, (size, (before, _)) in enumerate(sides, 2):
+            low, inside, high = np.split(inside, [before, before + size], axis)
+            for margin in low, high:
+                copy(host, margin, np.broadcast_to(filling, margin.shape))
+        copy(host, inside, x)
+        return result
 
     return mover
 

@@ -16,7 +16,7 @@ from convgrad.cpu.pointwise.sweep import Order
 from convgrad.cpu.runtime.tapes import NOW
 from convgrad.geometry import Array
 from convgrad.torch.compiler.constants import Derive
-from convgrad.torch.compiler.finishes import Affine
+from convgrad.torch.compiler.finishes import Finish
 from convgrad.torch.compiler.products import Conv
 from convgrad.torch.compiler.recordings import Recordings
 from convgrad.torch.compiler.steps import Step
@@ -84,14 +84,16 @@ class Layer:
 
 
 class Norm:
-    """The table of a batch norm that no convolution takes in."""
+    """The table of a batch norm or a scaling of channels that no convolution takes in."""
 
-    def __init__(self, affine: Affine, *lines: Any) -> None:
-        self._affine, self._lines = affine, lines
+    def __init__(self, step: Finish, *lines: Any) -> None:
+        assert step.affine
+        dtype = next(line.dtype for line in lines if line is not None)
+        self._affine, self._cell, self._lines = step.affine, np.empty(step.kept_for, dtype), lines
         self.table = self._tabulate().copy()
 
     def _tabulate(self) -> Any:
-        return self._affine.table(NOW, self._lines[-1], None, *self._lines)[0]
+        return self._affine.table(NOW, self._cell, None, *self._lines)[0]
 
     def renew(self) -> None:
         self.table[...] = self._tabulate()
@@ -129,7 +131,7 @@ class Weights:
                 self.layers[step] = layer = Layer(step, is_cold, *given)
                 self.arrays += [a for a in (layer.weight, layer.bias, layer.scale) if a is not None]
             else:
-                self.norms[step] = norm = Norm(step.affine, *given)
+                self.norms[step] = norm = Norm(step, *given)
                 self.arrays.append(norm.table)
         self.recordings = Recordings(max_bytes=32 << 20)
         self.endings: object = None
