@@ -346,6 +346,14 @@ MODELS = {
         IMAGES,
         "prelu",
     ),
+    "gated linear units": (
+        lambda: chain(
+            *(conv(1, 8, 36), nn.GLU(1), conv(3, 18, 6), nn.GLU(1)),
+            *(nn.Linear(IMAGES[3], 16), nn.GLU(), conv(1, 3, 2), nn.GLU(-3)),
+        ),
+        IMAGES,
+        "glu",
+    ),
     "few rows": (
         lambda: Net(
             lambda m, x: m.c(F.relu(m.b(y := m.a(x)[..., 0, 0])) + m.c(y)),

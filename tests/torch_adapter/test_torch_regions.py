@@ -357,6 +357,15 @@ WHOLE = {
         conv(), nn.ConstantPad2d((0, 1, 2, 1), -torch.inf), nn.MaxPool2d(3, 2)
     ),
     "padded with a number": lambda: chain(conv(), nn.ConstantPad1d((2, 0), 1.5), conv()),
+    "peaks": lambda: ab(
+        lambda m, x: m.b(x * F.adaptive_max_pool2d(y := m.a(x), 1)).amax((2, 3)) + y.amax((-1, 2))
+    ),
+    "normed and joined": lambda: ab(
+        lambda m, x: m.c(torch.cat([m.bn(y := m.a(x).relu()), x, (y + x).tanh()], 1)),
+        bn=bn(),
+        c=conv(1, 24, 8),
+    ),
+    "gated linear units": lambda: chain(conv(1, 8, 32), nn.GLU(1), conv(1, 16, 6), nn.GLU(1)),
     "sloped": lambda: chain(conv(), nn.PReLU(8), conv(1), nn.PReLU()),
     "gated": lambda: ab(gated, c=conv(1, 8, 16)),
     "scaled": lambda: ab(lambda m, x: m.b(m.a(x) * m.s.view(8, 1, 1) + x), s=(8,)),

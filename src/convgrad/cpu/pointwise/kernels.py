@@ -18,9 +18,10 @@ from convgrad.jit.record import Record
 from convgrad.jit.values import F64, Pointer, Type, Value, Variable, minimum
 
 MOST_OPERANDS = MOST_ARGUMENTS - 3
-SWEEP = Record(f"sheets rows width channels rows_a_chunk pitches:{MOST_OPERANDS}")
+SWEEP = Record(f"sheets rows width channels rows_a_chunk pitches:{1 + MOST_OPERANDS}")
 """Each sheet of rows has its own part of the table, and its own sums. The program's arguments are
-the result, the sums, the table and then the operands. `pitches` are in cells."""
+the result, the sums, the table and then the operands. `pitches` are in cells, for the
+result and then the operands."""
 CELLS_A_CHUNK = 1 << 15
 
 PARTS = Record("slot count length")
@@ -40,7 +41,7 @@ class Formula(NamedTuple):
     sums: int = 0
     wide: bool = False  # the terms are float64
     is_long: bool = False  # its steps wait for each other, so two vectors take them side by side
-    gaps: tuple[int, ...] = ()  # the operands whose rows do not follow each other
+    gaps: tuple[int, ...] = ()  # the places in `pitches` of arrays whose rows lie apart
 
 
 def arguments_of(frame: Pointer, scalar: Type, count: int) -> list[Pointer]:
@@ -97,13 +98,13 @@ class _Chunk:
     def _step(self, row: Value, column: Value, kind: Type, constants: list[Value]) -> list[Value]:
         """Store the formula's value, and return its terms."""
         at = self._offset(row, column)
-        starts = [operand + at for operand in self._operands]
+        starts = [array + at for array in (self._out, *self._operands)]
         for n, gap in self._gaps.items():
             starts[n] += (self._sheet * self._rows + row) * gap * self._scalar.size
-        cells = [start.load(kind) for start in starts]
+        cells = [start.load(kind) for start in starts[1:]]
         values = list(self._formula.compute(*cells, *(kind(each) for each in constants)))
         if self._formula.stores:
-            (self._out + at).store(values.pop(0))
+            starts[0].store(values.pop(0))
         return values
 
     def across(self) -> None:

@@ -103,6 +103,20 @@ def sloped_grad(grad: Array, x: Array, table: Array, host: Host = NOW) -> tuple[
     return evaluate(_BACK_SLOPED, [x, grad], table, host=host)
 
 
+_SIGMOID = activations.activation("sigmoid")
+_GATED = Formula(lambda x, gate: (x * _SIGMOID.value(gate),), 2, is_long=True)
+_BACK_TO_GATE = Formula(lambda x, gate, g: (_SIGMOID.backward(gate, g * x),), 3, is_long=True)
+
+
+def gated(x: Array, gate: Array, out: Array | None = None, host: Host = NOW) -> Any:
+    """`x * sigmoid(gate)`, which also takes a gradient back to `x`."""
+    return evaluate(_GATED, [x, gate], None, out, host)[0]
+
+
+def gate_grad(grad: Array, x: Array, gate: Array, out: Array | None, host: Host = NOW) -> Any:
+    return evaluate(_BACK_TO_GATE, [x, gate, grad], None, out, host)[0]
+
+
 @functools.lru_cache(maxsize=256)
 def _through(activation: str, sums: bool) -> Formula:
     def compute(x: Value, grad: Value) -> list[Value]:

@@ -84,6 +84,11 @@ def pitch_of(x: Array) -> int:
     return int(pitch) if pitch > x.shape[1] and not rest else 0
 
 
+def can_sweep(x: Array, order: Order) -> bool:
+    """Whether a pass in this order can read or write `x` where it lies."""
+    return bool(x.transpose(order).flags.c_contiguous or (order[-1] == 1 and pitch_of(x)))
+
+
 @functools.cache
 def inverse(order: Order) -> Order:
     return tuple(map(order.index, range(len(order))))
@@ -167,15 +172,14 @@ def evaluate(
     if len(operands) != formula.operands or {a.shape for a in operands} != {shape}:
         raise ValueError(f"the operands' shapes differ: {[a.shape for a in operands]}")
     last = x.ndim > 2 and order[-1] == 1
-    pitches = tuple([pitch_of(a) if last and a.dtype == dtype else 0 for a in operands])
-    lines = table.shape if table is not None else (0, shape[1]) if any(pitches) else (0,)
-    plan, rows = _plan(formula, dtype, shape, last, lines, pitches)
+    if out is not None and ((out.shape, out.dtype) != (shape, dtype) or not can_sweep(out, order)):
+        raise ValueError("the result must have the first operand's shape, type and layout")
+    pitches = [pitch_of(a) if last and a.dtype == dtype else 0 for a in operands]
+    every = pitch_of(out) if last and out is not None else 0, *pitches
+    lines = table.shape if table is not None else (0, shape[1]) if any(every) else (0,)
+    plan, rows = _plan(formula, dtype, shape, last, lines, every)
     if formula.stores and out is None:
         host.may_overwrite(out := new_in(host, shape, dtype, order), operands)
-    elif out is not None and (
-        (out.shape, out.dtype) != (shape, dtype) or not out.transpose(order).flags.c_contiguous
-    ):
-        raise ValueError("the result must have the first operand's shape, type and layout")
     space = rows.sheets * rows.width // prod(lines[1:]) if rows.across else 1
     if not formula.coefficients:
         table = None

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -184,12 +183,12 @@ def _avg_pool(rank: int) -> Callable[..., Call]:
     return read
 
 
-def _adaptive_pool(rank: int) -> Callable[..., Call]:
-    def read(input: Node, output_size: Any) -> Call:
+def _adaptive_pool(kind: str, rank: int) -> Callable[..., Call]:
+    def read(input: Node, output_size: Any, return_indices: Any = False) -> Call:
         _batched(input, rank)
         if _per_axis(output_size, rank) != (1,) * rank:
             raise Left("more than one cell remains")
-        return Call("mean", (input,), {"keeps_axes": True})
+        return Call(kind, (input,), {"keeps_axes": True})
 
     return read
 
@@ -199,6 +198,12 @@ def _mean(input: Node, dim: Any = None, keepdim: Any = False, *, dtype: Any = No
     if ndim < 3 or dim is None or sorted(a % ndim for a in _per_axis(dim, 1)) != [*range(2, ndim)]:
         raise Left("not over space")
     return Call("mean", (input,), {"keeps_axes": bool(literal(keepdim))})
+
+
+def _amax(input: Node, dim: Any = None, keepdim: Any = False) -> Call:
+    if example(input).ndim > 5:
+        raise Left("unusual shapes")
+    return _mean(input, dim, keepdim)._replace(kind="peak")
 
 
 def _arithmetic(kind: str) -> Callable[..., Call]:
@@ -248,6 +253,13 @@ def _prelu(input: Node, weight: Node) -> Call:
     return Call("prelu", (input, weight), {})
 
 
+def _glu(input: Node, dim: Any = -1) -> Call:
+    ndim = example(input).ndim
+    if ndim < 3 or (axis := literal(dim) % ndim) not in (1, ndim - 1):
+        raise Left("not along channels")
+    return Call("glu", (input,), {"axis": axis})
+
+
 def _gelu(input: Node, approximate: Any = "none") -> Call:
     return _activation("gelu" if literal(approximate) == "none" else "gelu_tanh")(input)
 
@@ -277,7 +289,7 @@ def _pad(input: Node, pad: Any, mode: Any = "constant", value: Any = None) -> Ca
         raise Left("no kernel")
     pairs = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * rank][:rank]
     mode, value = mode.replace("constant", "zeros"), 0 if value is None else literal(value)
-    if torch.finfo(torch.float32).max < abs(value) < inf:  # PyTorch may refuse it.
+    if torch.finfo(torch.float32).max < abs(value) < math.inf:  # PyTorch may refuse it.
         raise Left("unusual options")
     return Call("pad", (input,), {"pairs": pairs[::-1], "mode": mode, "value": value})
 
@@ -298,7 +310,8 @@ _READERS: dict[str, Callable[..., Call]] = {
     **{f"conv_transpose{rank}d": _conv_transpose for rank in (1, 2, 3)},
     **{f"max_pool{rank}d": _max_pool(rank) for rank in (1, 2, 3)},
     **{f"avg_pool{rank}d": _avg_pool(rank) for rank in (1, 2, 3)},
-    **{f"adaptive_avg_pool{rank}d": _adaptive_pool(rank) for rank in (1, 2, 3)},
+    **{f"adaptive_avg_pool{rank}d": _adaptive_pool("mean", rank) for rank in (1, 2, 3)},
+    **{f"adaptive_max_pool{rank}d": _adaptive_pool("peak", rank) for rank in (1, 2, 3)},
     **{name: _arithmetic(name) for name in ("add", "mul")},
     **{name: _activation(name) for name in ("relu", "relu6", "hardsigmoid", "hardswish")},
     **{name: _activation(name) for name in ("sigmoid", "silu", "tanh", "mish")},
@@ -307,6 +320,8 @@ _READERS: dict[str, Callable[..., Call]] = {
     **dict.fromkeys(("float", "double", "to", "type_as"), _cast),
     "linear": _linear,
     "mean": _mean,
+    "amax": _amax,
+    "glu": _glu,
     "permute": _permute,
     "transpose": _transpose,
     "hardtanh": _hardtanh,

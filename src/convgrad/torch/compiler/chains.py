@@ -9,7 +9,7 @@ from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.sweep import inverse
 from convgrad.torch.compiler import branches, constants, effects, exchanged, formulas, moves, steps
 from convgrad.torch.compiler.calls import Call, read
-from convgrad.torch.compiler.finishes import Affine, Finish, Slopes
+from convgrad.torch.compiler.finishes import Affine, Finish, Gated, Slopes
 from convgrad.torch.compiler.joins import Join, nest
 from convgrad.torch.compiler.nodes import Left, Node, example, hint, name_of, same
 from convgrad.torch.compiler.products import Conv, Linear
@@ -284,6 +284,14 @@ class Fusion:
         self._check_fed(call)
         return Slopes(), list(call.tensors)
 
+    def _glu(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        self._check_fed(call)
+        return Gated(**call.options), list(call.tensors)
+
+    def _peak(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        self._check_inside(chain, call)
+        return steps.Peak(**call.options), list(call.tensors)
+
     def _permute(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         if chain.has_gradient or call.tensors[0] not in self._ours:
             raise Left("a view")
@@ -291,10 +299,10 @@ class Fusion:
 
     def _cat(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         self._check_fed(call)
-        widths = tuple(example(part).shape[1] for part in call.tensors)
-        if {*map(type, widths)} != {int}:
+        widths = [example(part).shape[1] for part in call.tensors]
+        if not same(widths, fixed := tuple(map(hint, widths))):
             raise Left("its channels vary")
-        return Join(widths), list(call.tensors)
+        return Join(fixed), list(call.tensors)
 
     def _move(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         self._check_inside(chain, call)
@@ -352,9 +360,9 @@ def _cell(x: Node, axis: int, lines: list[Node | None]) -> tuple[int, ...]:
     """The shape of one cell's channels, or nothing if a table could not be made from that alone."""
     shape = example(x).shape
     firsts = [own[0] for n in lines if n and len(own := example(n).shape) == len(shape)]
-    if type(shape[axis]) is not int or not same(firsts, [1] * len(firsts)):
+    if not same([shape[axis], *firsts], [channels := hint(shape[axis]), *[1] * len(firsts)]):
         return ()
-    return 1, shape[axis], *[1] * (len(shape) - 2)
+    return 1, channels, *[1] * (len(shape) - 2)
 
 
 def is_normed(node: Node) -> bool:

@@ -1,16 +1,20 @@
 """The steps that normalise or scale channels, add a residual and apply an activation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 from convgrad.cpu import pointwise
 from convgrad.cpu.pointwise import Statistics, normalisation
 from convgrad.cpu.pointwise.columns import assign
-from convgrad.cpu.pointwise.passes import sloped, sloped_grad
-from convgrad.cpu.pointwise.sweep import Order, channels_last, inverse, order_of
+from convgrad.cpu.pointwise.copies import copy
+from convgrad.cpu.pointwise.passes import gate_grad, gated, sloped, sloped_grad
+from convgrad.cpu.pointwise.sweep import Order, can_sweep, channels_last, inverse, new_in, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler.steps import Needs, Step, dense, swept
@@ -95,15 +99,25 @@ class Finish(Step):
         return data.transpose(channels_last(data.ndim)) if moves else data
 
     def forward(
-        self, host: Host, x: Array, residual: Any, *lines: Any, sums: Any = None, table: Any = None
+        self,
+        host: Host,
+        x: Array,
+        residual: Any,
+        *lines: Any,
+        sums: Any = None,
+        table: Any = None,
+        place: Callable[[Order], Array] | None = None,
     ) -> list[Any]:
+        """`place` gives an array of a shape, where the result had best lie."""
+        out = self._second(place(x.shape)) if place else None
         x, residual = self._second(x), self._second(residual)
         x = swept(host, x, order := order_of(x))
         residual = None if residual is None else swept(host, residual, order)
         stats = None
         if self.affine and table is None:
             table, stats = self.affine.table(host, x, sums, *lines)
-        y = pointwise.apply(x, table, residual, self.activation, host=host)
+        out = out if out is not None and can_sweep(out, order) else None
+        y = pointwise.apply(x, table, residual, self.activation, out, host)
         return [self._back(y), table, stats]
 
     def repeated(self, host: Host, x: Array, table: Any) -> Any:
@@ -174,3 +188,33 @@ class Slopes(Step):
 
     def plain(self, x: Tensor, slopes: Tensor) -> Tensor:
         return F.prelu(x, slopes)
+
+
+@dataclass(eq=False)
+class Gated(Step):
+    """GLU along the second axis or the last."""
+
+    axis: int
+
+    def _halves(self, host: Host, x: Array) -> list[Array]:
+        return [swept(host, half, order_of(x)) for half in np.split(x, 2, 1)]
+
+    def forward(self, host: Host, x: Array) -> list[Array]:
+        cells, gate = self._halves(host, np.moveaxis(x, self.axis, 1))
+        return [np.moveaxis(gated(cells, gate, host=host), 1, self.axis)]
+
+    def backward(self, host: Host, needs: Needs, grad: Array, _: None, x: Array) -> list[Any]:
+        grad, x = (np.moveaxis(each, self.axis, 1) for each in (grad, x))
+        cells, gate = self._halves(host, x)
+        grad = swept(host, grad, order := order_of(cells))
+        dx = new_in(host, x.shape, x.dtype, order)
+        passes = partial(gated, grad, gate), partial(gate_grad, grad, cells, gate)
+        for half, fill in zip(np.split(dx, 2, 1), passes, strict=True):
+            if can_sweep(half, order):
+                fill(half, host)
+            else:
+                copy(host, half, fill(None, host))
+        return [np.moveaxis(dx, 1, self.axis)]
+
+    def plain(self, x: Tensor) -> Tensor:
+        return F.glu(x, self.axis)

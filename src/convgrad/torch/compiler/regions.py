@@ -80,7 +80,8 @@ class _Region:
         def place(number: int, dtype: Any) -> Callable[..., Array] | None:
             step, home = self._lines[number].step, self._homes.get(self._inputs + number)
             is_plain = type(step) is Conv and list(step.axes) == sorted(step.axes)
-            return partial(joining.at, home, dtype) if home and is_plain else None
+            takes = is_plain or isinstance(step, Finish)
+            return partial(joining.at, home, dtype) if home and takes else None
 
         for array in weights.arrays:
             host.constant(array)
@@ -99,8 +100,9 @@ class _Region:
             elif layer := weights.layers.get(step):
                 kept = layer.weight, layer.bias, layer.scale, layer.packed
                 (result,) = step.forward(host, x, *rest, *kept, place(number, x.dtype))
-            elif norm := weights.norms.get(step):
-                result = step.forward(host, x, *rest, table=norm.table)[0]
+            elif isinstance(step, Finish):
+                table = norm.table if (norm := weights.norms.get(step)) else None
+                result = step.forward(host, x, *rest, table=table, place=place(number, x.dtype))[0]
             else:
                 result = step.forward(host, x, *rest)[0]
             values.append(result)

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from convgrad.cpu.pointwise import rows, totals
 from convgrad.cpu.pointwise.columns import assign
 from convgrad.cpu.pointwise.copies import copy
-from convgrad.cpu.pointwise.sweep import Order, inverse, new_in, order_of, pitch_of
+from convgrad.cpu.pointwise.sweep import Order, can_sweep, inverse, new_in, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array, Kind, Op
 from convgrad.geometry.algebra import related
@@ -79,7 +79,7 @@ def dense(host: Host, x: Array, order: Order | None = None) -> Array:
 
 def swept(host: Host, x: Array, order: Order) -> Array:
     """The same for a pointwise pass, which can skip the gaps beside some of the channels."""
-    return x if order[-1] == 1 and pitch_of(x) else dense(host, x, order)
+    return x if can_sweep(x, order) else dense(host, x, order)
 
 
 class Parts(tuple[Array, ...]):
@@ -190,6 +190,17 @@ class Mean(Step):
 
     def plain(self, x: Tensor) -> Tensor:
         return torch.mean(x, tuple(range(2, x.ndim)), self.keeps_axes)
+
+
+@dataclass(eq=False)
+class Peak(Step):
+    """The maximum over all of space. Only within a region."""
+
+    keeps_axes: bool
+
+    def forward(self, host: Host, x: Array) -> list[Array]:
+        (y,) = Pool((("window", x.shape[2:]),)).forward(host, x)
+        return [y if self.keeps_axes else y.reshape(x.shape[:2])]
 
 
 @dataclass(eq=False)
