@@ -354,6 +354,7 @@ MODELS = {
         IMAGES,
         "glu",
     ),
+    "gated rows": (lambda: ab(lambda m, x: F.glu(m.a(x).mean((2, 3)))), IMAGES, "glu"),
     "few rows": (
         lambda: Net(
             lambda m, x: m.c(F.relu(m.b(y := m.a(x)[..., 0, 0])) + m.c(y)),

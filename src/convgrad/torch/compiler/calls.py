@@ -193,17 +193,21 @@ def _adaptive_pool(kind: str, rank: int) -> Callable[..., Call]:
     return read
 
 
-def _mean(input: Node, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Call:
+def _over_space(kind: str, input: Node, dim: Any, keepdim: Any) -> Call:
     ndim = example(input).ndim
     if ndim < 3 or dim is None or sorted(a % ndim for a in _per_axis(dim, 1)) != [*range(2, ndim)]:
         raise Left("not over space")
-    return Call("mean", (input,), {"keeps_axes": bool(literal(keepdim))})
+    return Call(kind, (input,), {"keeps_axes": bool(literal(keepdim))})
+
+
+def _mean(input: Node, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Call:
+    return _over_space("mean", input, dim, keepdim)
 
 
 def _amax(input: Node, dim: Any = None, keepdim: Any = False) -> Call:
     if example(input).ndim > 5:
         raise Left("unusual shapes")
-    return _mean(input, dim, keepdim)._replace(kind="peak")
+    return _over_space("peak", input, dim, keepdim)
 
 
 def _arithmetic(kind: str) -> Callable[..., Call]:
@@ -255,7 +259,7 @@ def _prelu(input: Node, weight: Node) -> Call:
 
 def _glu(input: Node, dim: Any = -1) -> Call:
     ndim = example(input).ndim
-    if ndim < 3 or (axis := literal(dim) % ndim) not in (1, ndim - 1):
+    if ndim < 2 or (axis := literal(dim) % ndim) not in (1, ndim - 1):
         raise Left("not along channels")
     return Call("glu", (input,), {"axis": axis})
 
@@ -353,7 +357,7 @@ _FUNCTIONS = (
 
 
 def read(node: Node) -> Call:
-    """Understand a node, or raise `Left`."""
+    """Understand a node, or raise `Left`, as for any that gives indices beside its result."""
     name = node.target if node.op == "call_method" else ""
     if node.op == "call_function":
         name = next((name for each, name in _FUNCTIONS.items() if each is node.target), "")

@@ -199,7 +199,8 @@ class Fusion:
 
     def _pad(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         """It becomes the padding of the convolution after it, or else a move."""
-        (x,), (pairs, mode, value) = call.tensors, call.options.values()
+        (x,) = call.tensors
+        pairs, mode, value = (call.options[name] for name in ("pairs", "mode", "value"))
 
         def fits(conv: Call) -> bool:
             own = conv.options["padding"]

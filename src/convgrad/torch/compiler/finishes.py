@@ -1,6 +1,5 @@
 """The steps that normalise or scale channels, add a residual and apply an activation."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from convgrad.cpu.pointwise import Statistics, normalisation
 from convgrad.cpu.pointwise.columns import assign
 from convgrad.cpu.pointwise.copies import copy
 from convgrad.cpu.pointwise.passes import gate_grad, gated, sloped, sloped_grad
-from convgrad.cpu.pointwise.sweep import Order, can_sweep, channels_last, inverse, new_in, order_of
+from convgrad.cpu.pointwise.sweep import can_sweep, channels_last, inverse, new_in, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler.steps import Needs, Step, dense, swept
@@ -70,7 +69,7 @@ class Finish(Step):
     affine: Affine | None
     activation: str = field()  # not the default that `Step` has
     gates: bool = field()
-    kept_for: Order = ()
+    kept_for: tuple[int, ...] = ()
     """If its table lasts from call to call, the shape of one cell's channels in an input."""
 
     has_residual, keeps = True, 2
@@ -106,11 +105,10 @@ class Finish(Step):
         *lines: Any,
         sums: Any = None,
         table: Any = None,
-        place: Callable[[Order], Array] | None = None,
+        out: Array | None = None,
     ) -> list[Any]:
-        """`place` gives an array of a shape, where the result had best lie."""
-        out = self._second(place(x.shape)) if place else None
-        x, residual = self._second(x), self._second(residual)
+        """The result goes to `out`, if the pass can write there."""
+        x, residual, out = map(self._second, (x, residual, out))
         x = swept(host, x, order := order_of(x))
         residual = None if residual is None else swept(host, residual, order)
         stats = None

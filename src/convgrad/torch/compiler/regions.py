@@ -102,7 +102,8 @@ class _Region:
                 (result,) = step.forward(host, x, *rest, *kept, place(number, x.dtype))
             elif isinstance(step, Finish):
                 table = norm.table if (norm := weights.norms.get(step)) else None
-                result = step.forward(host, x, *rest, table=table, place=place(number, x.dtype))[0]
+                out = at(x.shape) if (at := place(number, x.dtype)) else None
+                result = step.forward(host, x, *rest, table=table, out=out)[0]
             else:
                 result = step.forward(host, x, *rest)[0]
             values.append(result)
