@@ -133,6 +133,30 @@ def adds_what_has_no_gradient(m, x):
     return y
 
 
+def gates_written_out(m, x):
+    a, b = m.c(x).chunk(2, 1)
+    y = m.d(a.tanh() * b.sigmoid())
+    a, b = m.e(F.silu(y[:, 3:]) * y[:, :3]).split(2, -1)
+    return b * a
+
+
+def not_quite_gates(m, x):
+    y, z = m.a(x), m.b(x)
+    a, b = y.chunk(2, 1)
+    pairs = [
+        (y[:, :4], y[:, 3:7]),
+        (y[:, :4], y[:, :4]),
+        (y[:, ::2], y[:, 1::2]),
+        (y[:, :4], z[:, 4:]),
+        (y[:, :4], y[:, 4:, :1]),
+        (y[:, :4], y[:, 4:].detach()),
+        (a, b),
+    ]
+    total = sum(one.tanh() * other.sigmoid() for one, other in pairs) + a
+    total = total + z[:, :4].tanh() * z[:, 4:].sigmoid()
+    return total + z.mul_(2)[:, :4]
+
+
 def joins_a_teachers_result(m, x):
     with torch.inference_mode():
         taught = m.b(x)
@@ -355,6 +379,14 @@ MODELS = {
         "glu",
     ),
     "gated rows": (lambda: ab(lambda m, x: F.glu(m.a(x).mean((2, 3)))), IMAGES, "glu"),
+    "gates written out": (
+        lambda: ab(
+            gates_written_out, c=conv(1, 8, 32), d=conv(1, 16, 6), e=nn.Linear(IMAGES[3], 4)
+        ),
+        IMAGES,
+        "getitem + getitem + tanh + sigmoid + mul",
+    ),
+    "not quite gates": (lambda: ab(not_quite_gates), IMAGES, "conv2d"),
     "few rows": (
         lambda: Net(
             lambda m, x: m.c(F.relu(m.b(y := m.a(x)[..., 0, 0])) + m.c(y)),

@@ -6,6 +6,7 @@ rounded. The gradient passes work the activation's input out again, so it need n
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -103,18 +104,25 @@ def sloped_grad(grad: Array, x: Array, table: Array, host: Host = NOW) -> tuple[
     return evaluate(_BACK_SLOPED, [x, grad], table, host=host)
 
 
-_SIGMOID = activations.activation("sigmoid")
-_GATED = Formula(lambda x, gate: (x * _SIGMOID.value(gate),), 2, is_long=True)
-_BACK_TO_GATE = Formula(lambda x, gate, g: (_SIGMOID.backward(gate, g * x),), 3, is_long=True)
+@functools.lru_cache(maxsize=256)
+def _gated(names: tuple[str, ...], goes_back: bool) -> Formula:
+    def compute(x: Value, other: Value, *grad: Value) -> tuple[Value]:
+        own, factor = _function(names[0], x), _function(names[1], x).value(other)
+        return (own.backward(x, grad[0] * factor) if goes_back else own.value(x) * factor,)
+
+    return Formula(compute, 2 + goes_back, is_long=any(map(_is_long, names)))
 
 
-def gated(x: Array, gate: Array, out: Array | None = None, host: Host = NOW) -> Any:
-    """`x * sigmoid(gate)`, which also takes a gradient back to `x`."""
-    return evaluate(_GATED, [x, gate], None, out, host)[0]
+def gated(pair: Sequence[Array], names: tuple[str, ...], host: Host = NOW) -> Any:
+    """The product of two arrays, each after its activation."""
+    return evaluate(_gated(names, False), pair, host=host)[0]
 
 
-def gate_grad(grad: Array, x: Array, gate: Array, out: Array | None, host: Host = NOW) -> Any:
-    return evaluate(_BACK_TO_GATE, [x, gate, grad], None, out, host)[0]
+def gated_grad(
+    grad: Array, pair: Sequence[Array], names: tuple[str, ...], out: Any = None, host: Host = NOW
+) -> Any:
+    """The gradient of the first."""
+    return evaluate(_gated(names, True), [*pair, grad], None, out, host)[0]
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ It rewrites the graph that PyTorch has captured, and runs the result eagerly:
     recordings        such work, replayed on tensors
     training, series  a step under autograd, and several as one
     regions, weights  consecutive steps without gradients, planned together on packed weights
+    halves            GLU, and other products of two halves of the channels
     joins             `cat` along channels
     moves, formulas   what a region makes of reshapes and slices, and of arithmetic on cells
     links, bands      light convolutions in a row, cut into pieces that each stay on one core

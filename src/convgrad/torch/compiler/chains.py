@@ -9,7 +9,8 @@ from convgrad.cpu.kernels.activations import activation
 from convgrad.cpu.pointwise.sweep import inverse
 from convgrad.torch.compiler import branches, constants, effects, exchanged, formulas, moves, steps
 from convgrad.torch.compiler.calls import Call, read
-from convgrad.torch.compiler.finishes import Affine, Finish, Gated, Slopes
+from convgrad.torch.compiler.finishes import Affine, Finish, Slopes
+from convgrad.torch.compiler.halves import Gated, spelt_out
 from convgrad.torch.compiler.joins import Join, nest
 from convgrad.torch.compiler.nodes import Left, Node, example, hint, name_of, same
 from convgrad.torch.compiler.products import Conv, Linear
@@ -287,7 +288,7 @@ class Fusion:
 
     def _glu(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         self._check_fed(call)
-        return Gated(**call.options), list(call.tensors)
+        return Gated(call.options["axis"], ("", "sigmoid")), list(call.tensors)
 
     def _peak(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         self._check_inside(chain, call)
@@ -306,9 +307,15 @@ class Fusion:
         return Join(fixed), list(call.tensors)
 
     def _move(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
+        (node,), (source,), memory = chain.nodes, call.tensors, self.memory
+        if chain.has_gradient and (found := spelt_out(node, self.calls | {node: call})):
+            self._check_fed(call)
+            if memory.is_written_after(source, node) or not memory.may_be_saved(source):
+                raise Left("PyTorch need not save its input")
+            chain.nodes, step = found
+            return step, [source]
         self._check_inside(chain, call)
-        (node,), (source,) = chain.nodes, call.tensors
-        own, memory = effects.storages(node), self.memory
+        own = effects.storages(node)
         is_seen = own & memory.exposed or memory.is_written_after(node, node)
         if is_seen and own == effects.storages(source) and not memory.is_private(node):
             raise Left("a view and a copy would differ")

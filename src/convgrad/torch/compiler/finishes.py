@@ -1,19 +1,16 @@
 """The steps that normalise or scale channels, add a residual and apply an activation."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 from convgrad.cpu import pointwise
 from convgrad.cpu.pointwise import Statistics, normalisation
 from convgrad.cpu.pointwise.columns import assign
-from convgrad.cpu.pointwise.copies import copy
-from convgrad.cpu.pointwise.passes import gate_grad, gated, sloped, sloped_grad
-from convgrad.cpu.pointwise.sweep import can_sweep, channels_last, inverse, new_in, order_of
+from convgrad.cpu.pointwise.passes import sloped, sloped_grad
+from convgrad.cpu.pointwise.sweep import can_sweep, channels_last, inverse, order_of
 from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler.steps import Needs, Step, dense, swept
@@ -186,33 +183,3 @@ class Slopes(Step):
 
     def plain(self, x: Tensor, slopes: Tensor) -> Tensor:
         return F.prelu(x, slopes)
-
-
-@dataclass(eq=False)
-class Gated(Step):
-    """GLU along the second axis or the last."""
-
-    axis: int
-
-    def _halves(self, host: Host, x: Array) -> list[Array]:
-        return [swept(host, half, order_of(x)) for half in np.split(x, 2, 1)]
-
-    def forward(self, host: Host, x: Array) -> list[Array]:
-        cells, gate = self._halves(host, np.moveaxis(x, self.axis, 1))
-        return [np.moveaxis(gated(cells, gate, host=host), 1, self.axis)]
-
-    def backward(self, host: Host, needs: Needs, grad: Array, _: None, x: Array) -> list[Any]:
-        grad, x = (np.moveaxis(each, self.axis, 1) for each in (grad, x))
-        cells, gate = self._halves(host, x)
-        grad = swept(host, grad, order := order_of(cells))
-        dx = new_in(host, x.shape, x.dtype, order)
-        passes = partial(gated, grad, gate), partial(gate_grad, grad, cells, gate)
-        for half, fill in zip(np.split(dx, 2, 1), passes, strict=True):
-            if can_sweep(half, order):
-                fill(half, host)
-            else:
-                copy(host, half, fill(None, host))
-        return [np.moveaxis(dx, 1, self.axis)]
-
-    def plain(self, x: Tensor) -> Tensor:
-        return F.glu(x, self.axis)
