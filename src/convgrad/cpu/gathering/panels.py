@@ -10,7 +10,7 @@ from convgrad.cpu.kernels.formats import Format
 from convgrad.cpu.parts import tiles
 from convgrad.cpu.parts.problem import DType, Operand, Partials, scalar_of
 from convgrad.cpu.parts.sums import clear_step
-from convgrad.cpu.parts.weights import pack_step, padded, unpack_step
+from convgrad.cpu.parts.weights import pack_step, padded, row_fields, unpack_step
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, PART, SOURCE_BLOCK, TARGET_BLOCK
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, pieces, real
@@ -78,7 +78,7 @@ class Panels:
     def _fields(self, for_packing: bool) -> dict[str, Any]:
         columns = padded(self._columns, 0, self.width, for_packing)
         return {
-            "rows": self._rows,
+            **row_fields(self._program, self._rows, for_packing),
             "row_bytes": self.row_bytes,
             "columns": self._program.constant(columns).address,
             "column_steps": (0, self.width),

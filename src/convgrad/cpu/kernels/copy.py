@@ -82,7 +82,7 @@ def _fetch(start: Pointer, size: int) -> None:
         prefetch(start + at)
 
 
-def _first(count: Value, lanes: int) -> Value:
+def first_lanes(count: Value, lanes: int) -> Value:
     """A mask for so many lanes, which are no more than all."""
     return ((I64(1) << count) - 1).as_lanes(lanes)
 
@@ -143,7 +143,7 @@ def copy(
             finish()
     if masks:
         with when(dense(inner) & (inner.length > 1)):
-            mask = _first(inner.length, lanes)
+            mask = first_lanes(inner.length, lanes)
             for line_to, line in _walk(to, source, *outer):
                 write.write(line_to, read.read(line, vector(scalar), mask), mask)
             finish()

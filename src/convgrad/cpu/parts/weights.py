@@ -9,7 +9,7 @@ from convgrad.cpu.kernels.panels import ABSENT, PANELS, pack, unpack
 from convgrad.cpu.parts.problem import Operand, Partials, scalar_of
 from convgrad.cpu.runtime.memory import LINE
 from convgrad.cpu.runtime.program import Program, Ref, Step
-from convgrad.cpu.runtime.sizes import round_up
+from convgrad.cpu.runtime.sizes import Size, round_up
 from convgrad.geometry import Array
 from convgrad.jit.values import Type
 
@@ -37,12 +37,6 @@ def padded(table: Array, axis: int, unit: int, for_packing: bool) -> Array:
     return result
 
 
-def staging(program: Program, panels: Ref, rows: Array, **fields: Any) -> list[Any]:
-    """The words that tell where each cell of the panels lies in the weight."""
-    table = program.constant(rows)
-    return PANELS.pack(panels=panels.words, rows=table.address, row_count=table.length, **fields)
-
-
 def _run_by_run(rows: Array) -> Array:
     """An order of the rows that finishes a few cache lines of the weight once they are begun.
 
@@ -52,6 +46,15 @@ def _run_by_run(rows: Array) -> Array:
     return np.lexsort((rows, first[run]))
 
 
+def row_fields(program: Program, rows: Array, for_packing: bool) -> dict[str, Any]:
+    """The fields of a step that tell where each row of the panels lies in the weight."""
+    rows, fields = rows.ravel(), {}
+    if for_packing:
+        places = _run_by_run(rows)
+        rows, fields = rows[places], {"places": program.constant(places).address}
+    return fields | {"rows": program.constant(rows).address, "row_count": len(rows)}
+
+
 def pack_step(
     program: Program,
     unit: Type,
@@ -59,12 +62,10 @@ def pack_step(
     panels: Ref,
     rounded: Format | None = None,
     *,
-    rows: Array,
+    places: Size,
     **fields: Any,
 ) -> Step:
-    places = _run_by_run(rows := rows.ravel())
-    fields |= {"weight": weight.ref.words, "places": program.constant(places).address}
-    words = staging(program, panels, rows[places], **fields)
+    words = PANELS.pack(weight=weight.ref.words, panels=panels.words, places=places, **fields)
     # Wider formats would only repeat the kernel.
     rounded = rounded if rounded and rounded.size == 2 else _EXACT
     return program.step(pack, words, unit=unit, read=weight.format, rounded=rounded)
@@ -79,6 +80,7 @@ def unpack_step(
 ) -> Step:
     dtype = partials.weight.dtype
     unit = scalar_of(dtype).times(program.machine.lanes(dtype))
-    fields |= {"weight": partials.weight.ref.words, "check": int(partials.checked)}
-    words = staging(program, panels, **fields)
+    words = PANELS.pack(
+        weight=partials.weight.ref.words, panels=panels.words, check=int(partials.checked), **fields
+    )
     return program.step(unpack, words, unit=unit, sum_lanes=sum_lanes)

@@ -1,5 +1,6 @@
 """Fusion. A chain of nodes, each the only user of the one before, becomes one step."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from convgrad.torch.compiler.calls import Call, read
 from convgrad.torch.compiler.finishes import Affine, Finish, Slopes
 from convgrad.torch.compiler.halves import Gated, spelt_out
 from convgrad.torch.compiler.joins import Join, nest
-from convgrad.torch.compiler.nodes import Left, Node, example, hint, name_of, same
+from convgrad.torch.compiler.nodes import Left, Node, example, hint, name_of, only_user, same
 from convgrad.torch.compiler.products import Conv, Linear
 from convgrad.torch.compiler.steps import Step
 
@@ -28,7 +29,7 @@ class _Chain:
     def take(self, kind: str, fits: Callable[[Call], object] = bool) -> Any:
         """Add the next node if it is such a call, and return that with our value first."""
         last, fusion = self.nodes[-1], self._fusion
-        if len(last.users) != 1 or not (call := fusion.calls.get(user := next(iter(last.users)))):
+        if not (call := fusion.calls.get(user := only_user(last))):
             return None
         is_second = call.kind in ("add", "mul") and call.tensors[1] is last
         if is_second and (not call.in_place or fusion.memory.is_private(call.tensors[0])):
@@ -52,7 +53,7 @@ class _Chain:
         """If the gradient `needs_result` for the slope, that has to tell it and stay as it is."""
 
         def fits(call: Call) -> bool:
-            user = next(iter(self.nodes[-1].users))
+            user = only_user(self.nodes[-1])
             return not (self.has_gradient and needs_result) or self._fusion.gates(user, call)
 
         call = self.take("activation", fits)
@@ -308,7 +309,7 @@ class Fusion:
 
     def _move(self, chain: _Chain, call: Call) -> tuple[Step, list[Node | None]]:
         (node,), (source,), memory = chain.nodes, call.tensors, self.memory
-        if chain.has_gradient and (found := spelt_out(node, self.calls | {node: call})):
+        if chain.has_gradient and (found := spelt_out(node, ChainMap({node: call}, self.calls))):
             self._check_fed(call)
             if memory.is_written_after(source, node) or not memory.may_be_saved(source):
                 raise Left("PyTorch need not save its input")

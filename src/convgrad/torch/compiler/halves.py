@@ -1,5 +1,6 @@
 """One half of the channels times the other, each after an activation: GLU, and WaveNet's gate."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from convgrad.cpu.runtime.tapes import Host
 from convgrad.geometry import Array
 from convgrad.torch.compiler.calls import Call
 from convgrad.torch.compiler.effects import can_wait
-from convgrad.torch.compiler.nodes import Node, example, own_name, same
+from convgrad.torch.compiler.nodes import Node, example, only_user, own_name, same
 from convgrad.torch.compiler.steps import Needs, Step, activated, swept
 from convgrad.torch.host import Tensor
 
@@ -47,17 +48,13 @@ class Gated(Step):
         return first * second
 
 
-def _only_user(node: Node) -> Any:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
-def _factor(node: Node, calls: dict[Node, Call]) -> tuple[list[Node], str] | None:
+def _factor(node: Node, calls: Mapping[Node, Call]) -> tuple[list[Node], str] | None:
     """A slice and perhaps an activation that end in this node, each with one user."""
     nodes, name = [node], ""
     if (call := calls.get(node)) and call.kind == "activation" and not call.in_place:
         nodes, name = [call.tensors[0], node], call.options["name"]
     is_slice = nodes[0] in calls and own_name(nodes[0]) == "getitem"
-    return (nodes, name) if is_slice and all(map(_only_user, nodes)) else None
+    return (nodes, name) if is_slice and all(map(only_user, nodes)) else None
 
 
 def _is_half(part: Node, whole: Node, axis: int, number: int) -> bool:
@@ -69,11 +66,11 @@ def _is_half(part: Node, whole: Node, axis: int, number: int) -> bool:
     return same([*doubled, own.storage_offset()], [*other.shape, offset])
 
 
-def spelt_out(node: Node, calls: dict[Node, Call]) -> tuple[list[Node], Gated] | None:
+def spelt_out(node: Node, calls: Mapping[Node, Call]) -> tuple[list[Node], Gated] | None:
     """The nodes and the step, if this slice is the first to be made of such a product's two."""
-    product = _only_user(node)
+    product = only_user(node)
     if product in calls and calls[product].kind == "activation":
-        product = _only_user(product)
+        product = only_user(product)
     if not (call := calls.get(product)) or call.kind != "mul" or call.in_place:
         return None
     factors = [found for each in {*call.tensors} if (found := _factor(each, calls))]

@@ -43,6 +43,11 @@ def own_name(node: Any) -> str:
     return name if is_own or node.op == "call_method" else ""
 
 
+def only_user(node: Node) -> Any:
+    """None if it has several, or none."""
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def hint(size: Any) -> int:
     """A typical value. It may sway speed, but never a result."""
     return int(size if isinstance(size, int) else size.node.hint or 2)

@@ -14,7 +14,7 @@ from convgrad.cpu.parts.boxes import Packed
 from convgrad.cpu.parts.problem import Ending, Operand, Partials
 from convgrad.cpu.parts.sums import clear_step, sift_step
 from convgrad.cpu.parts.tiles import Rows
-from convgrad.cpu.parts.weights import outer_sum, unpack_step
+from convgrad.cpu.parts.weights import outer_sum, row_fields, unpack_step
 from convgrad.cpu.runtime.driver import SOURCE_BLOCK
 from convgrad.cpu.runtime.program import Spans, Step, Table
 from convgrad.cpu.runtime.sizes import Size, where
@@ -136,7 +136,7 @@ class Correlate:
             self.partials._replace(weight=moved),
             self.sums,
             sum_lanes=scheme.lanes == "width",
-            rows=outer_sum(*self.panels.ordered(channels, taps)),
+            **row_fields(program, outer_sum(*self.panels.ordered(channels, taps)), False),
             row_bytes=self.row_bytes,
             columns=program.constant(
                 self.panels.columns(groups, targets, strides[1:], False)

@@ -13,7 +13,7 @@ from convgrad.cpu.conv.direct.scheme import Scheme
 from convgrad.cpu.kernels import epilogue
 from convgrad.cpu.parts.phases import Pattern
 from convgrad.cpu.parts.problem import Ending, Operand, Work, scalar_of
-from convgrad.cpu.parts.weights import outer_sum, pack_step, padded
+from convgrad.cpu.parts.weights import outer_sum, pack_step, padded, row_fields
 from convgrad.cpu.runtime.driver import GROUP_BLOCK
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import Size, clipped, pieces
@@ -117,7 +117,7 @@ class Panels(NamedTuple):
                 operand,
                 ref.plus(first * row_bytes),
                 self.ending.rounded if first == epilogue.BIAS else None,
-                rows=rows,
+                **row_fields(program, rows, True),
                 row_bytes=row_bytes,
                 columns=program.constant(self.columns(*strides, packing=True)).address,
                 column_steps=[n * (self.width * self.unit) for n in moves],

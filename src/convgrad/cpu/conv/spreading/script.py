@@ -13,7 +13,7 @@ from convgrad.cpu.parts.boxes import Packed, Side
 from convgrad.cpu.parts.problem import Operand, Operands, scalar_of
 from convgrad.cpu.parts.sums import clear_step
 from convgrad.cpu.parts.tiles import Rows
-from convgrad.cpu.parts.weights import outer_sum, pack_step, padded
+from convgrad.cpu.parts.weights import outer_sum, pack_step, padded, row_fields
 from convgrad.cpu.runtime.driver import (
     FRAME,
     GROUP_BLOCK,
@@ -94,7 +94,7 @@ class Panels(NamedTuple):
             self.full,
             weight._replace(ref=weight.ref.stepping(GROUP_BLOCK, weight.strides[0])),
             ref,
-            rows=sources,
+            **row_fields(program, sources, True),
             row_bytes=self.panel_bytes // len(sources),
             columns=program.constant(padded(columns, 1, self.width, True)).address,
             column_steps=(0, block * self.width),

@@ -10,7 +10,7 @@ from convgrad.cpu.kernels import epilogue
 from convgrad.cpu.parts.boxes import skewed
 from convgrad.cpu.parts.problem import Operand, Operands
 from convgrad.cpu.parts.tiles import Rows
-from convgrad.cpu.parts.weights import pack_step, padded
+from convgrad.cpu.parts.weights import pack_step, padded, row_fields
 from convgrad.cpu.runtime.program import Spans, Step
 from convgrad.cpu.runtime.sizes import pieces, round_up
 
@@ -51,7 +51,7 @@ class Apply:
                 operand,
                 self.channels.plus(row * self.channel_bytes),
                 self.ending.rounded if operand is self.ending.bias else None,
-                rows=np.zeros(1, np.int64),
+                **row_fields(program, np.zeros(1, np.int64), True),
                 row_bytes=round_up(blocks[1].size, grid.scheme.width) * grid.work.item,
                 columns=program.constant(numbers * operand.strides[0]).address,
                 column_steps=(numbers.shape[1], grid.scheme.targets),

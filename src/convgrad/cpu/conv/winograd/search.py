@@ -7,6 +7,7 @@ dozens of terms. So the magnitudes of the weights are gathered once for all the 
 from collections.abc import Sequence
 
 from convgrad.cpu.guard.witness import Reading, Witnesses
+from convgrad.cpu.kernels.copy import first_lanes
 from convgrad.cpu.kernels.formats import Format
 from convgrad.jit.control import loop, repeat, when
 from convgrad.jit.machine import add_product_now
@@ -77,7 +78,7 @@ class Search:
         step, read = self._witnesses.args.source_step, self._formats[0].read
         kind, seen = self._full.times(self._run), Variable(0)
         is_adjacent, is_whole = step.equals(self._formats[0].size), count.equals(self._run)
-        first_few = ((I64(1) << count) - 1).as_lanes(self._run)
+        first_few = first_lanes(count, self._run)
         for fits, mask in ((is_whole, None), (~is_whole, first_few)):
             with when(is_adjacent & fits):
                 self._cells.store(cells := abs(read(source, kind, mask)))

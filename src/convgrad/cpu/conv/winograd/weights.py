@@ -18,10 +18,10 @@ from convgrad.cpu.conv.winograd import looks
 from convgrad.cpu.conv.winograd.steps import Route
 from convgrad.cpu.conv.winograd.tiling import Tiling, Tilings
 from convgrad.cpu.guard.noise import Promise
-from convgrad.cpu.kernels.panels import ABSENT
+from convgrad.cpu.kernels.panels import ABSENT, PANELS
 from convgrad.cpu.parts.boxes import skewed
 from convgrad.cpu.parts.problem import Operand, Partials
-from convgrad.cpu.parts.weights import pack_step, padded, staging, unpack_step
+from convgrad.cpu.parts.weights import pack_step, padded, row_fields, unpack_step
 from convgrad.cpu.runtime.driver import GROUP_BLOCK, SOURCE_BLOCK, TARGET_BLOCK
 from convgrad.cpu.runtime.program import Cut, Program, Ref, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import even, pieces
@@ -136,11 +136,11 @@ class Weights(NamedTuple):
         moving = self.weight.ref.stepping(SOURCE_BLOCK, part.block_sources * strides[2])
         phases = product(*(range(tiling.axis.spacing) for tiling in self.tilings[1:]))
         for number, phase in enumerate(phases):
-            rows = self._rows(phase, part.sources)
+            rows = row_fields(program, self._rows(phase, part.sources), packing)
             for count, panel in enumerate(part.panels):
                 refs = route.refs[0], place.at(count * self.tilings.phases + number, 0)
                 fields = {
-                    "rows": rows,
+                    **rows,
                     "row_bytes": self.row_bytes,
                     "columns": columns.address + 8 * panel * self.width,
                     "column_steps": (table.shape[1], part.block_targets),
@@ -179,7 +179,7 @@ class Weights(NamedTuple):
             script += [route.back(matrices), unpack_step(program, own, route.refs[0], **fields)]
             if not promise.exact_below:
                 words = looks.SUMS.pack(
-                    staging=staging(program, route.refs[0], **fields),
+                    staging=PANELS.pack(panels=route.refs[0].words, **fields),
                     sums=route.refs[1].words,
                     point_bytes=place.point_bytes,
                     factors=program.constant(factors.view(np.int64)).address,
