@@ -9,7 +9,7 @@ import pytest
 from cpu.fences import fenced
 from cpu.tester import planning_for
 
-from convgrad.cpu.runtime import entry
+from convgrad.cpu.runtime import entry, native
 from convgrad.cpu.runtime.driver import INDICES, REF_WORDS, RUNTIME, report_doubt, resolve
 from convgrad.cpu.runtime.hosts import Guest
 from convgrad.cpu.runtime.plan import Plan
@@ -53,7 +53,8 @@ class Host:
         self.threads, self.blocks, self.polls = threads, blocks, polls
         self.held, self.cells = [], np.zeros(BOXES, "int64")
 
-    def allocate(self, _memory, size):
+    def allocate(self, _memory, size, thread, threads):
+        assert 0 <= thread < threads == self.threads
         self.blocks -= 1
         if self.blocks == -1:
             return 0
@@ -78,7 +79,7 @@ class Host:
         with planning_for() as guest, borrowing(3):
             Plan(write, None, (), 1)
         (program,) = guest.ready.values()
-        counts = {"allocate": 2, "release": 1, "parallel_for": 5, "poll": 1}
+        counts = {"allocate": 4, "release": 1, "parallel_for": 5, "poll": 1}
         callbacks = {name: function(n, getattr(self, name)) for name, n in counts.items()}
         fields = {name: address_of(each) for name, each in callbacks.items()}
         runtime = np.array(RUNTIME.pack(**fields, threads=self.threads, cancel=cancel), "int64")
@@ -163,3 +164,24 @@ def test_an_address_does_not_keep_its_callback_alive():
         assert gone() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+def test_each_thread_keeps_its_place_in_scratch_and_all_fit(threads):
+    allocate, unit = function(4, native.allocate.address()), entry.ALIGNMENT
+    size = 40 * unit * threads + 64
+
+    def places(shared, private, used):
+        arena = np.array(native.ARENA.pack(start=unit, size=size, alignment=unit), "int64")
+        asked = [(shared, 0), *((private, thread) for thread in range(used))]
+        starts = [allocate(arena.ctypes.data, n * unit, thread, threads) for n, thread in asked]
+        ends = [start + n * unit for start, (n, _) in zip(starts, asked, strict=True)]
+        assert all(
+            end <= start for end, start in zip([unit, *ends], [*starts, unit + size], strict=True)
+        )
+        return starts[2:]
+
+    assert places(1, 3, threads) == places(9, 31, threads)
+    for used in range(1, threads + 1):
+        for private in range(1, 40 * threads // used + 1):
+            places(40 * threads - used * private, private, used)

@@ -41,7 +41,8 @@ stage that is not in `every_round` is in the first, or if it `is_late` in the la
 RUNTIME = Record("allocate release memory parallel_for team threads poll cancel")
 """What a host lends to a program.
 
-allocate(memory, bytes)    returns an address on a cache line, or 0
+allocate(memory, bytes, thread, threads)
+                           returns an address on a cache line, or 0. Thread 0 asks for shared ones
 release(memory)            takes back all that was allocated
 parallel_for(team, threads, work, job, count)
                            calls `work(job, chunk, thread)` once for each chunk, or until that is

@@ -36,15 +36,15 @@ def _reserve(program: Fields, section: Fields, arguments: Pointer, state: Pointe
     """Give each thread a table of addresses: 0, the constants, the arguments and the buffers."""
     host, given = RUNTIME.read(JOB.read(state).runtime), FIRST_ARGUMENT + program.arguments
 
-    def allocate(size: Value) -> Value:
-        address = call(host.allocate, host.memory, size)
+    def allocate(size: Value, thread: Value) -> Value:
+        address = call(host.allocate, host.memory, size, thread, host.threads)
         with when(address.equals(0)):
             call(host.release, host.memory)
             finish(NO_MEMORY)
         return address
 
     threads, slots = minimum(section.threads, host.threads), given + section.buffer_count
-    first = Pointer.at(allocate(8 * slots * threads))
+    first = Pointer.at(allocate(8 * slots * threads, I64(0)))
     JOB.write(state, buffers=first.address, slots=slots)
     for thread in loop(threads):
         table = first + 8 * slots * thread
@@ -54,7 +54,7 @@ def _reserve(program: Fields, section: Fields, arguments: Pointer, state: Pointe
         for i in loop(section.buffer_count):
             table[given + i] = first[given + i]
             with when(thread.equals(0) | section.buffers[2 * i + 1].differs(0)):
-                table[given + i] = allocate(section.buffers[2 * i])
+                table[given + i] = allocate(section.buffers[2 * i], thread)
 
 
 def _run_stage(drive: Value, record: Pointer, first: Value, state: Pointer) -> None:

@@ -84,8 +84,8 @@ class Runtime:
         address, size, threads, cycles, _, _ = program
         pool, threads = ready(threads) if threads > 1 else (0, 1)
         polls = cycles > _LONG_CYCLES and threading.current_thread() is threading.main_thread()
-        scratch = memory.take_scratch(size)
-        status = native.runner(polls, start)(address, arrays, pool, threads, scratch.address, size)
+        scratch, run = memory.take_scratch(size), native.runner(polls, start)
+        status = run(address, arrays, pool, threads, scratch.address, scratch.size)
         memory.give_scratch(scratch, program.threads)
         return status
 
@@ -102,7 +102,7 @@ class Runtime:
 
         def start(*addresses: int) -> int:
             scratch = memory.take_scratch(size)
-            status = run(address, pack(*addresses), pool, threads, scratch.address, size)
+            status = run(address, pack(*addresses), pool, threads, scratch.address, scratch.size)
             memory.give_scratch(scratch, program.threads)
             return status
 
@@ -152,7 +152,7 @@ class Guest(Runtime):
     def _allocator(self, blocks: list[Array]) -> Iterator[int]:
         """The address of a C function that adds to `blocks`. Its failure is raised afterwards."""
 
-        def allocate(_memory: int, size: int) -> int:
+        def allocate(_memory: int, size: int, _thread: int, _threads: int) -> int:
             try:
                 blocks.append(self._allocate(size))
             except BaseException as error:  # ctypes would drop it, and return a stray address
@@ -161,7 +161,7 @@ class Guest(Runtime):
             return blocks[-1].ctypes.data
 
         errors: list[BaseException] = []
-        callback = _function(2)(allocate)
+        callback = _function(4)(allocate)
         yield address_of(callback)
         if errors:
             raise errors.pop()

@@ -12,7 +12,7 @@ from convgrad.jit import Kernel, kernel
 from convgrad.jit.control import call, finish, loop, when
 from convgrad.jit.pool import POOL, address_of
 from convgrad.jit.record import Record
-from convgrad.jit.values import I32, I64, Pointer, Value, stack
+from convgrad.jit.values import I32, I64, Pointer, Value, maximum, stack
 
 ARENA = Record("start used size alignment")
 _SERVICES = Record("run allocate release poll save restore check")
@@ -24,9 +24,14 @@ _LAYOUT = {"data_at": object.__basicsize__, "items_at": tuple.__basicsize__}
 
 
 @kernel
-def allocate(memory: Pointer, size: Value) -> None:
+def allocate(memory: Pointer, size: Value, thread: Value, threads: Value) -> None:
+    """A thread's buffers begin where they did in the program before, if there is room for that.
+
+    Elsewhere they would lie on lines that another core holds. The arena need be no larger for it,
+    since the threads ask in turn and each for as much.
+    """
     arena = ARENA.read(memory)
-    start = arena.used
+    start = maximum(arena.used, (arena.size // threads & (0 - arena.alignment)) * thread)
     with when((size < 0) | (size > arena.size - start)):
         finish(0)
     ARENA.write(memory, used=start + ((size + arena.alignment - 1) & (0 - arena.alignment)))

@@ -77,7 +77,7 @@ def set_up(
                     with when(a.differs(b)):
                         finish(~here)
                 case ("RESERVE", *_):
-                    result.store(call(allocate, memory, 8 * a))
+                    result.store(call(allocate, memory, 8 * a, I64(0), I64(1)))
                     with when(result[0].equals(0)):
                         finish(NO_MEMORY)
                 case ("FILL", *_):
