@@ -291,6 +291,19 @@ def shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
     return emit(kind, f"shufflevector {a}, {b}, <{len(mask)} x i32> <{', '.join(mask)}>")
 
 
+def zipped(a: Value, b: Value) -> list[Value]:
+    """Their lanes in turns, as two vectors. None leaves its 16 bytes, which keeps it quick."""
+    lanes, side = a.type.lanes, 128 // a.type.bits
+    picks = [i - i % side + i % side // 2 + i % 2 * lanes for i in range(lanes)]
+    return [shuffle(a, b, [pick + half for pick in picks]) for half in (0, side // 2)]
+
+
+def unzipped(a: Value, b: Value) -> list[Value]:
+    lanes, side = a.type.lanes, 128 // a.type.bits
+    picks = [i - i % side + 2 * i % side + i % side * 2 // side * lanes for i in range(lanes)]
+    return [shuffle(a, b, [pick + odd for pick in picks]) for odd in (0, 1)]
+
+
 def transpose(rows: list[Value]) -> list[Value]:
     """Transpose a square: exchange each bit of the row's number with that bit of the lane's."""
     lanes = len(rows)

@@ -25,6 +25,7 @@ from convgrad.jit.values import (
     minimum,
     select,
     shuffle,
+    zipped,
 )
 
 _AT_ONCE, _LONG = 4, 8  # vectors in one turn of the loop, and in a line that is worth that
@@ -92,15 +93,11 @@ def transposed(lines: list[Value]) -> list[Value]:
 
     No shuffle crosses the 16-byte halves of a register.
     """
-    lanes, side = len(lines), lines[0].type.lanes
+    side = lines[0].type.lanes
     vectors = [concatenate(lines[first::side]) for first in range(side)]
     half = side // 2
-    zips = [
-        [base + at + i // 2 + i % 2 * lanes for base in range(0, lanes, side) for i in range(side)]
-        for at in (0, half)
-    ]
     for _ in range(half.bit_length()):
-        vectors = [shuffle(vectors[i], vectors[i + half], z) for i in range(half) for z in zips]
+        vectors = [each for i in range(half) for each in zipped(vectors[i], vectors[i + half])]
     return vectors
 
 

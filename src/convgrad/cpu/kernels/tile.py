@@ -6,6 +6,9 @@ Addresses come from tables, so the tile knows nothing of images, taps or strides
 the rows are cells and the depth is (channel, tap); in a weight gradient they change places. Each of
 x and y is either loaded as vectors or one number at a time and broadcast, which is what lets the
 lanes run along channels, groups or the width.
+
+With one column, each product would have a broadcast of its own. So x can be taken as *twins*: two
+adjacent numbers that fill a vector together, and meet two vectors in which y's lanes are zipped.
 """
 
 from collections.abc import Callable
@@ -31,6 +34,9 @@ from convgrad.jit.values import (
     maximum,
     minimum,
     select,
+    shuffle,
+    unzipped,
+    zipped,
 )
 
 MOST_ROWS = 9  # each row takes a general register for its address
@@ -68,7 +74,13 @@ class Shape(NamedTuple):
     awaits: bool = False  # `out` and the addend are in arrays, so each tile asks for its cells
     spare: int = 0  # further columns of a packed y, which are left out
     masked: bool = False  # only the lanes in range(*lanes) count
+    twins: bool = False  # two of the depth if y is packed, and else two rows for each in `rows`
     epilogue: Epilogue = Epilogue()  # without the bias and the residual, which are arguments
+
+    @property
+    def sums(self) -> int:
+        """The registers that each row takes."""
+        return 2 if self.twins else self.columns
 
     @property
     def fetches(self) -> bool:
@@ -84,8 +96,10 @@ class _Run:
         self.x_type, self.y_type = (
             self.full if wide else shape.scalar for wide in (shape.x_vector, shape.y_vector)
         )
-        first = number * args.run
-        self.count = minimum(args.run, args.depth_count - first)
+        self.pace = 2 if shape.twins and shape.y_packed else 1
+        run = (args.run + (self.pace - 1)) & -self.pace
+        first = number * run
+        self.count = minimum(run, args.depth_count - first)
         self.unrolled = self.count & -_UNROLL
         self.in_turn = shape.y_packed and not shape.y_listed
         self.depth = args.depth + first * (8 if self.in_turn else 16)
@@ -116,12 +130,18 @@ class _Run:
             for line in lines:
                 prefetch(line + self.apart)
 
+    def _of_x(self, cell: Pointer) -> Value:
+        if not self.shape.twins:
+            return self.full(cell.load(self.x_type))
+        twins = cell.load(self.shape.scalar.times(2))
+        return shuffle(twins, twins, [0, 1] * (self.full.lanes // 2))
+
     def multiply(
         self, xs: list[Pointer], y: Pointer, ahead: tuple[Variable, Value] | None, far: Value
     ) -> list[list[Variable]]:
         """If y streams, this tile's share of the next one begins `far` from this one."""
         shape, full, depth = self.shape, self.full, self.depth
-        sums = [[Variable(full(0)) for _ in range(shape.columns)] for _ in xs]
+        sums = [[Variable(full(0)) for _ in range(shape.sums)] for _ in xs]
         ys = [y + j * self.y_column for j in range(shape.columns)]
 
         def step(d: Value) -> None:
@@ -130,8 +150,11 @@ class _Run:
             else:
                 x_at, y_at = depth[2 * d], depth[2 * d + 1]
             factors = [full((column + y_at).load(self.y_type)) for column in ys]
+            if shape.twins:
+                second = (y + y_at + self.row_bytes).load(full) if shape.y_packed else factors[0]
+                factors = zipped(factors[0], second)
             for x, row in zip(xs, sums, strict=True):
-                value = full((x + x_at).load(self.x_type))
+                value = self._of_x(x + x_at)
                 for factor, total in zip(factors, row, strict=True):
                     add_product_now(total, value, factor)
 
@@ -142,7 +165,8 @@ class _Run:
                     for _ in range((self.hints + k) // _UNROLL):
                         prefetch(Pointer.at(coming), shape.passes)
                         coming.add(self.gap)
-                    step(d + k)
+                    if k % self.pace == 0:
+                        step(d + k)
             done.set(self.unrolled)
 
         done, coming = Variable(0), Variable((y + far).address)
@@ -153,8 +177,11 @@ class _Run:
                 cursor.add(self.unrolled * _ENTRY)
         if not shape.x_vector:  # it spares instructions, which count when threads share a core
             unrolled(lambda d: None)
-        for d in loop(self.count, start=done.get()):
+        for d in loop(self.count, done.get(), self.pace):
             step(d)
+        for row in sums if shape.twins else ():
+            first, second = unzipped(*(total.get() for total in row))
+            row[:] = map(Variable, [first + second] if shape.y_packed else [first, second])
         return sums
 
     def finish(self, y: Pointer, outs: list[Pointer], sums: list[list[Variable]]) -> None:
@@ -169,7 +196,7 @@ class _Run:
 
         def channels(row: int) -> list[Value]:
             start, kind = y + self.channels + row * self.row_bytes, self.y_type
-            values = [full((start + j * kind.size).load(kind)) for j in range(shape.columns)]
+            values = [full((start + j * kind.size).load(kind)) for j in range(len(sums[0]))]
             return [values[j] for _, j, _ in cells]
 
         def addends() -> list[Pointer]:

@@ -32,7 +32,7 @@ def _cover(rows: Size, tall: int, short: int, columns: int) -> tuple[Size, Size]
 
 def cover(rows: Size, shape: Shape) -> tuple[Size, Size]:
     """The same, but two short tiles may also stand in for a tall one and an end."""
-    (tall, short), columns = shape.heights, shape.columns
+    (tall, short), columns = shape.heights, shape.sums
     talls, shorts = _cover(rows, tall, short, columns)
     is_better = _step_cycles(short, columns) < _step_cycles(tall, columns)
     swaps = is_better & (talls > 0) & (shorts == 1) & (tall + rows % tall <= 2 * short)

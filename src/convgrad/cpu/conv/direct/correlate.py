@@ -65,7 +65,9 @@ class Correlate:
             if a == slid:
                 places, apart = places[:1], int(np.diff(places).max(initial=0))
             tables.append(grid.taps(a, phase[a], places))
-        channels = grid.program.progression(sources, grid.source.channel_stride, step)
+        pace = 1 + grid.scheme.twins(grid.work, sources)
+        pitches = pace * grid.source.channel_stride, pace * step
+        channels = grid.program.progression(sources // pace, *pitches)
         return [channels, *tables], apart
 
     def _multiply(self, sources: int, walk: Walk, **levels: Any) -> list[Step]:
@@ -84,11 +86,11 @@ class Correlate:
         }
         if scheme.clips:
             cells, first = list(starmap(program.progression, lines)), self.panels.taps_first
-            clipped = Clipped(grid, grid.shape(True), walk.phase, cells, tables, first)
+            clipped = Clipped(grid, grid.shape(True, sources), walk.phase, cells, tables, first)
             return [clipped.multiply(*refs, scheme.run, True, **(columns | levels))]
         outer, script = list(starmap(program.progression, lines[:-1])), []
         tables = self.panels.ordered(tables[0], tables[1:])
-        rows = sliding or Rows(program, grid.shape(True), tables)
+        rows = sliding or Rows(program, grid.shape(True, sources), tables)
         for last, lanes in self._last_axis(walk.counts[-1]):
             cells, fields = [*outer, last], {"lanes": lanes, **levels}
             if isinstance(rows, Taps):

@@ -44,6 +44,19 @@ def _slid(work: Work, scheme: Scheme, rows: Size, load: float) -> tuple[Size, Si
     )
 
 
+def _applying(work: Work, scheme: Scheme, rows: Size, depth: Size, load: float = 1) -> Size:
+    """The cycles of one panel."""
+    if scheme.twins(work):
+        return tiles.cycles(work.machine, rows, 2, depth / 2)
+    return tiles.cycles(work.machine, rows, scheme.columns, depth, load)
+
+
+def _correlating(work: Work, scheme: Scheme, rows: Size, depth: Size, load: float = 1) -> Size:
+    if scheme.twins(work):
+        return tiles.cycles(work.machine, pieces(rows, 2), 2, depth)
+    return tiles.cycles(work.machine, rows, scheme.columns, depth, load)
+
+
 def _summing(work: Work, scheme: Scheme, runs: Size) -> Bill:
     """What a box's weight gradient takes besides its products, if they come in so many runs."""
     panels = scheme.panels
@@ -72,7 +85,7 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
     if work.apply:
         weights = sums / work.vector if lanes == "width" else sums
         if slid is None:
-            bill[lanes] = phases * panels * tiles.cycles(machine, rows, columns, depth, load)
+            bill[lanes] = phases * panels * _applying(work, scheme, rows, depth, load)
             held = weights / phases / max(pieces(depth, DEPTH), 1)
             bill["reload"] = bill[lanes] * _reloads(work, scheme, held)
         else:
@@ -82,7 +95,7 @@ def _arithmetic(work: Work, scheme: Scheme) -> Bill:
     if work.correlate:
         runs = pieces(rows, scheme.run if slid_summed is None else SUMMED_POSITIONS)
         if slid_summed is None:
-            loop = tiles.cycles(machine, round(depth) or 1, columns, rows, load)
+            loop = _correlating(work, scheme, round(depth) or 1, rows, load)
             bill[f"{lanes} summed"] = phases * panels * loop
         else:
             bill[f"{lanes} slid summed"] = panels * slid_summed
@@ -135,12 +148,12 @@ def _clipped_arithmetic(work: Work, scheme: Scheme) -> Bill:
     bill["clipped cell"] = halves * phases * rows
     ragged = whole(2 * (regions - 1))  # rows that only fill up a region's last tile
     if work.apply:
-        loop = tiles.cycles(machine, rows + ragged, columns, depth * live)
+        loop = _applying(work, scheme, rows + ragged, depth * live)
         bill["clipped"] = phases * panels * loop
         bill["far weight"] = regions * live * (sums * machine.past_core(sums))
         bill["memory weight"] = sums * work.weight_share(work.problem.weights * work.item)
     if work.correlate:
-        loop = tiles.cycles(machine, (round(depth) or 1) + ragged, columns, rows * live)
+        loop = _correlating(work, scheme, (round(depth) or 1) + ragged, rows * live)
         bill["channels summed"] = phases * panels * loop
         runs = larger(pieces(rows, scheme.run) * live, 1.0)
         bill |= _summing(work, scheme, runs)

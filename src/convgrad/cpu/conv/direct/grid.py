@@ -177,16 +177,18 @@ class Grid:
         columns, factors = self.source.offsets(axis, offsets[: len(places)])
         return self.program.combine([*columns, places], [*factors, 0], [0] * len(factors) + [1])
 
-    def shape(self, correlate: bool) -> Shape:
+    def shape(self, correlate: bool, sources: int | None = None) -> Shape:
         lanes, columns = self.scheme.lanes, self.scheme.columns
+        twins = self.scheme.twins(self.work, sources)
         return Shape(
             scalar_of(self.work.dtype),
-            tiles.heights(self.work.machine, columns),
+            tiles.heights(self.work.machine, 2 if twins else columns),
             columns,
             x_vector=lanes != "channels",
             y_vector=correlate or lanes != "width",
             y_packed=not correlate,
             masked=correlate and lanes == "width",
+            twins=twins,
         )
 
     def levels(self, units: Any, panels: Any, correlate: bool = False) -> dict[str, Any]:

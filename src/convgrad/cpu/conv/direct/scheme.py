@@ -108,6 +108,11 @@ class Scheme(NamedTuple):
         taps = (sum(len(phase.taps) for phase in pattern.phases) for pattern in self.patterns)
         return self.blocks[2] * prod(taps)
 
+    def twins(self, work: Work, sources: int | None = None) -> bool:
+        """Whether the tile takes a block's source channels two at a time, or those of the last."""
+        is_narrow = self.lanes == "channels" and work.problem.targets * self.merged <= work.vector
+        return is_narrow and work.channels_last and (sources or self.blocks[2]) % 2 == 0
+
     def adds(self, problem: Problem) -> bool:
         """Whether a result takes more products than one register sums."""
         return problem.sources * problem.taps > DEPTH and not self.shortcut
