@@ -41,16 +41,16 @@ class Squeeze(nn.Sequential):
         return super().forward(x.mean(tuple(range(2, x.ndim)), keepdim=True)) * x
 
 
-def block(rank, narrow, wide, is_gated=False, **options):
+def block(rank, narrow, wide, is_gated=False, group=1, **options):
     conv, norm = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "BatchNorm"))
     layers = [conv(narrow, wide, 1, bias=False), norm(wide), nn.ReLU6()]
-    layers += [conv(wide, wide, groups=wide, **options), nn.SiLU()]
+    layers += [conv(wide, wide, groups=wide // group, **options), nn.SiLU()]
     layers += [Squeeze(conv(wide, wide, 1), nn.Sigmoid())] * is_gated + [conv(wide, narrow, 1)]
     layers[1].running_mean.normal_()
     return Block(*layers)
 
 
-def random_model(seed):
+def random_model(seed, group=1):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     rank, narrow = rng.choice((1, 2, 2, 2, 3)), rng.choice((8, 13, 16))
@@ -61,15 +61,16 @@ def random_model(seed):
         padding = [k // 2 * d for k, d in zip(kernel, dilation, strict=True)]
         options = {"stride": rng.choice((1, 1, 2, 3)), "padding": padding, "dilation": dilation}
         wide = rng.choice((24, 43, 144))
-        layers.append(block(rank, narrow, wide, seed % 2 == 1, kernel_size=kernel, **options))
+        options |= {"kernel_size": kernel, "group": group}
+        layers.append(block(rank, narrow, wide - wide % group, seed % 2 == 1, **options))
     sizes = [rng.randint(1, (900, 60, 14)[rank - 1]) for _ in range(rank)]
     return nn.Sequential(*layers).eval(), torch.randn(rng.choice((1, 1, 3)), 3, *sizes)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(("seed", "group"), list(enumerate([1] * 8 + [2, 4, 8, 8])))
 @torch.no_grad()
-def test_any_cut_gives_the_same_bits(seed, cuts):
-    model, x = random_model(seed)
+def test_any_cut_gives_the_same_bits(seed, group, cuts):
+    model, x = random_model(seed, group)
     results = []
     for threads in (1, 2, 7):
         torch.set_num_threads(threads)
@@ -81,11 +82,12 @@ def test_any_cut_gives_the_same_bits(seed, cuts):
     assert cuts
 
 
+@pytest.mark.parametrize(("wide", "group"), [(392, 1), (376, 8)])
 @pytest.mark.parametrize(("size", "is_sliced"), [(56, False), (5, True)])
 @torch.no_grad()
-def test_bands_and_slices_follow_the_weights(size, is_sliced, cuts):
+def test_bands_and_slices_follow_the_weights(size, is_sliced, wide, group, cuts):
     torch.set_num_threads(2)
-    model = block(2, 64, 392, kernel_size=5, padding=2).double().eval()
+    model = block(2, 64, wide, group=group, kernel_size=5, padding=2).double().eval()
     x, compiled = torch.randn(1, 64, size, size).double(), torch.compile(model, backend="convgrad")
     for _ in range(2):
         torch.testing.assert_close(compiled(x), model(x))

@@ -1,7 +1,7 @@
 """The steps that begin with a convolution or a linear layer."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -44,22 +44,24 @@ def _convolution(options: Options, order: Order, x: Order, weight: Order, ending
     return interned(parse(kind, (x, weight, None), **given, **letters(order)).but(epilogue=ending))
 
 
-def is_depthwise(conv: Convolution) -> bool:
-    return conv.in_channels == conv.groups == conv.out_channels
+def is_narrow(conv: Convolution, widths: Collection[int]) -> bool:
+    """Whether it keeps its channels, in groups of one of these widths. 1 means depthwise."""
+    width = conv.in_channels // conv.groups
+    return conv.in_channels == conv.out_channels and conv.groups > 1 and width in widths
 
 
 def is_pointwise(conv: Convolution) -> bool:
     return conv.groups == 1 and all(w.kernel == w.stride == 1 for w in conv.windows)
 
 
-def is_light(op: Op) -> bool:
+def is_light(op: Op, widths: Collection[int] = (1,)) -> bool:
     """Whether it has little arithmetic for each result, so that direct sums suit it."""
     conv = op.geometry
     if op.kind is not Kind.CONV or op.algorithm not in ("auto", "direct"):
         return False
     is_stem = conv.groups == 1 and conv.in_channels <= _FEW_CHANNELS
     is_short = all(window.kernel <= _LONGEST_KERNEL for window in conv.windows)
-    return is_short and (is_depthwise(conv) or is_pointwise(conv) or is_stem)
+    return is_short and (is_narrow(conv, widths) or is_pointwise(conv) or is_stem)
 
 
 def _matrices(op: Op, *arrays: Array | None) -> list[Any]:

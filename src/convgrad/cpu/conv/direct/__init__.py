@@ -14,7 +14,8 @@ def offers(work: Work, lanes: Lanes) -> list[Offer] | str:
         return "there is only one group"
     if work.shortcut and lanes not in _SHORTCUT_LANES[work.shortcut]:
         return f"it has no form for a {work.shortcut} weight"
-    is_usual = lanes == ("channels" if work.problem.groups == 1 else "groups")
+    fills_vectors = work.problem.groups == 1 or work.problem.targets % work.vector == 0
+    is_usual = lanes == ("channels" if fills_vectors else "groups")
     return [
         Offer(
             str(scheme),
