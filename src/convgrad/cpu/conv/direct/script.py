@@ -21,11 +21,14 @@ from convgrad.cpu.parts.problem import Dealing, Operands, Work
 from convgrad.cpu.runtime.program import Program, Spans, Stage, Step
 from convgrad.cpu.runtime.sizes import (
     Size,
+    cheapest,
     clipped,
     even,
+    fixed,
     larger,
     pieces,
     real,
+    round_up,
     smaller,
     where,
     whole,
@@ -33,6 +36,7 @@ from convgrad.cpu.runtime.sizes import (
 
 _FEWEST_POSITIONS, _FEW_POSITIONS, _MANY_TAPS, _HEAVY = 24, 400, 36, 1 << 16
 _CHUNK_POSITIONS, _LATENESS = 3, 0.08  # what a chunk costs besides its own, and a share of one
+_CHUNK_PANELS = 0.05, 0.4  # the same in panels, if it reads its source in place or gathers it
 _SHALLOWEST = 96  # with fewer rows of sums, a block does too little with what it gathers
 _APPLYING: dict[str, type[Apply | Separable | Stencil]] = {
     "": Apply,
@@ -126,9 +130,28 @@ def _for_threads(program: Program, work: Work, scheme: Scheme, cycles: Size) -> 
     each = where(heavy, 2, 4) if problem.taps > 1 else 4  # every block gathers the source anew
     chunks = clipped(cycles / sums.CHUNK_CYCLES, 1, where(threads == 1, 1, each * threads))
     most = where(heavy, scheme.boxes, real(prod(scheme.positions)) / _FEWEST_POSITIONS)
+    widest = scheme.blocks[1]
     while (halved := _halved(scheme, False)) and problem.blocks(scheme.blocks) * most < chunks:
         scheme = halved
+    if problem.groups == 1 and scheme.blocks[1] < widest:
+        scheme = _evenly_wide(work, scheme, widest, threads)
     return _balanced(work, _in_chunks(work, scheme, chunks), scheme.box, threads)
+
+
+def _evenly_wide(work: Work, scheme: Scheme, widest: int, threads: Size) -> Scheme:
+    """With blocks of targets near these that keep the threads busy for equally long."""
+    groups, targets, sources = scheme.blocks
+    total, width = round_up(work.problem.targets, scheme.target_step), scheme.width
+    spare = _CHUNK_PANELS[work.problem.taps > 1] * width
+
+    def time(size: int) -> Size:
+        full, rest = divmod(total, size)
+        last = where(full % threads > 0, size + spare, rest + spare * bool(rest))
+        return (full // threads + _LATENESS) * (size + spare) + last
+
+    near = range(round_up(targets // 2, width), min(2 * targets + 1, widest), width)
+    best = near[fixed(cheapest(list(map(time, near))))]
+    return scheme._replace(blocks=(groups, best, sources))
 
 
 def _balanced(work: Work, scheme: Scheme, largest: list[Size], threads: Size) -> Scheme:
