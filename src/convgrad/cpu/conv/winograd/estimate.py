@@ -12,6 +12,9 @@ from convgrad.cpu.runtime.sizes import Size, larger, pieces, real, smaller
 _USUAL_FLOOR = 0.018  # over the peak, in a trained network, where few tiles have half of it
 _HOPELESS = 0.2  # the share of the results that are suspects
 
+_MEETING_STEPS = 3000  # for threads to meet over the tiles, which shows in a small image's time
+_UNHIDDEN = 1.7  # the cost of a byte from memory that is waited for, beside a usual one
+
 
 def _transform_cycles(scheme: Scheme, old_field: str, new_field: str) -> float:
     """For one vector of a tile. Each step is bound by its loads, arithmetic and stores alike."""
@@ -97,6 +100,11 @@ def products(scheme: Scheme) -> Bill:
             read = weights * (1 if scheme.shares_tiles else larger(2 / boxes, 1.0))
             bill["far weight"] = read * machine.past_core(held + weights)
             bill["memory weight"] = read * work.weight_share(weights)
+        if work.packed and scheme.shares_tiles:
+            bill["step"] = _MEETING_STEPS / boxes
+            if work.cold:  # arithmetic hides the wait only as far as there is enough of it
+                wait = machine.cycles({"memory weight": _UNHIDDEN * weights})
+                bill["memory weight"] = _UNHIDDEN * weights * wait / (wait + 3 * bill["points"])
     if work.correlate:
         bill["points summed"] = panels * tiles.cycles(machine, depth, columns, count)
         bill["sum"] = panels * depth * columns
