@@ -23,7 +23,7 @@ _WIDTHS = 1, 2, 4, 8  # of groups. No slice cuts these, and wider ones gain more
 _SLICE_UNIT, _WIDEST_SLICE, _BOX_CELLS, _LAST_CACHE_BYTES = 16, 192, 160, 4 << 20
 # Costs, in products of a dense layer: a grouped product, a weight read by one more piece, a cell
 # that outgrows its core's cache, one that goes to the others or to memory, and starting a program.
-_GROUPED, _WEIGHT, _SPILLED, _SHARED, _PROGRAM = 2, 8, 16, 30, 25_000
+_GROUPED, _WEIGHT, _SPILLED, _SHARED, _PROGRAM = 2, 8, 16, 60, 25_000
 
 Rows = tuple[int, int]
 Piece = tuple[Rows, range]
