@@ -54,3 +54,9 @@ def test_sliding(machine, taps):
     work = Work(machine, None, np.dtype("f4"), True, True, True)
     for shape in (Results.of(work, taps, 1).shape, Taps.of(work, taps, taps, 1, False).shape):
         assert not spills(slide, machine, shape)
+
+
+@pytest.mark.parametrize("y_packed", [True, False])
+def test_twins(machine, y_packed):
+    shape = Shape(F32, tiles.heights(machine, 2)[:1], 1, False, True, y_packed, twins=True)
+    assert not spills(tile, machine, shape)

@@ -12,7 +12,7 @@ LAYERS = {
     "groups": ((2, 12, 19, 23), (12, 4, 3, 3), {"padding": 1, "groups": 3}),
     "two sources": ((1, 2, 40), (3, 2, 5), {"stride": 2}),
     "runs of odd length": ((1, 386, 9), (4, 386, 3), {}),
-    "halves of odd width": ((1, 34, 40, 40), (4, 34, 3, 3), {"padding": 1}),
+    "halves of odd width": ((1, 202, 40, 40), (4, 202, 1, 1), {}),
     "mostly padding": ((2, 66, 5, 4), (4, 66, 3, 3), {"padding": 4, "dilation": 4}),
 }
 
