@@ -58,7 +58,7 @@ class _Chain:
         arrays = [x, weight, bias, *(a for a in (scale, added) if a is not None), y]
         key = packed, padding, x.shape, x.strides, y.strides
         if key not in self._plans:
-            groups = len(weight) // weight.shape[-1] if link.is_narrow else 1
+            groups = len(weight) // weight.shape[-1] if link.is_grouped else 1
             options = {"padding": padding, "groups": groups, "algorithm": STEADY}
             op = link.step.op(x.shape, weight.shape, link.ending, **options)
             self._plans[key] = plan(op, *arrays, kept=packed)

@@ -15,7 +15,7 @@ from convgrad.geometry import Array, Epilogue
 from convgrad.geometry.window import Window
 from convgrad.jit import get_num_threads
 from convgrad.torch.compiler.finishes import Affine, Finish
-from convgrad.torch.compiler.products import NARROW, Conv, is_light, is_narrow, is_pointwise
+from convgrad.torch.compiler.products import NARROW, Conv, is_grouped, is_light, is_pointwise
 from convgrad.torch.compiler.weights import Layer
 
 _MOST_LINKS, _MOST_BANDS = 6, 256
@@ -39,7 +39,7 @@ class Link(NamedTuple):
     weights: int
     shape: tuple[int, ...]
     windows: Sequence[Window]
-    is_narrow: bool
+    is_grouped: bool
     is_pointwise: bool
 
     def needs(self, rows: Rows) -> Rows:
@@ -64,7 +64,7 @@ def link_for(step: Conv, layer: Layer, shape: tuple[int, ...], has_residual: boo
     conv, result = op.geometry, op.shapes[0] or (0,)
     if not is_light(op, _WIDTHS) or 0 in result + shape or not all(map(_is_usual, conv.windows)):
         return None
-    kinds = is_narrow(conv, _WIDTHS), is_pointwise(conv)
+    kinds = is_grouped(conv, _WIDTHS), is_pointwise(conv)
     return Link(step, layer, op.epilogue, layer.weight.size, result, conv.windows, *kinds)
 
 
@@ -95,7 +95,7 @@ def _cost(chain: Sequence[Link], piece: Piece, rooms: tuple[float, float]) -> fl
     work, size, share = 0.0, 0.0, len(piece[1]) / chain[-1].shape[-1]
     for link, (first, stop) in zip(chain, rows_of(chain, piece[0]), strict=True):
         cells = (stop - first) * prod(link.shape[2:-1])
-        each = cells * (_GROUPED if link.is_narrow else 1) + _WEIGHT
+        each = cells * (_GROUPED if link.is_grouped else 1) + _WEIGHT
         work += link.weights * share * each
         work += size * (_SPILLED * spill(size, rooms[0]) + _SHARED * spill(size, rooms[1]))
         size = cells * link.shape[-1] * share
@@ -105,7 +105,7 @@ def _cost(chain: Sequence[Link], piece: Piece, rooms: tuple[float, float]) -> fl
 def _alone(link: Link) -> float:
     """The same for a whole layer, which its own program cuts up."""
     cells = prod(link.shape[:-1])
-    each = cells * (_GROUPED if link.is_narrow else 1) + _WEIGHT * pieces(cells, _BOX_CELLS)
+    each = cells * (_GROUPED if link.is_grouped else 1) + _WEIGHT * pieces(cells, _BOX_CELLS)
     return float(link.weights * each + _SHARED * prod(link.shape))
 
 
@@ -125,7 +125,8 @@ def _cuts(chain: Sequence[Link], threads: int) -> Iterator[tuple[bool, int]]:
     yield from ((False, n) for n in counts if n <= min(rows, _MOST_BANDS))
     # Each slice keeps its own packed weights, so all sizes of image get the same ones.
     slices = round_up(pieces(channels, _WIDEST_SLICE), threads)
-    is_pair = len(chain) == 2 and chain[0].is_pointwise and chain[1].is_narrow
+    is_pair = len(chain) == 2 and chain[0].is_pointwise and chain[1].is_grouped
+    # A slice of only one vector would be summed as twins, and so in another order than the whole.
     if is_pair and 2 * _SLICE_UNIT * slices <= channels:
         yield True, slices
 

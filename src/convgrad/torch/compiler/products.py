@@ -44,7 +44,7 @@ def _convolution(options: Options, order: Order, x: Order, weight: Order, ending
     return interned(parse(kind, (x, weight, None), **given, **letters(order)).but(epilogue=ending))
 
 
-def is_narrow(conv: Convolution, widths: Collection[int]) -> bool:
+def is_grouped(conv: Convolution, widths: Collection[int]) -> bool:
     """Whether it keeps its channels, in groups of one of these widths. 1 means depthwise."""
     width = conv.in_channels // conv.groups
     return conv.in_channels == conv.out_channels and conv.groups > 1 and width in widths
@@ -61,7 +61,7 @@ def is_light(op: Op, widths: Collection[int] = (1,)) -> bool:
         return False
     is_stem = conv.groups == 1 and conv.in_channels <= _FEW_CHANNELS
     is_short = all(window.kernel <= _LONGEST_KERNEL for window in conv.windows)
-    return is_short and (is_narrow(conv, widths) or is_pointwise(conv) or is_stem)
+    return is_short and (is_grouped(conv, widths) or is_pointwise(conv) or is_stem)
 
 
 def _matrices(op: Op, *arrays: Array | None) -> list[Any]:

@@ -69,7 +69,7 @@ class _Region:
                 break
             links.append(link)
         is_worth = links[1:] and (
-            links[1].is_pointwise if gate else any(k.is_narrow for k in links)
+            links[1].is_pointwise if gate else any(k.is_grouped for k in links)
         )
         return links if is_worth else []
 

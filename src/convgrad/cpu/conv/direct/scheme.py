@@ -15,7 +15,7 @@ from convgrad.cpu.runtime.sizes import Size, pieces, round_up
 Lanes = Literal["channels", "groups", "width"]
 
 DEPTH = 576
-"""The most products that one register sums before it is added to memory."""
+"""The most products that one register sums before it is added to memory. Twins need it even."""
 _POSITIONS = {"channels": 160, "groups": 96, "width": 512}
 _STREAMS, _LONG_PITCH = 16, 1600
 UNALIGNED = 1.45
@@ -109,9 +109,14 @@ class Scheme(NamedTuple):
         return self.blocks[2] * prod(taps)
 
     def twins(self, work: Work, sources: int | None = None) -> bool:
-        """Whether the tile takes a block's source channels two at a time, or those of the last."""
-        is_narrow = self.lanes == "channels" and work.problem.targets * self.merged <= work.vector
-        return is_narrow and work.channels_last and (sources or self.blocks[2]) % 2 == 0
+        """Whether the tile takes a block's source channels two at a time.
+
+        `sources` is their count, if the block is not a whole one.
+        """
+        is_one_vector = (
+            self.lanes == "channels" and work.problem.targets * self.merged <= work.vector
+        )
+        return is_one_vector and work.channels_last and (sources or self.blocks[2]) % 2 == 0
 
     def adds(self, problem: Problem) -> bool:
         """Whether a result takes more products than one register sums."""

@@ -149,7 +149,7 @@ def _evenly_wide(work: Work, scheme: Scheme, widest: int, threads: Size) -> Sche
         last = where(full % threads > 0, size + spare, rest + spare * bool(rest))
         return (full // threads + _LATENESS) * (size + spare) + last
 
-    near = range(round_up(targets // 2, width), min(2 * targets + 1, widest), width)
+    near = range(round_up(pieces(targets, 2), width), min(2 * targets + 1, widest), width)
     best = near[fixed(cheapest(list(map(time, near))))]
     return scheme._replace(blocks=(groups, best, sources))
 

@@ -11,7 +11,6 @@ from convgrad.cpu.runtime.sizes import Size, larger, pieces, real, smaller
 
 _USUAL_FLOOR = 0.018  # over the peak, in a trained network, where few tiles have half of it
 _HOPELESS = 0.2  # the share of the results that are suspects
-
 _MEETING_STEPS = 3000  # for threads to meet over the tiles, which shows in a small image's time
 _UNHIDDEN = 1.7  # the cost of a byte from memory that is waited for, beside a usual one
 
